@@ -1,0 +1,1 @@
+"""Instruments that watch a process from inside and outside."""

@@ -1,0 +1,1 @@
+"""The SQLite store: schema, writing, reading and upkeep."""
