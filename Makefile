@@ -1,0 +1,55 @@
+# Each target installs what it needs into .venv. All it takes is Python 3.11 or newer, and make.
+
+PYTHON ?= $(shell scripts/find-python.sh)
+BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+.PHONY: help install demo test test-engine engine lint bench pins
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
+
+install: .venv/product-installed ## Install the gateway as .venv/bin/pane
+
+demo: .venv/product-installed ## Run rollouts through the gateway and simulated workers (ARGS=--keep leaves it up)
+	@$(BIN)/pane demo $(ARGS)
+
+test: .venv/tools-installed ## Run the tests that need no vLLM
+	$(BIN)/pytest -n 3 $(ARGS)
+
+test-engine: .venv/tools-installed engine ## Run the tests against real vLLM on the CPU
+	$(BIN)/pytest tests/engine $(ARGS)
+
+engine: | $(BIN)/pip ## Install vLLM for CPU and a small model into .cache
+	@PYTHON=$(BIN)/python scripts/install-engine.sh
+
+lint: .venv/tools-installed ## Check style, types and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+bench: .venv/tools-installed ## Measure the gateway beside other proxies
+	$(BIN)/python -m bench $(ARGS)
+
+pins: | $(BIN)/uv ## Regenerate the requirements*.txt files (ARGS=--upgrade takes newer releases)
+	$(COMPILE) $(ARGS) pyproject.toml -o requirements.txt
+	$(COMPILE) $(ARGS) pyproject.toml requirements-dev.in -c requirements.txt -o requirements-dev.txt
+	$(COMPILE) $(ARGS) requirements-engine.in --excludes scripts/engine-excludes.txt -o requirements-engine.txt
+
+$(BIN)/pip:
+	$(or $(PYTHON),$(error Pane needs Python 3.11 or newer and none is on PATH. Name one with PYTHON=/path/to/python)) -m venv .venv
+
+$(BIN)/uv: | $(BIN)/pip
+	$(PIP_INSTALL) uv -c requirements-dev.txt
+
+.venv/product-installed: pyproject.toml requirements.txt | $(BIN)/pip
+	@echo "Installing the gateway into .venv"
+	@$(PIP_INSTALL) -r requirements.txt -e .
+	@touch $@
+
+.venv/tools-installed: .venv/product-installed requirements-dev.txt
+	@echo "Installing the development tools into .venv"
+	@$(PIP_INSTALL) -r requirements-dev.txt
+	@touch $@

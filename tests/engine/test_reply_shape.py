@@ -1,0 +1,89 @@
+"""A harness sees through the gateway what it would see from vLLM itself."""
+
+import uuid
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+
+import httpx
+import pytest
+
+from tests.engine.browse_tool import FORCED_CALL, TOOLS
+from tests.engine.tap import reply_objects
+from tests.engine.vllm import MODEL
+
+# Without a stop at the end-of-turn token, every reply ends with the same kind of event.
+SHORT = {"max_tokens": 4, "ignore_eos": True}
+CHAT = {"messages": [{"role": "user", "content": "Name a colour."}], **SHORT}
+TEXT = {"prompt": ["The capital of France is", "One, two,"], **SHORT}
+TOOL_CALL = {"messages": CHAT["messages"], "tools": TOOLS, "max_tokens": 120, **FORCED_CALL}
+USAGE = {"stream_options": {"include_usage": True}}
+
+PLAIN = {
+    "chat": CHAT,
+    "chat-two-choices": CHAT | {"n": 2, "temperature": 0.1},
+    "chat-own-logprobs": CHAT | {"logprobs": True, "top_logprobs": 2},
+    "chat-own-ids": CHAT | {"return_token_ids": True},
+    "chat-hidden-reasoning": CHAT | {"include_reasoning": False},
+    "chat-tool-call": TOOL_CALL,
+    "text": TEXT,
+    "text-own-ids": TEXT | {"return_token_ids": True},
+    "text-echo": TEXT | {"echo": True},
+    "text-unknown-model": TEXT | {"model": "absent"},
+}
+REQUESTS = {
+    **PLAIN,
+    **{f"{name}-streamed": request | {"stream": True} for name, request in PLAIN.items()},
+    "chat-streamed-with-usage": CHAT | {"stream": True} | USAGE,
+    "text-streamed-with-usage": TEXT | {"stream": True} | USAGE,
+}
+
+
+def shape(value):
+    """Keys, nulls and types, without the values and the lengths of lists."""
+    if isinstance(value, dict):
+        return {key: shape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return without_repeats(map(shape, value))
+    return type(value).__name__
+
+
+def without_repeats(items):
+    return [item for item, _ in groupby(items)]
+
+
+def outline(response):
+    """Each choice's kinds of event, in order. vLLM interleaves the choices as they come."""
+    events = defaultdict(list)
+    for event in reply_objects(response.content):
+        events[tuple(choice["index"] for choice in event.get("choices", []))].append(shape(event))
+    return {
+        "status": response.status_code,
+        "content_type": response.headers["content-type"],
+        "done": response.content.endswith(b"data: [DONE]\n\n"),
+        "events": {choices: without_repeats(shapes) for choices, shapes in events.items()},
+    }
+
+
+@pytest.fixture(scope="module")
+def replies(gateway, vllm_url):
+    """For each request, the reply through the gateway and the reply straight from vLLM."""
+
+    def post(base_url, request):
+        route = "chat/completions" if "messages" in request else "completions"
+        body = {"model": MODEL, "temperature": 0, "seed": 1, "cache_salt": uuid.uuid4().hex} | request
+        return httpx.post(f"{base_url}/v1/{route}", json=body, timeout=300, trust_env=False)
+
+    with ThreadPoolExecutor(8) as pool:
+        running = {
+            name: [pool.submit(post, url, request) for url in (f"{gateway.url}/sessions/{name}", vllm_url)]
+            for name, request in REQUESTS.items()
+        }
+        return {name: [future.result() for future in pair] for name, pair in running.items()}
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_reply_has_the_shape_of_a_direct_one(replies, name):
+    relayed, direct = replies[name]
+    assert direct.status_code == (404 if "unknown-model" in name else 200)
+    assert outline(relayed) == outline(direct)
