@@ -1,0 +1,1 @@
+"""Runs Pane beside other gateways on a canned upstream: `python -m bench`."""

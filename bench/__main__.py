@@ -1,0 +1,106 @@
+"""The command line of the benchmark."""
+
+import argparse
+import gc
+import os
+import platform
+import resource
+import sys
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from bench.contenders import CONTENDERS, Contender, pane
+from bench.errors import BenchError
+from bench.report import Table, render, tabulate
+from bench.runner import start_runner
+from bench.workloads import FULL, QUICK, WORKLOADS, Scale
+
+
+def _names(known: Collection[str], text: str) -> list[str]:
+    names = text.split(",")
+    for name in names:
+        if name not in known:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(known)}")
+    return names
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench", description="Run Pane and its peers, one after another, on a canned upstream."
+    )
+    for flag, known in [("--only", list(CONTENDERS)), ("--workloads", list(WORKLOADS))]:
+        parser.add_argument(
+            flag, type=partial(_names, known), default=known, metavar="NAMES", help=f"of {','.join(known)}"
+        )
+    parser.add_argument(
+        "--pane-with",
+        action="append",
+        default=[],
+        metavar="FLAGS",
+        help="also run Pane with these flags, as in --pane-with='--model canned'; may be repeated",
+    )
+    parser.add_argument("--quick", action="store_true", help="fewer sessions and shorter streams")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+    arguments = parser.parse_args()
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: the folder {arguments.json.parent} does not exist")
+    if sys.platform != "linux":
+        parser.error("the benchmark reads Linux's CPU clocks and runs only there")
+    return arguments
+
+
+async def _compare(
+    contenders: list[Contender], workloads: list[str], scale: Scale
+) -> tuple[list[Table], list[str]]:
+    tables: list[Table] = []
+    failures: list[str] = []
+    async with start_runner(scale) as runner:
+        gc.freeze()
+        for name in workloads:
+            direct = await runner.direct(WORKLOADS[name])
+            runs = []
+            for contender in contenders:
+                try:
+                    run = await runner.through(contender, WORKLOADS[name])
+                except BenchError as error:
+                    failures.append(f"{contender.name}, {name}: {error}")
+                    continue
+                runs.append(run)
+                if contender.is_pane and run.turns_recorded != run.turns_sent:
+                    failures.append(f"{run.name}, {name}: recorded {run.turns_recorded} of {run.turns_sent}")
+            for table in tabulate(name, direct, runs):
+                print(render(table), end="\n\n", flush=True)
+                tables.append(table)
+    return tables, failures
+
+
+def main() -> int:
+    arguments = _parse_arguments()
+    contenders = [CONTENDERS[name] for name in arguments.only] + [pane(f) for f in arguments.pane_with]
+    scale = QUICK if arguments.quick else FULL
+    # A gateway holds two sockets a stream, and inherits this limit.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    try:
+        tables, failures = uvloop.run(_compare(contenders, arguments.workloads, scale))
+    except BenchError as error:
+        tables, failures = [], [f"the canned upstream: {error}"]
+    if arguments.json:
+        machine = {
+            "cores": os.cpu_count(),
+            "system": platform.platform(),
+            "python": platform.python_version(),
+        }
+        figures = {"machine": machine, "scale": scale, "tables": tables, "failures": failures}
+        arguments.json.write_bytes(msgspec.json.format(msgspec.json.encode(figures)) + b"\n")
+    for failure in failures:
+        print(f"FAILED {failure}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

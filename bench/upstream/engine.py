@@ -1,0 +1,121 @@
+"""The routes of the canned upstream: a request's bytes in, its reply out."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from bench.upstream.completion import Completion
+from bench.upstream.template import Template, Tokens
+from bench.vocabulary import Vocabulary
+
+MODEL = "canned"
+_MAX_MODEL_LEN = 2**21
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _KvTransfer(msgspec.Struct):
+    prompt_token_ids: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+
+
+class _Request(msgspec.Struct):
+    """Of duplicate keys the last wins, as in vLLM."""
+
+    messages: list[msgspec.Raw] = []
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    logprobs: bool | None = None
+    return_token_ids: bool | None = None
+    kv_transfer_params: _KvTransfer | None = None
+    prompt: str | None = None
+    return_token_strs: bool | None = None
+    tokens: list[int] = []
+
+
+@dataclass
+class Stream:
+    events: list[bytes]
+    token_count: int
+    # When each token's event was written, by the machine's monotonic clock.
+    sent_at: list[float] = field(default_factory=list)
+
+
+class Engine:
+    def __init__(self) -> None:
+        self._vocabulary = Vocabulary()
+        self._template = Template(self._vocabulary)
+        self._sent_at: dict[str, list[float]] = {}
+
+    def answer(self, path: str, body: bytes, always_capture: bool) -> tuple[int, bytes | Stream]:
+        try:
+            request = msgspec.json.decode(body or b"{}", type=_Request)
+            if path == "/v1/chat/completions":
+                return 200, self._chat(request, always_capture)
+            return 200, self._other(path, request)
+        except msgspec.DecodeError as error:
+            return 400, _error(400, "BadRequestError", str(error))
+        except LookupError as error:
+            return 404, _error(404, "NotFoundError", str(error))
+
+    def _chat(self, request: _Request, always_capture: bool) -> bytes | Stream:
+        length = request.max_completion_tokens or request.max_tokens or 64
+        tool = request.tools[0]["function"]["name"] if request.tools else None
+        completion = Completion(self._vocabulary, MODEL, self._prompt(request), length, tool)
+        ids = always_capture or bool(request.return_token_ids)
+        logprobs = always_capture or bool(request.logprobs)
+        if not request.stream:
+            return completion.whole(ids=ids, logprobs=logprobs)
+        usage = always_capture or bool(request.stream_options and request.stream_options.include_usage)
+        events = completion.events(ids=ids, logprobs=logprobs, usage=usage)
+        stream = Stream(events, token_count=len(events) - 2 - usage)
+        self._sent_at[completion.id] = stream.sent_at
+        return stream
+
+    def _prompt(self, request: _Request) -> Tokens:
+        given = bytes(request.kv_transfer_params.prompt_token_ids) if request.kv_transfer_params else b""
+        if given.startswith(b"["):
+            listed = given[1:-1].replace(b" ", b"")
+            return Tokens(listed, listed.count(b",") + 1)
+        return self._template.render(request.messages, request.tools, request.add_generation_prompt)
+
+    def _other(self, path: str, request: _Request) -> bytes:
+        reply: object
+        match path:
+            case "/health":
+                return b""
+            case "/v1/models":
+                card = {"id": MODEL, "object": "model", "created": 0, "owned_by": "vllm", "root": MODEL}
+                reply = {"object": "list", "data": [{**card, "max_model_len": _MAX_MODEL_LEN}]}
+            case "/tokenize":
+                reply = self._tokenize(request)
+            case "/detokenize":
+                reply = {"prompt": self._vocabulary.decode(request.tokens)}
+            case "/reset_prefix_cache":
+                self._template.forget()
+                self._sent_at.clear()
+                reply = {"success": True}
+            case "/bench/sent_at":
+                reply = self._sent_at
+            case _:
+                raise LookupError(f"The canned upstream does not serve {path}.")
+        return msgspec.json.encode(reply)
+
+    def _tokenize(self, request: _Request) -> dict[str, object]:
+        if request.prompt is not None:
+            ids = self._vocabulary.encode(request.prompt)
+        else:
+            rendered = self._template.render(request.messages, request.tools, request.add_generation_prompt)
+            ids = msgspec.json.decode(b"[%b]" % rendered.listed)
+        pieces = [self._vocabulary.pieces[i] for i in ids] if request.return_token_strs else None
+        return {"count": len(ids), "max_model_len": _MAX_MODEL_LEN, "tokens": ids, "token_strs": pieces}
+
+
+def _error(code: int, kind: str, message: str) -> bytes:
+    return msgspec.json.encode({"error": {"message": message, "type": kind, "param": None, "code": code}})
