@@ -1,0 +1,46 @@
+"""What a simulated worker can be told at start. Each field is also a command-line flag."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    port: int = 0  # 0 picks a free one
+    model: str = "sim"
+    max_model_len: int = 131_072
+    weights: str = "base"  # the name that logprobs depend on; reload_weights replaces it with weights_path
+    weight_version: str = "default"
+
+    chat_template: str | None = None  # Jinja source; None is ChatML with hermes tool calls
+    bos_token: str = ""
+    eos_token: str = "<|im_end|>"
+    stop_tokens: tuple[str, ...] = ()  # further tokens that end a turn
+    special_tokens: tuple[str, ...] = ("<|im_start|>", "<tool_call>", "</tool_call>", "<think>", "</think>")
+
+    tool_turns: int = 2
+    reply_words: int = 12
+    thinking: bool = False  # replies start with <think>...</think>
+    noncanonical: float = 0.0  # chance that a token is sampled as two smaller ones
+
+    block_size: int = 16
+    kv_blocks: int = 65_536
+    prefill_s_per_token: float = 0.0
+    token_delay_s: float = 0.0
+    keep_alive_s: int = 5
+
+    api_key: str | None = None  # guards /v1 alone, as in vLLM
+    healthy: bool = True
+    dev_mode: bool = True
+    metrics: bool = True
+    tap: bool = True
+    accept_prompt_token_ids: bool = True  # False ignores kv_transfer_params.prompt_token_ids
+    return_weight_versions: bool = False  # True honours the request key, as vLLM 0.35 does
+
+    def __post_init__(self) -> None:
+        for name in ("max_model_len", "block_size", "kv_blocks", "reply_words"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 1")
+        if not 0 <= self.noncanonical <= 1:
+            raise ValueError("noncanonical must be between 0 and 1")
+        if not self.eos_token:
+            raise ValueError("eos_token must not be empty")

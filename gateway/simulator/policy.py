@@ -1,0 +1,138 @@
+"""The simulated model: what it says, as which tokens, and with which logprobs."""
+
+import codecs
+import json
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from gateway.simulator.options import Options
+from gateway.simulator.protocol import Json, ModelCall, Script
+from gateway.simulator.tokenizer import WORDS, Tokenizer
+
+
+class Scorer:
+    """Gives each next token a logprob that depends on the weights, all earlier tokens and itself."""
+
+    def __init__(self, context: list[int]) -> None:
+        self._context = xxh3_64(array("I", context).tobytes())
+
+    def score(self, token: int, weights: str) -> float:
+        self._context.update(array("I", [token]).tobytes())
+        uniform = xxh3_64_intdigest(weights.encode(), self._context.intdigest()) / 2**64
+        return array("f", [-0.001 - 4 * uniform**2])[0]
+
+
+@dataclass(slots=True)
+class Step:
+    """One sampled token. `token` is None in the step that reports an abort."""
+
+    token: int | None
+    text: str = ""  # what it adds to the reply
+    spelling: str = ""  # how logprobs name it
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    logprob: float = 0.0
+
+
+def _sentence(random: Random, words: int) -> str:
+    return " ".join(random.choices(WORDS, k=words)).capitalize() + "."
+
+
+def _value(schema: Any, random: Random) -> Any:
+    if not isinstance(schema, dict):
+        return random.choice(WORDS)
+    if "const" in schema:
+        return schema["const"]
+    if schema.get("enum"):
+        return random.choice(schema["enum"])
+    if alternatives := schema.get("anyOf") or schema.get("oneOf"):
+        return _value(alternatives[0], random)
+    kind = schema.get("type", "object" if "properties" in schema else "string")
+    match kind[0] if isinstance(kind, list) else kind:
+        case "object":
+            return {name: _value(field, random) for name, field in schema.get("properties", {}).items()}
+        case "array":
+            return [_value(schema.get("items"), random) for _ in range(schema.get("minItems", 1))]
+        case "boolean":
+            return random.random() < 0.5
+        case "integer" | "number":
+            return schema.get("minimum", schema.get("maximum", random.randint(1, 9)))
+        case "null":
+            return None
+    return random.choice(WORDS)
+
+
+def _tool_to_call(options: Options, call: ModelCall, random: Random) -> Json | None:
+    if not call.uses_tools:
+        return None
+    functions: list[Json] = [tool["function"] for tool in call.tools or ()]
+    if isinstance(call.tool_choice, dict):
+        name = call.tool_choice.get("function", {}).get("name")
+        return next((function for function in functions if function["name"] == name), None)
+    turns = sum(bool(message.get("tool_calls")) for message in call.messages or ())
+    return random.choice(functions) if turns < options.tool_turns or call.tool_choice == "required" else None
+
+
+def _compose(options: Options, call: ModelCall, random: Random) -> str:
+    thought = f"<think>{_sentence(random, options.reply_words)}</think>" if options.thinking else ""
+    function = _tool_to_call(options, call, random)
+    if function is None:
+        return thought + _sentence(random, options.reply_words)
+    arguments = _value({**(function.get("parameters") or {}), "type": "object"}, random)
+    # No space after the colons of the arguments: a template that re-renders the call adds one.
+    written = json.dumps(arguments, separators=(", ", ":"))
+    body = f'{{"name": {json.dumps(function["name"])}, "arguments": {written}}}'
+    return f"{thought}{_sentence(random, options.reply_words)}<tool_call>\n{body}\n</tool_call>"
+
+
+def _tokens(options: Options, tokenizer: Tokenizer, text: str, random: Random) -> Iterator[int]:
+    yield from tokenizer.sample(text, options.noncanonical, random)
+    yield tokenizer.special_ids[options.eos_token]
+    while True:  # reached under ignore_eos alone
+        yield from tokenizer.sample(" " + _sentence(random, 32), options.noncanonical, random)
+
+
+def plan_reply(
+    options: Options, tokenizer: Tokenizer, call: ModelCall, script: Script, prompt: list[int], index: int
+) -> list[Step]:
+    """Every step of one choice, up to its finish reason. Logprobs are added as the steps are taken."""
+    random = Random(f"{xxh3_64_intdigest(array('I', prompt).tobytes())} {call.seed} {index}")
+    if script.text is None:
+        text = _compose(options, call, random)
+    else:
+        text = script.text if isinstance(script.text, str) else script.text[index % len(script.text)]
+    room = options.max_model_len - len(prompt)
+    limit = room if call.token_limit is None else min(room, max(call.token_limit, 1))
+    eos = tokenizer.special_ids[options.eos_token]
+    stop_ids = set(call.stop_token_ids or ())
+    if not call.ignore_eos:
+        stop_ids |= {eos, *(tokenizer.special_ids[token] for token in options.stop_tokens)}
+    stops = [stop for stop in ([call.stop] if isinstance(call.stop, str) else call.stop or ()) if stop]
+    withheld = max(map(len, stops), default=1) - 1  # this many characters might begin a stop string
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    steps: list[Step] = []
+    pending = ""
+    for token in _tokens(options, tokenizer, text, random):
+        step = Step(token, spelling=decoder.decode(tokenizer.vocabulary[token]))
+        steps.append(step)
+        if token in stop_ids:
+            step.finish_reason, step.stop_reason = "stop", None if token == eos else token
+        elif not (call.skip_special_tokens and token in tokenizer.hidden_ids):
+            pending += step.spelling
+        if found := [(pending.index(stop), stop) for stop in stops if stop in pending]:
+            at, stop = min(found)
+            step.finish_reason, step.stop_reason = "stop", stop
+            pending = pending[:at] + (stop if call.include_stop_str_in_output else "")
+        if len(steps) >= limit:
+            step.finish_reason = step.finish_reason or "length"
+        if step.finish_reason:
+            step.text = pending
+            break
+        cut = max(len(pending) - withheld, 0)
+        step.text, pending = pending[:cut], pending[cut:]
+    return steps

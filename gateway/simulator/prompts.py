@@ -1,0 +1,129 @@
+"""Turns a request into prompt ids, refusing what vLLM refuses."""
+
+from typing import Any
+
+from gateway.simulator.options import Options
+from gateway.simulator.protocol import (
+    ApiError,
+    Conversation,
+    Json,
+    ModelCall,
+    bad_parameter,
+    validation_error,
+)
+from gateway.simulator.template import has_media, render
+from gateway.simulator.tokenizer import Tokenizer
+
+
+def check_model(options: Options, name: str | None) -> None:
+    if name and name != options.model:
+        message = f"The model `{name}` does not exist. Valid aliases: {options.model}."
+        raise ApiError(message, 404, "NotFoundError", "model")
+
+
+def check_call(options: Options, call: ModelCall, chat: bool) -> None:
+    if call.stream_options and not call.stream:
+        raise bad_parameter("Stream options can only be defined when `stream=True`.", "stream_options")
+    if not (call.messages if chat else call.prompt):
+        raise validation_error("missing", "body.messages" if chat else "body.prompt", "Field required")
+    if chat and call.top_logprobs and not call.logprobs:
+        raise bad_parameter("when using `top_logprobs`, `logprobs` must be set to true.", "top_logprobs")
+    if any(
+        not isinstance(tool.get("function"), dict) or "name" not in tool["function"]
+        for tool in call.tools or ()
+    ):
+        raise validation_error("missing", "body.tools.function.name", "Field required")
+    check_model(options, call.model)
+    limit = call.token_limit
+    if limit is not None and limit < 1 and not (limit == 0 and call.echo and not chat):
+        raise bad_parameter(f"max_tokens must be at least 1, got {limit}.", "max_tokens", limit)
+
+
+def checked_ids(tokenizer: Tokenizer, ids: Any) -> list[int]:
+    if not isinstance(ids, list) or set(map(type, ids)) - {int}:
+        raise ApiError("Token ids must be a list of integers.")
+    for extreme in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= extreme < len(tokenizer.vocabulary):
+            raise ApiError(f"Token id {extreme} is out of vocabulary")
+    return ids
+
+
+def _encode(options: Options, tokenizer: Tokenizer, text: str, add_bos: bool) -> list[int]:
+    try:
+        return tokenizer.encode(options.bos_token + text if add_bos else text)
+    except UnicodeEncodeError as error:
+        raise ApiError(str(error)) from error
+
+
+def tokenize(options: Options, tokenizer: Tokenizer, body: Conversation, route_arguments: Json) -> list[int]:
+    if body.messages is not None:
+        text = render(options, body, route_arguments)
+        return _encode(options, tokenizer, text, bool(body.add_special_tokens))
+    if not isinstance(body.prompt, str):
+        raise validation_error("missing", "body.prompt", "Field required")
+    return _encode(options, tokenizer, body.prompt, body.add_special_tokens is not False)
+
+
+def _check_length(options: Options, length: int, limit: int | None) -> None:
+    opening = f"This model's maximum context length is {options.max_model_len} tokens. However, "
+    if length > options.max_model_len:
+        detail = (
+            f"your prompt contains {length} input tokens, which exceeds this limit even without any output "
+            "tokens. Please reduce the length of the input prompt."
+        )
+        raise bad_parameter(opening + detail, "input_tokens", length)
+    if limit and length + limit > options.max_model_len:
+        detail = (
+            f"you requested {limit} output tokens and your prompt contains {length} input tokens, for a "
+            f"total of {length + limit} tokens. Please reduce the length of the input prompt or the number "
+            "of requested output tokens."
+        )
+        raise bad_parameter(opening + detail, "input_tokens", length)
+    _check_engine_length(options, length)
+
+
+def _check_engine_length(options: Options, length: int) -> None:
+    most = options.max_model_len
+    if length > most:
+        raise ApiError(f"Input length ({length}) exceeds model's maximum context length ({most}).")
+    if length == most:
+        raise ApiError(
+            f"The decoder prompt (length {length}) plus the number of requested output tokens (at least 1) "
+            f"is longer than the maximum model length of {most}."
+        )
+    if not length:
+        raise ApiError("The decoder prompt cannot be empty")
+
+
+def given_ids(options: Options, call: ModelCall) -> Any:
+    """The ids that replace a chat request's template, if any."""
+    ids = (call.kv_transfer_params or {}).get("prompt_token_ids")
+    ignored = not ids or not options.accept_prompt_token_ids or call.echo or has_media(call.messages or [])
+    return None if ignored else ids
+
+
+def chat_prompt(options: Options, tokenizer: Tokenizer, call: ModelCall) -> list[int]:
+    if given := given_ids(options, call):
+        ids = checked_ids(tokenizer, given)
+        _check_engine_length(options, len(ids))
+        return ids
+    names = ("reasoning_effort", "documents", "tool_choice", "response_format")
+    arguments = {name: value for name in names if (value := getattr(call, name)) is not None}
+    if call.reasoning_effort is not None:
+        arguments["enable_thinking"] = call.reasoning_effort != "none"
+    ids = tokenize(options, tokenizer, call, arguments)
+    _check_length(options, len(ids), call.token_limit)
+    return ids
+
+
+def completion_prompts(options: Options, tokenizer: Tokenizer, call: ModelCall) -> list[list[int]]:
+    several = isinstance(call.prompt, list) and not isinstance(call.prompt[0], int)
+    prompts = [
+        _encode(options, tokenizer, prompt, call.add_special_tokens is not False)
+        if isinstance(prompt, str)
+        else checked_ids(tokenizer, prompt)
+        for prompt in (call.prompt if several else [call.prompt])
+    ]
+    for ids in prompts:
+        _check_length(options, len(ids), call.token_limit)
+    return prompts

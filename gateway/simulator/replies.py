@@ -1,0 +1,256 @@
+"""vLLM's reply bodies and stream events, key for key, with the faults that spoil their contents."""
+
+import secrets
+import time
+from dataclasses import replace
+
+from gateway.simulator.engine import Choice, Engine, Generation
+from gateway.simulator.parsers import StreamParser, split_reasoning, split_tool_calls, starts_in_thought
+from gateway.simulator.policy import Scorer, Step
+from gateway.simulator.protocol import Json
+
+VERSION = "0.32.0"
+_FINGERPRINT = {"system_fingerprint": f"vllm-{VERSION}-simulated"}
+_TRAILER = {"kv_transfer_params": None, "ec_transfer_params": None, "metrics": None}
+_BAD_LOGPROBS = {"floored_logprob": -9999.0, "null_logprob": None, "positive_logprob": 0.5}
+
+Reported = list[tuple[Step, float | None]]
+
+
+class Reply:
+    """What chat and text completions share."""
+
+    id_prefix: str
+    event_object: str
+
+    def __init__(self, engine: Engine, generation: Generation, request_id: str | None) -> None:
+        self.generation, self.call, self.fault = generation, generation.call, generation.script.fault
+        self.tokenizer, self.options = engine.tokenizer, engine.options
+        self.id = f"{self.id_prefix}-{request_id or secrets.token_hex(8)}"
+        self.created = int(time.time())
+        self.shows_ids = bool(self.call.return_token_ids) and self.fault != "no_ids"
+        self.shows_usage = bool(self.call.stream_options and self.call.stream_options.include_usage)
+        missing = min(1, len(generation.choices) - 1) if self.fault == "missing_choice" else None
+        self.choices = {choice.index: choice for choice in generation.choices if choice.index != missing}
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def events(self, choice: Choice, step: Step) -> list[Json]:
+        """The events for the step that `choice` has just taken."""
+        raise NotImplementedError
+
+    def usage_event(self) -> Json:
+        return self._head(self.event_object, []) | {"usage": self._usage()} | _FINGERPRINT
+
+    def _head(self, kind: str, choices: list[Json]) -> Json:
+        model = self.options.model
+        return {"id": self.id, "object": kind, "created": self.created, "model": model, "choices": choices}
+
+    def _event(self, choice: Choice, entry: Json) -> Json:
+        if not choice.finish_reason:
+            return self._head(self.event_object, [entry])
+        event = self._head(self.event_object, [entry | self._weight_versions(choice)])
+        return event if self.shows_usage else event | _FINGERPRINT
+
+    def _body(self, kind: str, choices: list[Json]) -> Json:
+        usage = self._usage() | {"completion_tokens_details": None}
+        usage["prompt_tokens_details"]["multimodal_tokens"] = None
+        return self._head(kind, choices) | {"service_tier": None} | _FINGERPRINT | {"usage": usage}
+
+    def _usage(self) -> Json:
+        prompt = sum(map(len, self.generation.prompts))
+        completion = sum(len(choice.token_ids) for choice in self.generation.choices)
+        return {
+            "prompt_tokens": prompt,
+            "total_tokens": prompt + completion,
+            "completion_tokens": completion,
+            "prompt_tokens_details": self._cache_details(),
+        }
+
+    def _cache_details(self) -> Json:
+        return {"cached_tokens": self.generation.cached_tokens}
+
+    def _weight_versions(self, choice: Choice) -> Json:
+        shown = self.options.return_weight_versions and self.call.return_weight_versions
+        return {"weight_versions": choice.weight_versions} if shown else {}
+
+    def _reported(self, choice: Choice, start: int) -> Reported:
+        """The tokens from `start` on, with their logprobs, as the fault leaves them."""
+        end = self.generation.script.after if self.fault == "drop_ids" else None
+        spoiled = min(1, len(choice.plan) - 1)
+        return [
+            (step, _BAD_LOGPROBS.get(self.fault or "", step.logprob) if at == spoiled else step.logprob)
+            for at, step in enumerate(choice.steps[start:end], start)
+            if step.token is not None
+        ]
+
+    def _ids(self, reported: Reported) -> list[int | None] | None:
+        return [step.token for step, _ in reported] if self.shows_ids else None
+
+    def _prompt_steps(self, prompt: list[int]) -> list[Step]:
+        scorer, weights = Scorer([]), self.generation.weights
+        return [
+            Step(token, spelling=self.tokenizer.decode([token]), logprob=scorer.score(token, weights))
+            for token in prompt
+        ]
+
+    def _prompt_logprobs(self, prompt: list[int]) -> list[Json | None] | None:
+        if self.call.prompt_logprobs is None:
+            return None
+        scored = (
+            {str(step.token): {"logprob": step.logprob, "rank": 1, "decoded_token": step.spelling}}
+            for step in self._prompt_steps(prompt)[1:]
+        )
+        return [None, *scored]
+
+
+class ChatReply(Reply):
+    id_prefix = "chatcmpl"
+    event_object = "chat.completion.chunk"
+
+    def __init__(self, engine: Engine, generation: Generation, request_id: str | None) -> None:
+        super().__init__(engine, generation, request_id)
+        self._prompt_ids = generation.prompts[0] if self.shows_ids else None
+        self.shows_ids = self.shows_ids and self.call.include_reasoning
+        self._parsers: dict[int, StreamParser] = {}
+
+    def whole(self) -> Json:
+        body = self._body("chat.completion", [self._whole_choice(choice) for choice in self.choices.values()])
+        body["prompt_logprobs"] = self._prompt_logprobs(self.generation.prompts[0])
+        return body | {"prompt_token_ids": self._prompt_ids, "prompt_text": None} | _TRAILER
+
+    def events(self, choice: Choice, step: Step) -> list[Json]:
+        events = [] if self._parsers else [self._open(each) for each in self.choices.values()]
+        parser = self._parsers[choice.index]
+        delta = parser.feed(step.text, final=step.finish_reason is not None)
+        if not self.call.include_reasoning:
+            delta.pop("reasoning", None)
+        if not (delta or step.finish_reason or self.shows_ids):
+            return events
+        reported = self._reported(choice, len(choice.steps) - 1)
+        entry = {"index": choice.index, "delta": delta, "logprobs": self._logprobs(reported)}
+        entry |= self._ending(step, parser.calls > 0) if step.finish_reason else {"finish_reason": None}
+        return [*events, self._event(choice, entry | {"token_ids": self._ids(reported)})]
+
+    def _open(self, choice: Choice) -> Json:
+        in_thought = starts_in_thought("".join(step.text for step in choice.plan))
+        self._parsers[choice.index] = StreamParser(
+            self._call_id if self.call.uses_tools else None, in_thought
+        )
+        delta = {"role": "assistant", "content": ""}
+        entry = {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
+        prompt = {"prompt_token_ids": self._prompt_ids, "prompt_text": None}
+        return self._head(self.event_object, [entry]) | prompt
+
+    def _whole_choice(self, choice: Choice) -> Json:
+        reasoning, content = split_reasoning(choice.text)
+        content, functions = split_tool_calls(content) if content and self.call.uses_tools else (content, [])
+        message: Json = {"role": "assistant", "content": content}
+        message |= dict.fromkeys(("refusal", "annotations", "audio", "function_call"))
+        if functions:
+            message["tool_calls"] = [
+                {"id": self._call_id(at), "type": "function", "function": function}
+                for at, function in enumerate(functions)
+            ]
+        message["reasoning"] = reasoning if self.call.include_reasoning else None
+        reported = self._reported(choice, 0)
+        return (
+            {"index": choice.index, "message": message, "logprobs": self._logprobs(reported)}
+            | self._ending(choice.steps[-1], bool(functions))
+            | {"token_ids": self._ids(reported), "routed_experts": None}
+            | self._weight_versions(choice)
+        )
+
+    def _ending(self, step: Step, called: bool) -> Json:
+        by_call = called and step.finish_reason == "stop" and not isinstance(self.call.tool_choice, dict)
+        return {
+            "finish_reason": "tool_calls" if by_call else step.finish_reason,
+            "stop_reason": step.stop_reason,
+        }
+
+    def _call_id(self, position: int) -> str:
+        return (
+            f"call_{position}" if self.fault == "repeat_call_ids" else f"chatcmpl-tool-{secrets.token_hex(8)}"
+        )
+
+    def _cache_details(self) -> Json:
+        return super()._cache_details() | {"created_cache_tokens": self.generation.created_cache_tokens}
+
+    def _logprobs(self, reported: Reported) -> Json | None:
+        if not self.call.logprobs or not self.call.include_reasoning or self.fault == "no_logprobs":
+            return None
+        entries = (
+            {"token": step.spelling, "logprob": logprob, "bytes": list(step.spelling.encode())}
+            for step, logprob in reported
+        )
+        return {
+            "content": [
+                entry | {"top_logprobs": [entry] if self.call.top_logprobs else []} for entry in entries
+            ]
+        }
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    event_object = "text_completion"
+
+    def __init__(self, engine: Engine, generation: Generation, request_id: str | None) -> None:
+        super().__init__(engine, generation, request_id)
+        self._text_offsets = dict.fromkeys(self.choices, 0)
+
+    def whole(self) -> Json:
+        choices = [
+            self._entry(choice, 0)
+            | {
+                "token_ids": self._ids(self._reported(choice, 0)),
+                "prompt_logprobs": self._prompt_logprobs(choice.prompt),
+                "prompt_token_ids": choice.prompt if self.shows_ids else None,
+                "routed_experts": None,
+            }
+            | self._weight_versions(choice)
+            for choice in self.choices.values()
+        ]
+        return self._body("text_completion", choices) | _TRAILER
+
+    def events(self, choice: Choice, step: Step) -> list[Json]:
+        position = len(choice.steps) - 1
+        entry = self._entry(choice, position)
+        entry["prompt_token_ids"] = choice.prompt if self.shows_ids and position == 0 else None
+        return [self._event(choice, entry | {"token_ids": self._ids(self._reported(choice, position))})]
+
+    def _entry(self, choice: Choice, start: int) -> Json:
+        last = choice.steps[-1]
+        text, reported = "".join(step.text for step in choice.steps[start:]), self._reported(choice, start)
+        if self.call.token_limit == 0:
+            text, reported, last = "", [], replace(last, finish_reason="length")
+        if self.call.echo and start == 0:
+            text = self.tokenizer.decode(choice.prompt) + text
+            first, *rest = self._prompt_steps(choice.prompt)
+            reported = [(first, None), *((step, step.logprob) for step in rest), *reported]
+        return {
+            "index": choice.index,
+            "text": text,
+            "logprobs": self._logprobs(choice, reported),
+            "finish_reason": last.finish_reason,
+            "stop_reason": last.stop_reason,
+        }
+
+    def _cache_details(self) -> Json:
+        return super()._cache_details() | ({} if self.call.stream else {"created_cache_tokens": None})
+
+    def _logprobs(self, choice: Choice, reported: Reported) -> Json | None:
+        if self.call.logprobs is None or self.fault == "no_logprobs":
+            return None
+        offsets = []
+        for step, _ in reported:
+            offsets.append(self._text_offsets[choice.index])
+            self._text_offsets[choice.index] += len(step.spelling)
+        return {
+            "text_offset": offsets,
+            "token_logprobs": [logprob for _, logprob in reported],
+            "tokens": [step.spelling for step, _ in reported],
+            "top_logprobs": [
+                None if logprob is None else {step.spelling: logprob} for step, logprob in reported
+            ],
+        }

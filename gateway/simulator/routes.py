@@ -1,0 +1,204 @@
+"""vLLM's routes, and the simulator's own under /sim."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gateway.simulator import prompts
+from gateway.simulator.engine import Engine
+from gateway.simulator.exchange import Exchange, ResetConnection
+from gateway.simulator.protocol import ApiError, Conversation, Json, Script, parse
+from gateway.simulator.replies import VERSION
+
+Handler = Callable[[Request], Awaitable[ASGIApp]]
+
+
+def _json(content: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+async def _fields(request: Request) -> Json:
+    return parse(await request.body() or b"{}", Json)
+
+
+def _flag(request: Request, name: str, default: bool) -> bool:
+    return request.query_params.get(name, str(default)).lower() in ("true", "1")
+
+
+class Routes:
+    def __init__(self, engine: Engine, reset_connection: ResetConnection) -> None:
+        self.engine = engine
+        self.tap: list[Exchange] = []
+        self._reset_connection = reset_connection
+        self._routes: dict[str, tuple[str, Handler]] = {
+            "/v1/chat/completions": ("POST", self._model_call),
+            "/v1/completions": ("POST", self._model_call),
+            "/v1/models": ("GET", self._models),
+            "/tokenize": ("POST", self._tokenize),
+            "/detokenize": ("POST", self._detokenize),
+            "/health": ("GET", self._health),
+            "/version": ("GET", self._version),
+            "/metrics": ("GET", self._metrics),
+            "/sim/requests": ("GET", self._requests),
+            "/sim/state": ("GET", self._state),
+        }
+        for action in ("script", "release", "wait", "configure", "reset"):
+            self._routes[f"/sim/{action}"] = ("POST", self._control)
+        self._dev_routes: dict[str, tuple[str, Handler]] = {
+            "/pause": ("POST", self._pause),
+            "/resume": ("POST", self._resume),
+            "/is_paused": ("GET", self._is_paused),
+            "/reset_prefix_cache": ("POST", self._reset_prefix_cache),
+            "/collective_rpc": ("POST", self._collective_rpc),
+            "/update_weight_version": ("POST", self._update_weight_version),
+            "/weight_info": ("GET", self._weight_info),
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self._route(Request(scope, receive))
+        except ApiError as error:
+            response = _json(error.body, error.status)
+        except ClientDisconnect:
+            return
+        await response(scope, receive, send)
+
+    async def _route(self, request: Request) -> ASGIApp:
+        options, path = self.engine.options, request.scope["path"]
+        guarded = options.api_key and path.startswith("/v1")
+        if guarded and request.headers.get("authorization") != f"Bearer {options.api_key}":
+            return _json({"error": "Unauthorized"}, 401)
+        route = self._routes.get(path) or (self._dev_routes.get(path) if options.dev_mode else None)
+        if route is None or (path == "/metrics" and not options.metrics):
+            return _json({"detail": "Not Found"}, 404)
+        method, handler = route
+        if request.method != method:
+            return _json({"detail": "Method Not Allowed"}, 405)
+        return await handler(request)
+
+    async def control(self, action: str, fields: Json) -> None:
+        match action:
+            case "script":
+                self.engine.queue_script(msgspec.convert(fields, Script))
+            case "release":
+                self.engine.release(fields.get("name"))
+            case "wait":
+                await self.engine.wait_for(**fields)
+            case "configure":
+                self.engine.configure(**fields)
+            case "reset":
+                self.engine.reset()
+                self.tap.clear()
+
+    async def _control(self, request: Request) -> Response:
+        try:
+            await self.control(request.scope["path"].removeprefix("/sim/"), await _fields(request))
+        except (msgspec.ValidationError, TypeError, ValueError) as error:
+            raise ApiError(str(error)) from error
+        except TimeoutError as error:
+            raise ApiError(str(error), 408, "TimeoutError") from error
+        return _json(self.engine.state())
+
+    async def _requests(self, request: Request) -> Response:
+        return _json([exchange.tapped() for exchange in self.tap])
+
+    async def _state(self, request: Request) -> Response:
+        return _json(self.engine.state())
+
+    async def _model_call(self, request: Request) -> Exchange:
+        exchange = Exchange(self.engine, request, await request.body(), self._reset_connection)
+        if self.engine.options.tap:
+            self.tap.append(exchange)
+        return exchange
+
+    async def _models(self, request: Request) -> Response:
+        options = self.engine.options
+        card = {"id": options.model, "object": "model", "created": int(time.time()), "owned_by": "vllm"}
+        card |= {"root": options.model, "parent": None, "max_model_len": options.max_model_len}
+        return _json({"object": "list", "data": [card | {"permission": []}]})
+
+    async def _tokenize(self, request: Request) -> Response:
+        options, tokenizer = self.engine.options, self.engine.tokenizer
+        self.engine.counts["tokenize_calls"] += 1
+        body = parse(await request.body(), Conversation)
+        prompts.check_model(options, body.model)
+        ids = prompts.tokenize(options, tokenizer, body, {})
+        names = [tokenizer.decode([id_]) for id_ in ids] if body.return_token_strs else None
+        return _json(
+            {"count": len(ids), "max_model_len": options.max_model_len, "tokens": ids, "token_strs": names}
+        )
+
+    async def _detokenize(self, request: Request) -> Response:
+        fields, tokenizer = await _fields(request), self.engine.tokenizer
+        prompts.check_model(self.engine.options, fields.get("model"))
+        return _json({"prompt": tokenizer.decode(prompts.checked_ids(tokenizer, fields.get("tokens")))})
+
+    async def _health(self, request: Request) -> Response:
+        return Response(status_code=200 if self.engine.options.healthy else 503)
+
+    async def _version(self, request: Request) -> Response:
+        return _json({"version": VERSION})
+
+    async def _metrics(self, request: Request) -> Response:
+        options, state = self.engine.options, self.engine.state()
+        model = f'engine="0",model_name="{options.model}"'
+        cache = (
+            f'block_size="{options.block_size}",enable_prefix_caching="True",engine="0",'
+            f'kv_cache_size_tokens="{options.block_size * options.kv_blocks}",num_gpu_blocks="{options.kv_blocks}"'
+        )
+        series = (
+            ("num_requests_running", "gauge", model, state["running"]),
+            ("num_requests_waiting", "gauge", model, state["waiting"]),
+            ("kv_cache_usage_perc", "gauge", model, state["kv_usage"]),
+            ("prefix_cache_queries_total", "counter", model, state["prompt_tokens"]),
+            ("prefix_cache_hits_total", "counter", model, state["cached_tokens"]),
+            ("cache_config_info", "gauge", cache, 1),
+        )
+        return PlainTextResponse(
+            "".join(
+                f"# TYPE vllm:{name} {kind}\nvllm:{name}{{{labels}}} {float(value)}\n"
+                for name, kind, labels, value in series
+            )
+        )
+
+    async def _pause(self, request: Request) -> Response:
+        mode = request.query_params.get("mode", "abort")
+        if mode not in ("abort", "wait", "keep"):
+            raise ApiError(f"Invalid pause mode: {mode}", param="mode")
+        await self.engine.pause(mode, _flag(request, "clear_cache", True))
+        return _json({"status": "paused"})
+
+    async def _resume(self, request: Request) -> Response:
+        self.engine.resume()
+        return _json({"status": "resumed"})
+
+    async def _is_paused(self, request: Request) -> Response:
+        return _json({"is_paused": self.engine.pause_mode is not None})
+
+    async def _reset_prefix_cache(self, request: Request) -> Response:
+        success = not self.engine.running or _flag(request, "reset_running_requests", False)
+        if success:
+            self.engine.clear_cache()
+        return _json({"success": success})
+
+    async def _collective_rpc(self, request: Request) -> Response:
+        match await _fields(request):
+            case {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}:
+                self.engine.configure(weights=path)
+                return _json({"results": [None]})
+        raise ApiError("The simulator's only method is reload_weights, with kwargs.weights_path.")
+
+    async def _update_weight_version(self, request: Request) -> Response:
+        version = (await _fields(request)).get("new_version")
+        if not isinstance(version, str):
+            raise ApiError("new_version must be a string.", param="new_version")
+        self.engine.configure(weight_version=version)
+        return _json({"success": True, "new_version": version})
+
+    async def _weight_info(self, request: Request) -> Response:
+        return _json({"weight_version": self.engine.options.weight_version})

@@ -1,0 +1,82 @@
+"""Runs a simulator in a thread of this process."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from gateway.simulator.options import Options
+
+T = TypeVar("T")
+
+
+class Simulator:
+    """A running simulator. Its methods block, and may be called from any thread."""
+
+    def __init__(self, options: Options) -> None:
+        # Imported here so that importing the package does not load uvicorn and Jinja.
+        import uvloop
+
+        from gateway.simulator.listener import Listener
+
+        self._listener = Listener(options)
+        self._routes = self._listener.routes
+        self.options = options
+        self.tokenizer = self._routes.engine.tokenizer
+        self.port = self._listener.port
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="simulator", daemon=True)
+        self._thread.start()
+        self._run(self._listener.start())
+
+    def requests(self) -> list[dict[str, Any]]:
+        async def read() -> list[dict[str, Any]]:
+            return [exchange.tapped() for exchange in self._routes.tap]
+
+        return self._run(read())
+
+    def state(self) -> dict[str, Any]:
+        async def read() -> dict[str, Any]:
+            return self._routes.engine.state()
+
+        return self._run(read())
+
+    def script(self, script: dict[str, Any] | None = None, /, **keys: Any) -> None:
+        self._run(self._routes.control("script", (script or {}) | keys))
+
+    def release(self, name: str | None = None) -> None:
+        self._run(self._routes.control("release", {"name": name}))
+
+    def wait(self, hold: str | None = None, **conditions: float) -> None:
+        self._run(self._routes.control("wait", {"hold": hold, **conditions}))
+
+    def configure(self, **changes: Any) -> None:
+        self._run(self._routes.control("configure", changes))
+
+    def reset(self) -> None:
+        self._run(self._routes.control("reset", {}))
+
+    def kill(self) -> None:
+        self._run(self._listener.kill())
+
+    def close(self) -> None:
+        self.kill()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():  # the tap and the state stay readable after the end
+            return asyncio.run(work)
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+@contextmanager
+def running(options: Options | None = None) -> Iterator[Simulator]:
+    simulator = Simulator(options or Options())
+    try:
+        yield simulator
+    finally:
+        simulator.close()
