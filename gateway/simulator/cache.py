@@ -1,4 +1,4 @@
-"""A finite prefix cache of token blocks. Running requests pin theirs; the rest go least recently used first."""
+"""A finite LRU prefix cache of token blocks. Running requests pin theirs."""
 
 from array import array
 from collections import Counter, OrderedDict

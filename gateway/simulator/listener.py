@@ -61,7 +61,7 @@ class Listener:
 
     async def _reset_connection(self, scope: Scope) -> None:
         for connection in list(self._server.server_state.connections):
-            if connection.client == scope["client"]:
+            if connection.transport.get_extra_info("peername") == scope["client"]:
                 while connection.transport.get_write_buffer_size() and not connection.transport.is_closing():
                     await asyncio.sleep(0.001)  # what was written before the reset must arrive
                 _abort(connection.transport)

@@ -54,7 +54,7 @@ class Reply:
         return event if self.shows_usage else event | _FINGERPRINT
 
     def _body(self, kind: str, choices: list[Json]) -> Json:
-        usage = self._usage() | {"completion_tokens_details": None}
+        usage: Json = self._usage() | {"completion_tokens_details": None}
         usage["prompt_tokens_details"]["multimodal_tokens"] = None
         return self._head(kind, choices) | {"service_tier": None} | _FINGERPRINT | {"usage": usage}
 

@@ -149,7 +149,8 @@ class Routes:
         model = f'engine="0",model_name="{options.model}"'
         cache = (
             f'block_size="{options.block_size}",enable_prefix_caching="True",engine="0",'
-            f'kv_cache_size_tokens="{options.block_size * options.kv_blocks}",num_gpu_blocks="{options.kv_blocks}"'
+            f'kv_cache_size_tokens="{options.block_size * options.kv_blocks}",'
+            f'num_gpu_blocks="{options.kv_blocks}"'
         )
         series = (
             ("num_requests_running", "gauge", model, state["running"]),
