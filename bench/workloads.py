@@ -27,7 +27,7 @@ class Scale:
 
 
 FULL = Scale()
-QUICK = Scale(small_sessions=200, small_limit_s=1.0, long_sessions=3, stream_tokens=120)
+QUICK = Scale(small_sessions=128, small_limit_s=1.0, long_sessions=3, stream_tokens=100)
 
 _SMALL_TURNS = 3
 _SMALL_REPLY_TOKENS = 48
