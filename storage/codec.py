@@ -1,0 +1,74 @@
+"""Turns to blobs and back."""
+
+import struct
+import threading
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from storage.rows import Text, Tokens, Turn
+
+_COUNTS = struct.Struct("<III")
+_turn_decoder = msgspec.json.Decoder(Turn)
+_text_decoder = msgspec.json.Decoder(Text)
+
+
+class _Zstd(threading.local):
+    """A zstd context is costly to make and unsafe to share."""
+
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
+
+
+_zstd = _Zstd()
+
+
+class EncodedTurn(NamedTuple):
+    turn: Turn
+    continuation: int | None
+    facts: str
+    tokens: bytes
+    text: bytes
+
+
+def encode_turn(turn: Turn, tokens: Tokens, text: Text, continuation: int | None) -> EncodedTurn:
+    ids = np.concatenate((tokens.new_prompt_ids, tokens.completion_ids)).astype("<i4", copy=False)
+    counts = _COUNTS.pack(len(tokens.new_prompt_ids), len(tokens.completion_ids), len(tokens.logprobs))
+    numbers = counts + _to_planes(ids) + _to_planes(tokens.logprobs.astype("<f8", copy=False))
+    return EncodedTurn(
+        turn, continuation, to_json(turn), _zstd.compress(numbers), _zstd.compress(msgspec.json.encode(text))
+    )
+
+
+def decode_facts(facts: str) -> Turn:
+    return _turn_decoder.decode(facts)
+
+
+def decode_tokens(blob: bytes) -> Tokens:
+    numbers = np.frombuffer(_zstd.decompress(blob), np.uint8)
+    new, sampled, _ = _COUNTS.unpack_from(numbers.data)
+    ids_end = _COUNTS.size + 4 * (new + sampled)
+    ids = _from_planes(numbers[_COUNTS.size : ids_end], "<i4")
+    return Tokens(ids[:new], ids[new:], _from_planes(numbers[ids_end:], "<f8"))
+
+
+def decode_text(blob: bytes) -> Text:
+    return _text_decoder.decode(_zstd.decompress(blob))
+
+
+def to_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _to_planes(values: NDArray[Any]) -> bytes:
+    """All first bytes, then all second bytes, and so on: the high bytes are alike and compress away."""
+    return values.view(np.uint8).reshape(-1, values.itemsize).T.tobytes()
+
+
+def _from_planes(planes: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
+    width = np.dtype(dtype).itemsize
+    return np.stack(list(planes.reshape(width, -1)), axis=1).view(dtype).ravel()

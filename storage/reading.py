@@ -1,0 +1,74 @@
+"""Queries. Each statement is read to its end at once: an open cursor would keep the WAL from resetting."""
+
+from collections.abc import Iterator
+from sqlite3 import Connection
+from typing import Any
+
+import msgspec
+
+from storage.rows import Session
+
+PAGE_ROWS = 500
+
+_SESSION_COLUMNS = ", ".join("group_id" if name == "group" else name for name in Session.__struct_fields__)
+
+
+def select_sessions(db: Connection, clause: str, *parameters: object) -> list[Session]:
+    rows = db.execute(f"SELECT {_SESSION_COLUMNS} FROM sessions {clause}", parameters).fetchall()
+    return [_session_from(row) for row in rows]
+
+
+def find_session(db: Connection, session_id: str) -> Session | None:
+    found = select_sessions(db, "WHERE session_id = ?", session_id)
+    return found[0] if found else None
+
+
+def newest_sessions(db: Connection, since: float | None = None) -> Iterator[Session]:
+    """Sessions created at or after `since`, newest first."""
+    before: tuple[float, str] = (float("inf"), "")
+    while page := select_sessions(
+        db,
+        """WHERE created_at >= ? AND (created_at, session_id) < (?, ?)
+           ORDER BY created_at DESC, session_id DESC LIMIT ?""",
+        since or 0,
+        *before,
+        PAGE_ROWS,
+    ):
+        yield from page
+        before = (page[-1].created_at, page[-1].session_id)
+
+
+def open_sessions(db: Connection, active_since: float) -> list[Session]:
+    clause = "WHERE finished_at IS NULL AND coalesce(last_turn_at, created_at) >= ?"
+    return select_sessions(db, clause, active_since)
+
+
+def session_ids(db: Connection) -> Iterator[str]:
+    after = ""
+    query = "SELECT session_id FROM sessions WHERE session_id > ? ORDER BY session_id LIMIT 10000"
+    while page := db.execute(query, (after,)).fetchall():
+        yield from (session_id for (session_id,) in page)
+        after = page[-1][0]
+
+
+def session_of_trace(db: Connection, trace_id: str) -> str | None:
+    rows = db.execute("SELECT session_id FROM turns WHERE trace_id = ?", (trace_id,)).fetchall()
+    return rows[0][0] if rows else None
+
+
+def sessions_with_continuation(db: Connection, continuation: int, limit: int) -> list[str]:
+    query = "SELECT DISTINCT session_id FROM turns WHERE continuation = ? LIMIT ?"
+    return [session_id for (session_id,) in db.execute(query, (continuation, limit)).fetchall()]
+
+
+def load_state(db: Connection, name: str) -> str | None:
+    rows = db.execute("SELECT value FROM state WHERE name = ?", (name,)).fetchall()
+    return rows[0][0] if rows else None
+
+
+def _session_from(row: tuple[Any, ...]) -> Session:
+    session = Session(**dict(zip(Session.__struct_fields__, row, strict=True)))
+    session.metadata = msgspec.json.decode(str(session.metadata))
+    session.sampling_params = msgspec.json.decode(str(session.sampling_params))
+    session.may_lack_turns = bool(session.may_lack_turns)
+    return session

@@ -1,0 +1,121 @@
+"""What the store holds. Field names are part of the stored format: add fields, never rename them."""
+
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+Logprobs = NDArray[np.float64]
+Route = Literal["chat", "completions"]
+Status = Literal["complete", "truncated", "aborted", "failed", "client_gone"]
+BreakKind = Literal["template", "tokenization", "harness_edit", "tools_changed", "compaction", "unexplained"]
+
+
+class PrefixBreak(msgspec.Struct):
+    """Where a prompt stops extending the tokens of the turn that it follows."""
+
+    kind: BreakKind
+    against: str  # that turn's trace id
+    position: int
+    expected_ids: list[int]  # both windows start a few tokens before `position`
+    found_ids: list[int]
+    expected: str | None = None
+    found: str | None = None
+
+
+class VersionSpan(msgspec.Struct):
+    """Completion tokens `start` to `end` (exclusive) came from these weights."""
+
+    version: int
+    start: int
+    end: int
+
+
+class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The facts of one choice of one model call, without its tokens and text."""
+
+    trace_id: str
+    session_id: str
+    exchange_id: str
+    choice: int = 0
+    route: Route = "chat"
+    dialect: str = "openai"
+    model: str = ""  # as the request named it
+    served_model: str | None = None  # if the reply named another
+    timestamp: float = 0.0
+
+    status: Status = "complete"
+    problems: list[str] = []  # why it cannot be trained on, each as "cause: detail"
+    notes: list[str] = []  # what else a reader should know, in the same form
+    http_status: int | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+    worker_id: str | None = None
+    weight_version: int | None = None  # at dispatch
+    final_version: int | None = None  # set only if the worker's weights changed under the turn
+    version_spans: list[VersionSpan] = []
+    sampling: dict[str, Any] = {}
+    prompt_tokens: int = 0  # these two count stored ids, whatever the usage claimed
+    completion_tokens: int = 0
+    cached_tokens: int | None = None
+    latency_ms: float = 0.0
+    held_ms: float = 0.0
+    first_byte_ms: float | None = None
+
+    parent_id: str | None = None  # the turn whose conversation this one continues
+    extends_id: str | None = None  # the turn whose prompt and completion open this prompt
+    prefix_break: PrefixBreak | None = None
+    bridged: bool = False
+    request_digest: int = 0  # equal for repeats of one request
+    agent: str | None = None
+    kind: str | None = None
+    marked_by: str | None = None
+
+    # Content is stored as a delta: the first so many tokens and messages are another turn's.
+    token_base_id: str | None = None
+    shared_tokens: int = 0
+    message_base_id: str | None = None
+    shared_messages: int = 0
+    preamble_base_id: str | None = None
+
+    @property
+    def trainable(self) -> bool:
+        return not self.problems
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Tokens(msgspec.Struct):
+    new_prompt_ids: Ids
+    completion_ids: Ids
+    logprobs: Logprobs  # as received, so perhaps of another length; NaN stands for a null
+
+
+class Text(msgspec.Struct, omit_defaults=True):
+    """A turn's messages as raw JSON. A text prompt of the completions route is a list of string pieces."""
+
+    new_messages: list[msgspec.Raw]
+    response: dict[str, Any]
+    preamble: dict[str, Any] | None = None  # tools and template arguments, unless another turn has them
+
+
+class Session(msgspec.Struct, kw_only=True):
+    session_id: str
+    created_at: float
+    group: str | None = None
+    metadata: dict[str, Any] = {}
+    sampling_params: dict[str, Any] = {}
+    key_hash: str | None = None
+    worker_id: str | None = None
+    last_turn_at: float | None = None
+    trace_count: int = 0
+    prefix_breaks: int = 0
+    context_tokens: int = 0
+    finished_at: float | None = None
+    reward: float | None = None
+    may_lack_turns: bool = False

@@ -1,0 +1,105 @@
+"""Opening a database, and bringing its schema up to date."""
+
+import sqlite3
+from pathlib import Path
+
+APPLICATION_ID = 0x50414E45  # "PANE"
+
+# Entry n takes a database from version n to n + 1. Released entries never change.
+MIGRATIONS = [
+    """
+    CREATE TABLE sessions (
+        session_id      TEXT PRIMARY KEY,
+        created_at      REAL NOT NULL,
+        group_id        TEXT,
+        metadata        TEXT NOT NULL DEFAULT '{}',
+        sampling_params TEXT NOT NULL DEFAULT '{}',
+        key_hash        TEXT,
+        worker_id       TEXT,
+        last_turn_at    REAL,
+        trace_count     INTEGER NOT NULL DEFAULT 0,
+        prefix_breaks   INTEGER NOT NULL DEFAULT 0,
+        context_tokens  INTEGER NOT NULL DEFAULT 0,
+        finished_at     REAL,
+        reward          REAL,
+        may_lack_turns  INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE INDEX sessions_by_age ON sessions (created_at);
+
+    CREATE TABLE turns (
+        seq          INTEGER PRIMARY KEY,
+        trace_id     TEXT NOT NULL UNIQUE,
+        session_id   TEXT NOT NULL,
+        continuation INTEGER,
+        facts        TEXT NOT NULL,
+        tokens       BLOB NOT NULL,
+        text         BLOB NOT NULL
+    );
+    CREATE INDEX turns_by_session ON turns (session_id);
+    CREATE INDEX turns_by_continuation ON turns (continuation) WHERE continuation IS NOT NULL;
+
+    CREATE TABLE set_aside (
+        exchange_id TEXT PRIMARY KEY,
+        session_id  TEXT NOT NULL,
+        received_at REAL NOT NULL,
+        cause       TEXT NOT NULL,
+        record      TEXT NOT NULL,
+        request     BLOB NOT NULL,
+        reply       BLOB NOT NULL
+    );
+    CREATE INDEX set_aside_by_session ON set_aside (session_id);
+
+    CREATE TABLE state (name TEXT PRIMARY KEY, value TEXT NOT NULL)
+    """
+]
+VERSION = len(MIGRATIONS)
+
+
+class StoreError(Exception):
+    """The database cannot be used. The message says why."""
+
+
+def open_for_writing(path: Path) -> sqlite3.Connection:
+    """The one write connection. Creates or migrates the file as needed."""
+    try:
+        db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+    except sqlite3.Error as error:
+        raise StoreError(f"cannot open the database {path}: {error}") from error
+    try:
+        version = _version_of(db, path)
+        if version == 0:
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # takes effect only before the first table
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = NORMAL")
+        _migrate(db, version)
+    except (sqlite3.Error, StoreError) as error:
+        db.close()
+        if isinstance(error, StoreError):
+            raise
+        raise StoreError(f"cannot use the database {path}: {error}") from error
+    return db
+
+
+def open_for_reading(path: Path) -> sqlite3.Connection:
+    uri = f"{path.resolve().as_uri()}?mode=ro"
+    return sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+
+
+def _version_of(db: sqlite3.Connection, path: Path) -> int:
+    owner = db.execute("PRAGMA application_id").fetchone()[0]
+    if owner != APPLICATION_ID and db.execute("SELECT 1 FROM sqlite_master").fetchone():
+        raise StoreError(f"{path} is another program's SQLite database; give Pane a file of its own")
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > VERSION:
+        raise StoreError(
+            f"{path} has schema version {version}, newer than this release's {VERSION}; upgrade Pane"
+        )
+    return version
+
+
+def _migrate(db: sqlite3.Connection, version: int) -> None:
+    if version == VERSION:
+        return
+    steps = ";".join(MIGRATIONS[version:])
+    stamps = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}"
+    db.executescript(f"BEGIN IMMEDIATE; {steps}; {stamps}; COMMIT")

@@ -1,0 +1,94 @@
+"""Changes to the store. Each runs inside the writer's transaction and may safely be repeated."""
+
+import json
+import time
+from collections.abc import Sequence
+from sqlite3 import Connection
+
+from storage.codec import EncodedTurn, to_json
+from storage.reading import find_session
+from storage.rows import Session, Turn
+
+
+def save_session(db: Connection, new: Session) -> None:
+    """Creates the session. If it exists, what `new` leaves out is kept and metadata is merged."""
+    old = find_session(db, new.session_id) or new
+    db.execute(
+        """INSERT INTO sessions (session_id, created_at, group_id, metadata, sampling_params, key_hash)
+           VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+           ON CONFLICT DO UPDATE SET group_id = ?3, metadata = ?4, sampling_params = ?5, key_hash = ?6""",
+        (
+            new.session_id,
+            new.created_at,
+            old.group if new.group is None else new.group,
+            to_json(old.metadata | new.metadata),
+            to_json(new.sampling_params or old.sampling_params),
+            new.key_hash or old.key_hash,
+        ),
+    )
+
+
+def place_session(db: Connection, session_id: str, worker_id: str, at: float) -> None:
+    db.execute(
+        """INSERT INTO sessions (session_id, worker_id, created_at) VALUES (?1, ?2, ?3)
+           ON CONFLICT DO UPDATE SET worker_id = ?2""",
+        (session_id, worker_id, at),
+    )
+
+
+def add_turn(db: Connection, row: EncodedTurn) -> None:
+    turn = row.turn
+    added = db.execute(
+        """INSERT OR IGNORE INTO turns (trace_id, session_id, continuation, facts, tokens, text)
+           VALUES (?, ?, ?, ?, ?, ?)""",
+        (turn.trace_id, turn.session_id, row.continuation, row.facts, row.tokens, row.text),
+    ).rowcount
+    if added:
+        db.execute(
+            """INSERT INTO sessions
+                   (session_id, created_at, last_turn_at, trace_count, prefix_breaks, context_tokens)
+               VALUES (?1, ?2, ?3, 1, ?4, ?5)
+               ON CONFLICT DO UPDATE SET
+                   last_turn_at = ?3, trace_count = trace_count + 1, prefix_breaks = prefix_breaks + ?4,
+                   context_tokens = iif(?5, ?5, context_tokens)""",
+            (
+                turn.session_id,
+                turn.timestamp,
+                turn.timestamp + turn.latency_ms / 1000,
+                turn.prefix_break is not None,
+                turn.total_tokens,
+            ),
+        )
+
+
+def update_facts(db: Connection, turn: Turn) -> None:
+    db.execute("UPDATE turns SET facts = ? WHERE trace_id = ?", (to_json(turn), turn.trace_id))
+
+
+def set_aside(
+    db: Connection, exchange_id: str, session_id: str, cause: str, record: str, request: bytes, reply: bytes
+) -> None:
+    """Keeps the raw bytes of an exchange that could not be turned into traces."""
+    now = time.time()
+    db.execute(
+        "INSERT OR IGNORE INTO set_aside VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (exchange_id, session_id, now, cause, record, request, reply),
+    )
+    db.execute(
+        """INSERT INTO sessions (session_id, created_at, may_lack_turns) VALUES (?, ?, 1)
+           ON CONFLICT DO UPDATE SET may_lack_turns = 1""",
+        (session_id, now),
+    )
+
+
+def delete_sessions(db: Connection, session_ids: Sequence[str]) -> int:
+    """Returns how many turns went with them."""
+    chosen = "session_id IN (SELECT value FROM json_each(?))"
+    ids = (json.dumps(session_ids),)
+    db.execute(f"DELETE FROM sessions WHERE {chosen}", ids)
+    db.execute(f"DELETE FROM set_aside WHERE {chosen}", ids)
+    return db.execute(f"DELETE FROM turns WHERE {chosen}", ids).rowcount
+
+
+def save_state(db: Connection, name: str, value: str) -> None:
+    db.execute("INSERT OR REPLACE INTO state VALUES (?, ?)", (name, value))
