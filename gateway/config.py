@@ -1,0 +1,111 @@
+"""Settings. Flags beat PANE_* variables, which beat the config file."""
+
+import argparse
+import difflib
+import math
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta
+
+from gateway.errors import UsageError
+from gateway.fleet.address import split_worker_url
+
+MIB = 1 << 20
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
+
+class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    workers: Annotated[list[str], Meta(description="URL of a vLLM server; repeat the flag for more")] = []
+    host: Annotated[str, Meta(description="address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="port to listen on; 0 picks a free one")] = 8090
+    db: Annotated[str, Meta(min_length=1, description="the SQLite file")] = "pane.db"
+    model: Annotated[str | None, Meta(description="model name that replaces the harness's")] = None
+    logprobs_mode: Annotated[
+        LogprobsMode | None, Meta(description="the workers' --logprobs-mode, recorded with each turn")
+    ] = None
+
+    health_interval_s: Annotated[float, Meta(gt=0, description="time between checks of a worker")] = 2.0
+    session_idle_s: Annotated[
+        float, Meta(gt=0, description="silence after which a session stops counting as load")
+    ] = 600.0
+    max_attempts: Annotated[int, Meta(ge=1, description="tries at a turn that the harness has not seen")] = 4
+
+    max_body_bytes: Annotated[int, Meta(gt=0, description="largest request, also once decompressed")] = (
+        128 * MIB
+    )
+    tree_cache_bytes: Annotated[
+        int, Meta(ge=0, description="memory for live sessions' tokens; the rest is reloaded from the store")
+    ] = 1280 * MIB
+    shutdown_timeout_s: Annotated[float, Meta(ge=0, description="time to drain requests on SIGTERM")] = 25.0
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Meta(description="least severity that is logged")
+    ] = "info"
+
+
+_FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
+
+
+def flag_of(name: str) -> str:
+    return "--worker" if name == "workers" else "--" + name.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE.toml", help="read settings from this file")
+    for name, field in _FIELDS.items():
+        kind, meta = get_args(field.type)
+        text = meta.description
+        if name == "workers":
+            parser.add_argument("--worker", dest=name, action="extend", nargs="+", metavar="URL", help=text)
+        elif kind is bool:
+            parser.add_argument(flag_of(name), action="store_const", const=True, help=text)
+        else:
+            default = "" if field.default is None else f" (default: {field.default})"
+            parser.add_argument(flag_of(name), metavar=name.rpartition("_")[2].upper(), help=text + default)
+
+
+def load_settings(flags: argparse.Namespace, environ: Mapping[str, str]) -> Settings:
+    values: dict[str, Any] = {}
+    if path := flags.config or environ.get("PANE_CONFIG"):
+        for name, value in _read_file(Path(path)).items():
+            values[name] = _checked(name, value, f"{name} in {path}")
+    for name in _FIELDS:
+        variable = f"PANE_{name.upper()}"
+        if text := environ.get(variable, "").strip():
+            values[name] = _checked(name, text, variable)
+        if (value := getattr(flags, name, None)) is not None:
+            values[name] = _checked(name, value, flag_of(name))
+    return Settings(**values)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read the config file {path}: {error}") from error
+    values = {}
+    for key, value in table.items():
+        name = "workers" if key == "worker" else key.replace("-", "_")
+        if name not in _FIELDS:
+            hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, _FIELDS, 1))
+            raise UsageError(f"unknown setting {key!r} in {path}{hint}")
+        values[name] = value
+    return values
+
+
+def _checked(name: str, value: Any, source: str) -> Any:
+    if name == "workers" and isinstance(value, str):
+        value = value.replace(",", " ").split()
+    try:
+        checked = msgspec.convert(value, _FIELDS[name].type, strict=False)
+        if isinstance(checked, float) and not math.isfinite(checked):
+            raise ValueError("Expected a finite number")
+        if name == "workers":
+            for url in checked:
+                split_worker_url(url)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise UsageError(f"bad value for {source}: {error}") from error
+    return checked

@@ -1,0 +1,94 @@
+"""The calling end of the link. It keeps each call until it is answered, across restarts of the recorder."""
+
+import asyncio
+import itertools
+import logging
+import time
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from gateway.errors import Refusal
+from gateway.link.calls import Answer, Call
+from gateway.link.frames import Frame, FrameSocket
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_read_answer = msgspec.json.Decoder(Answer).decode
+
+
+class _Pending(NamedTuple):
+    frame: Frame
+    sent_at: float
+    answered: "asyncio.Future[Frame] | None"
+
+
+class Caller:
+    def __init__(self, path: str) -> None:
+        self.backlog_bytes = 0
+        self._path = path
+        self._socket: FrameSocket | None = None
+        self._numbers = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+
+    @property
+    def connected(self) -> bool:
+        return self._socket is not None
+
+    @property
+    def backlog_s(self) -> float:
+        """How long the oldest unanswered call has waited."""
+        oldest = next(iter(self._pending.values()), None)
+        return time.monotonic() - oldest.sent_at if oldest else 0.0
+
+    async def stay_connected(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                _, link = await loop.create_unix_connection(lambda: FrameSocket(self._on_answer), self._path)
+            except OSError:
+                await asyncio.sleep(0.05)
+                continue
+            self._socket = link
+            for pending in self._pending.values():
+                link.send(pending.frame)
+            try:
+                await link.closed.wait()
+            finally:
+                self._socket = None
+                link.close()
+            log.warning("lost the recorder; %d calls wait for its return", len(self._pending))
+
+    def tell(self, call: Call, first: bytes = b"", second: bytes = b"") -> None:
+        self._send(call, first, second, None)
+
+    async def ask(self, call: Call, answer_type: type[T] | Any, blob: bytes = b"") -> T:
+        value: T = (await self.ask_with_blob(call, answer_type, blob))[0]
+        return value
+
+    async def ask_with_blob(
+        self, call: Call, answer_type: type[T] | Any, blob: bytes = b""
+    ) -> tuple[T, bytes]:
+        answered: asyncio.Future[Frame] = asyncio.get_running_loop().create_future()
+        self._send(call, blob, b"", answered)
+        frame = await answered
+        answer = _read_answer(frame.head)
+        if answer.refusal:
+            raise Refusal(*answer.refusal)
+        return msgspec.convert(answer.value, answer_type), frame.first
+
+    def _send(
+        self, call: Call, first: bytes, second: bytes, answered: "asyncio.Future[Frame] | None"
+    ) -> None:
+        frame = Frame(next(self._numbers), msgspec.json.encode(call), first, second)
+        self._pending[frame.number] = _Pending(frame, time.monotonic(), answered)
+        self.backlog_bytes += frame.size
+        if self._socket is not None:
+            self._socket.send(frame)
+
+    def _on_answer(self, _: FrameSocket, frame: Frame) -> None:
+        pending = self._pending.pop(frame.number)
+        self.backlog_bytes -= pending.frame.size
+        if pending.answered is not None and not pending.answered.done():
+            pending.answered.set_result(frame)

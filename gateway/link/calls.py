@@ -1,0 +1,111 @@
+"""What can be asked of the recorder. A call travels with up to two raw blobs, and so does its answer.
+
+An unanswered call is sent again after the recorder restarts, so each must be safe to repeat.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+from gateway.engine.splice import Asked, Route
+
+Ending = Literal["answered", "client_gone", "broken", "cut", "refused"]
+
+
+class Call(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
+    pass
+
+
+class SessionFacts(msgspec.Struct, omit_defaults=True):
+    """As much of a stored session as routing needs."""
+
+    session_id: str
+    group: str | None = None
+    sampling_params: dict[str, Any] = {}
+    key_hash: str | None = None
+    worker_id: str | None = None
+    last_turn_at: float | None = None
+    context_tokens: int = 0
+    finished_at: float | None = None
+
+
+class Hello(Call):
+    """The relay's first call. Answered with a Welcome and the filter of stored session ids."""
+
+
+class Welcome(msgspec.Struct):
+    fleet: str | None
+    open_sessions: list[SessionFacts]
+
+
+class Record(Call):
+    """One model call, with the request body and the raw reply. Answered once it is committed."""
+
+    exchange_id: str
+    session_id: str
+    route: Route
+    timestamp: float
+    ending: Ending = "answered"
+    error: str | None = None
+    http_status: int | None = None
+    streamed: bool = False
+    choices: int = 1
+    overrides: dict[str, Any] = {}
+    notes: list[str] = []
+    worker_id: str | None = None
+    logprobs_mode: str | None = None
+    weight_version: int | None = None
+    final_version: int | None = None
+    latency_ms: float = 0.0
+    held_ms: float = 0.0
+    first_byte_ms: float | None = None
+
+
+class ReadBody(Call):
+    """Decompress and skim a body that would stall the relay. Answered with a BodyRead, and the body if new."""
+
+    route: Route
+    encoding: str
+
+
+class BodyRead(msgspec.Struct):
+    asked: Asked
+
+
+class FindSession(Call):
+    session_id: str
+
+
+class SaveSession(Call):
+    session_id: str
+    group: str | None = None
+    metadata: dict[str, Any] = {}
+    sampling_params: dict[str, Any] = {}
+    key_hash: str | None = None
+
+
+class PlaceSession(Call):
+    session_id: str
+    worker_id: str
+
+
+class DeleteSessions(Call):
+    session_ids: list[str]
+
+
+class SaveFleet(Call):
+    fleet: str
+
+
+class Flush(Call):
+    """Answered once every earlier call is committed."""
+
+
+AnyCall = (
+    Hello | Record | ReadBody | FindSession | SaveSession | PlaceSession | DeleteSessions | SaveFleet | Flush
+)
+
+
+class Answer(msgspec.Struct, array_like=True):
+    value: Any = None
+    refusal: tuple[int, str, str] | None = None
