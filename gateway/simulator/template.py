@@ -18,7 +18,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 
 
 class _GenerationTag(Extension):
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno

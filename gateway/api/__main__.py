@@ -1,0 +1,17 @@
+import asyncio
+from pathlib import Path
+
+from gateway.api.reads import ROUTES
+from gateway.api.routing import app_of
+from gateway.api.store import Store
+from gateway.process import Launch, run_child
+from gateway.serving import serve
+
+
+async def main(launch: Launch, stop: asyncio.Event) -> None:
+    app = app_of(ROUTES)
+    app.state.store = Store(Path(launch.settings.db))
+    await serve(app, launch.listener(), stop, drain_s=1)
+
+
+run_child(main)

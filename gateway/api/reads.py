@@ -1,0 +1,89 @@
+"""Routes that read the store. Starlette runs the plain functions among them in threads."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from gateway.api.routing import body_of, json_list, json_reply, query_of
+from gateway.api.store import Store, store_of
+from gateway.api.views import session_view, trace_views
+from gateway.errors import Refusal
+from gateway.training.packing import each_turn_once, pack, paths_through
+from gateway.training.selection import superseded
+from storage import reading
+from storage.history import History
+
+
+class Page(msgspec.Struct, kw_only=True):
+    since: float | None = None
+    limit: Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)] | None = None
+
+
+class TraceQuery(Page):
+    session_ids: list[str] = []
+
+
+class SampleOptions(msgspec.Struct, forbid_unknown_fields=True):
+    include_superseded: bool = False
+
+
+def list_sessions(request: Request) -> Response:
+    page = query_of(request, Page)
+    sessions = reading.newest_sessions(store_of(request).db, page.since)
+    return json_list(map(session_view, itertools.islice(sessions, page.limit)))
+
+
+def get_session(request: Request) -> Response:
+    return json_reply(session_view(store_of(request).session(request.path_params["session_id"])))
+
+
+def session_traces(request: Request) -> Response:
+    return json_list(_traces(store_of(request), [request.path_params["session_id"]], query_of(request, Page)))
+
+
+async def query_traces(request: Request) -> Response:
+    query = await body_of(request, TraceQuery)
+    return json_list(_traces(store_of(request), query.session_ids, query))
+
+
+def _traces(store: Store, session_ids: list[str], page: Page) -> Iterator[dict[str, Any]]:
+    for session_id in session_ids:
+        history = History(store.db, session_id)
+        turns = [turn for turn in history.turns.values() if turn.timestamp >= (page.since or 0)]
+        yield from trace_views(history, reading.find_session(store.db, session_id), turns[: page.limit])
+
+
+def get_trace(request: Request) -> Response:
+    db, trace_id = store_of(request).db, request.path_params["trace_id"]
+    session_id = reading.session_of_trace(db, trace_id) or ""
+    history = History(db, session_id)
+    if trace_id not in history.turns:
+        raise Refusal(404, "trace_not_found", f"No trace has the id {trace_id!r}.")
+    return json_reply(
+        next(trace_views(history, reading.find_session(db, session_id), [history.turns[trace_id]]))
+    )
+
+
+def session_samples(request: Request) -> Response:
+    options, store = query_of(request, SampleOptions), store_of(request)
+    session = store.session(request.path_params["session_id"])
+    history = History(store.db, session.session_id, with_text=False)
+    left_out = set() if options.include_superseded else superseded(history.turns.values())
+    chosen = [turn for turn in history.turns.values() if turn.trainable and turn.trace_id not in left_out]
+    paths = each_turn_once(paths_through(history.turns, chosen))
+    return json_list(pack(path, history, session.reward) for path in paths)
+
+
+ROUTES = [
+    Route("/sessions", list_sessions),
+    Route("/sessions/{session_id:path}/traces", session_traces),
+    Route("/sessions/{session_id:path}/samples", session_samples),
+    Route("/sessions/{session_id:path}", get_session),
+    Route("/traces/query", query_traces, methods=["POST"]),
+    Route("/traces/{trace_id}", get_trace),
+]

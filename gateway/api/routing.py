@@ -1,0 +1,83 @@
+"""What the trainer's routes share: reading a request into a typed struct, and answering in JSON."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import BaseRoute
+
+from gateway.errors import Refusal
+
+T = TypeVar("T")
+
+MAX_CONTROL_BODY_BYTES = 1 << 20  # these bodies are parsed on the relay's loop
+_CHUNK_BYTES = 256 << 10
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist()  # NumPy's arrays and numbers
+
+
+encode = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def json_reply(value: Any, status: int = 200) -> Response:
+    return Response(encode(value), status, media_type="application/json")
+
+
+def json_list(items: Iterable[Any]) -> Response:
+    """Streams, so that a large answer is never whole in memory."""
+
+    def chunks() -> Iterator[bytes]:
+        chunk = bytearray(b"[")
+        for count, item in enumerate(items):
+            chunk += b"," if count else b""
+            chunk += encode(item)
+            if len(chunk) >= _CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+        yield bytes(chunk + b"]")
+
+    return StreamingResponse(chunks(), media_type="application/json")
+
+
+async def body_of(request: Request, shape: type[T], max_bytes: int = MAX_CONTROL_BODY_BYTES) -> T:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise Refusal(413, "body_too_large", f"The body is over this route's limit of {max_bytes} bytes.")
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}", type=shape)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Refusal(400, "bad_request", f"Bad request body: {error}") from error
+
+
+def query_of(request: Request, shape: type[T]) -> T:
+    try:
+        return msgspec.convert({k: v for k, v in request.query_params.items() if v}, shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise Refusal(400, "bad_request", f"Bad query: {error}") from error
+
+
+def app_of(routes: Sequence[BaseRoute]) -> Starlette:
+    handlers = dict.fromkeys((Refusal, HTTPException, Exception), _refuse)
+    app = Starlette(routes=routes, exception_handlers=handlers)
+    app.router.redirect_slashes = False
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, Refusal):
+        refusal = error
+    elif isinstance(error, HTTPException):
+        route = f"{request.method} {request.scope['path']}"
+        refusal = Refusal(error.status_code, "unknown_route", f"{route} is not a route that Pane serves.")
+    else:
+        refusal = Refusal(500, "internal_error", f"The gateway failed: {error!r}")
+    headers = {name.decode(): value.decode() for name, value in refusal.headers()}
+    return Response(refusal.body(), refusal.status, headers)

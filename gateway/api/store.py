@@ -1,0 +1,30 @@
+"""The reading process's way into the database."""
+
+import threading
+from pathlib import Path
+from sqlite3 import Connection
+
+from starlette.requests import Request
+
+from gateway.errors import Refusal
+from storage import reading
+from storage.rows import Session
+from storage.schema import open_for_reading
+
+
+class Store(threading.local):
+    """Each thread gets a read-only connection of its own."""
+
+    def __init__(self, path: Path) -> None:
+        self.db: Connection = open_for_reading(path)
+
+    def session(self, session_id: str) -> Session:
+        session = reading.find_session(self.db, session_id)
+        if session is None:
+            raise Refusal(404, "session_not_found", f"No session has the id {session_id!r}.")
+        return session
+
+
+def store_of(request: Request) -> Store:
+    store: Store = request.app.state.store
+    return store

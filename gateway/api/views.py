@@ -1,0 +1,54 @@
+"""Stored rows in the shapes that the trainer's routes promise."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gateway.engine.request import CORE_SAMPLING
+from gateway.training.selection import superseded
+from storage.history import History
+from storage.rows import Session, Turn
+
+_UNKNOWN_SAMPLING = dict.fromkeys((*CORE_SAMPLING, "logprobs_mode"))
+_PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status trainable problems notes finish_reason
+    stop_reason http_status worker_id weight_version cached_tokens timestamp latency_ms held_ms first_byte_ms
+    parent_id prefix_break bridged""".split()
+
+
+def session_view(session: Session) -> dict[str, Any]:
+    view = msgspec.structs.asdict(session)
+    del view["key_hash"]
+    return view
+
+
+def trace_views(history: History, session: Session | None, turns: list[Turn]) -> Iterator[dict[str, Any]]:
+    left_behind = superseded(history.turns.values())
+    for turn in turns:
+        ids, logprobs = history.sequence(turn), history.tokens(turn).logprobs
+        template_arguments = dict(history.preamble(turn))
+        view = {name: getattr(turn, name) for name in _PLAIN_FACTS} | {
+            "model": turn.served_model or turn.model,
+            "superseded": turn.trace_id in left_behind,
+            "sampling": _UNKNOWN_SAMPLING | turn.sampling,
+            "metadata": session.metadata if session else {},
+            "tools": template_arguments.pop("tools", None),
+            "template_arguments": template_arguments,
+            "messages": [_as_object(message) for message in history.messages(turn) if turn.route == "chat"],
+            "response_message": history.text(turn).response,
+            "token_counts": {"prompt": turn.prompt_tokens, "completion": turn.completion_tokens},
+            "prompt_token_ids": ids[: turn.prompt_tokens],
+            "completion_token_ids": ids[turn.prompt_tokens :],
+            "logprobs": logprobs,
+        }
+        if turn.route == "completions":
+            view["prompt"] = history.prompt_text(turn) or None
+        if np.isnan(logprobs).any():  # typed clients take a list of numbers or nothing
+            view["logprobs"], view["logprobs_received"] = None, logprobs
+        yield view
+
+
+def _as_object(message: msgspec.Raw) -> Any:
+    """A request that the worker refused may have held anything."""
+    return message if memoryview(message)[0] == ord("{") else {"content": message}

@@ -1,0 +1,34 @@
+"""The `pane` command. Each subcommand lives in gateway.commands and is imported only when it is run."""
+
+import argparse
+import importlib
+import sys
+from importlib.metadata import version
+
+from gateway.errors import UsageError
+
+COMMANDS = {
+    "serve": "run the gateway",
+    "demo": "run rollouts through the gateway on simulated workers",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="pane", description="A model gateway for reinforcement learning.")
+    parser.add_argument("--version", action="version", version=f"pane {version('pane-gateway')}")
+    subcommands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = subcommands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv[:1] == [name]:
+            command = importlib.import_module(f"gateway.commands.{name}")
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments) or 0)
+    except UsageError as error:
+        print(f"pane: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""One module per subcommand of `pane`, each with `add_arguments(parser)` and `run(arguments)`."""

@@ -1,0 +1,204 @@
+"""What makes two conversations the same, as digests that are cheap to compare.
+
+Harnesses reformat what they send back, so messages are compared by meaning. Each prefix of a conversation has a
+digest of its raw bytes and one of its meaning. The second is cached by the first, so only new messages are parsed.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+from xxhash import xxh3_64_intdigest as digest_of
+
+from gateway.engine.request import Request
+
+PIECE_CHARS = 2048  # a text prompt is cut into pieces, so that it is stored as a delta like messages are
+_CACHE_ENTRIES = 250_000
+
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+class Prefix(NamedTuple):
+    """The messages up to and including one."""
+
+    raw: int
+    meaning: int
+    said: int | None  # what the last message says, if it is the assistant's
+    has_media: bool
+
+
+EMPTY = Prefix(0, 0, None, False)
+
+
+class _Cache(dict[int, Any]):
+    """Keeps what was used since the last turnover but one: nearly an LRU, at the price of a dict."""
+
+    def __init__(self) -> None:
+        self._older: dict[int, Any] = {}
+
+    def __missing__(self, key: int) -> Any:
+        value = self._older.get(key)
+        return None if value is None else self.keep(key, value)
+
+    def keep(self, key: int, value: Any) -> Any:
+        if len(self) >= _CACHE_ENTRIES:
+            self._older = dict(self)
+            self.clear()
+        self[key] = value
+        return value
+
+
+_prefixes, _tool_digests = _Cache(), _Cache()
+
+
+@dataclass(slots=True)
+class Conversation:
+    messages: list[msgspec.Raw]
+    prefixes: list[Prefix]  # prefixes[i] covers messages[:i]
+    setting: int  # model, tools and template arguments
+
+    @property
+    def whole(self) -> Prefix:
+        return self.prefixes[-1]
+
+    def reply_positions(self) -> list[int]:
+        """Where the assistant speaks, last first."""
+        return [at - 1 for at in range(len(self.messages), 0, -1) if self.prefixes[at].said is not None]
+
+    def message(self, position: int) -> dict[str, Any]:
+        message = msgspec.json.decode(self.messages[position])
+        return message if isinstance(message, dict) else {}
+
+
+def conversation_of(request: Request, messages: list[msgspec.Raw]) -> Conversation:
+    setting = setting_of(request.model, request.tools, request.template_arguments)
+    return Conversation(messages, extend_prefixes([EMPTY], messages), setting)
+
+
+def pieces_of(prompt: str) -> list[msgspec.Raw]:
+    cuts = range(0, len(prompt), PIECE_CHARS)
+    return [msgspec.Raw(msgspec.json.encode(prompt[at : at + PIECE_CHARS])) for at in cuts]
+
+
+def setting_of(model: str, tools: msgspec.Raw | None, template_arguments: dict[str, Any]) -> int:
+    seed = 0
+    if tools is not None:
+        raw = digest_of(tools)
+        seed = _tool_digests[raw]
+        if seed is None:
+            parsed = msgspec.json.decode(tools)
+            seed = _tool_digests.keep(raw, digest_of(_canonical(parsed)) if parsed else 0)
+    return digest_of(_canonical((model, template_arguments)), seed)
+
+
+def extend_prefixes(prefixes: list[Prefix], messages: list[msgspec.Raw]) -> list[Prefix]:
+    last = prefixes[-1]
+    for message in messages:
+        raw = digest_of(message, last.raw)
+        last = _prefixes[raw] or _prefixes.keep(raw, _read_prefix(last, raw, msgspec.json.decode(message)))
+        prefixes.append(last)
+    return prefixes
+
+
+def _read_prefix(before: Prefix, raw: int, message: Any) -> Prefix:
+    if not isinstance(message, dict):
+        return Prefix(raw, follow(before.meaning, digest_of(_canonical(message))), None, before.has_media)
+    content = _content(message)
+    has_media = before.has_media or isinstance(content, list)
+    if message.get("role") == "assistant":
+        said = said_by(message)
+        return Prefix(raw, follow(before.meaning, said), said, has_media)
+    ignored = ("cache_control", "name") if message.get("role") == "tool" else ("cache_control",)
+    kept = {key: value for key, value in message.items() if value is not None and key not in ignored}
+    meaning = digest_of(_canonical(kept | {"content": content}))
+    return Prefix(raw, follow(before.meaning, meaning), None, has_media)
+
+
+def follow(context: int, message: int) -> int:
+    return digest_of(message.to_bytes(8), context)
+
+
+def said_by(message: dict[str, Any], *, with_text: bool = True) -> int:
+    """An assistant turn's identity: its call ids and its text. Arguments and reasoning do not come back intact."""
+    calls = [call.id or call.name for call in calls_of(message)]
+    return digest_of(_canonical((calls, text_of(message) if with_text or not calls else "")))
+
+
+def continuation_key(setting: int, context: int, reply: dict[str, Any]) -> int:
+    """Finds a turn across sessions. Signed, as SQLite's integers are."""
+    return (setting ^ follow(context, said_by(reply, with_text=False))) - (1 << 63)
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: Any
+
+
+def calls_of(message: dict[str, Any]) -> list[ToolCall]:
+    listed = message.get("tool_calls")
+    calls = []
+    for call in listed if isinstance(listed, list) else ():
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict):
+            calls.append(
+                ToolCall(str(call.get("id") or ""), str(function.get("name")), function.get("arguments"))
+            )
+    return calls
+
+
+def text_of(message: dict[str, Any]) -> str:
+    """What the message says, less any reasoning written into it."""
+    return str(_content(message)).split("</think>", 1)[-1].strip()
+
+
+class Echo(NamedTuple):
+    """What tells siblings apart if the harness sends it back. Zero stands for absent."""
+
+    reasoning: int
+    arguments: int
+
+
+def echo_of(message: dict[str, Any]) -> Echo:
+    inline, closed, _ = str(_content(message)).partition("</think>")
+    reasoning = message.get("reasoning") or message.get("reasoning_content") or (inline if closed else "")
+    reasoning = str(reasoning).strip().removeprefix("<think>").strip()
+    arguments = [(call.name, _parsed(call.arguments)) for call in calls_of(message)]
+    return Echo(
+        digest_of(reasoning.encode()) if reasoning else 0,
+        digest_of(_canonical(arguments)) if arguments else 0,
+    )
+
+
+def _parsed(arguments: Any) -> Any:
+    try:
+        return _parse_numbers_alike(arguments) if isinstance(arguments, str) else arguments
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return arguments
+
+
+def _whole_as_int(text: str) -> float | int:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+_parse_numbers_alike = msgspec.json.Decoder(float_hook=_whole_as_int).decode
+
+
+def _content(message: dict[str, Any]) -> Any:
+    """Text, joined as vLLM joins it, or the list of parts if one of them is not text."""
+    content = message.get("content") or ""
+    if not isinstance(content, list):
+        return content
+    parts = [
+        _part(part) for part in content if not (isinstance(part, dict) and part.get("type") == "thinking")
+    ]
+    return "\n".join(parts) if all(isinstance(part, str) for part in parts) else parts
+
+
+def _part(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") in ("text", "input_text", "output_text"):
+        return part.get("text")
+    return {key: value for key, value in part.items() if key != "cache_control"}

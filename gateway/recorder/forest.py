@@ -1,0 +1,99 @@
+"""The trees of recently used sessions, within a memory budget. The rest are rebuilt from the store."""
+
+import asyncio
+from collections import OrderedDict
+from sqlite3 import Connection
+from typing import Any
+
+import msgspec
+
+from gateway.recorder import id_text
+from gateway.recorder.conversation import EMPTY, Prefix, extend_prefixes, setting_of
+from gateway.recorder.deltas import preamble_digest
+from gateway.recorder.tree import Tree, text_mark
+from storage.history import History
+
+
+class Forest:
+    def __init__(self, db: Connection, budget_bytes: int) -> None:
+        self.size_bytes = 0
+        self._db = db
+        self._budget_bytes = budget_bytes
+        self._trees: OrderedDict[str, Tree] = OrderedDict()
+        self._sizes: dict[str, int] = {}
+        self._last_writes: dict[str, asyncio.Future[Any]] = {}
+
+    def tree(self, session_id: str) -> Tree:
+        if session_id not in self._trees:
+            self._trees[session_id] = _rebuild(History(self._db, session_id))
+        self._trees.move_to_end(session_id)
+        self._account(session_id)
+        return self._trees[session_id]
+
+    def changed(self, session_id: str, committed: "asyncio.Future[Any]") -> None:
+        """Until the change is committed the store is behind, so the tree must stay."""
+        self._last_writes[session_id] = committed
+        if session_id in self._trees:
+            self._account(session_id)
+
+    def clear(self, session_id: str, committed: "asyncio.Future[Any]") -> None:
+        self._trees[session_id] = Tree()
+        self.retire(session_id, committed)
+
+    def retire(self, session_id: str, committed: "asyncio.Future[Any]") -> None:
+        """Lets a tree go once `committed` is, unless it has changed again by then."""
+        self.changed(session_id, committed)
+
+        def drop(_: object) -> None:
+            if self._last_writes.get(session_id) is committed:
+                self._drop(session_id)
+
+        committed.add_done_callback(drop)
+
+    def _account(self, session_id: str) -> None:
+        size = self._trees[session_id].size_bytes
+        self.size_bytes += size - self._sizes.get(session_id, 0)
+        self._sizes[session_id] = size
+        while self.size_bytes > self._budget_bytes:
+            oldest = next(iter(self._trees))
+            write = self._last_writes.get(oldest)
+            if oldest == session_id or (write is not None and not write.done()):
+                break
+            self._drop(oldest)
+
+    def _drop(self, session_id: str) -> None:
+        self._trees.pop(session_id, None)
+        self._last_writes.pop(session_id, None)
+        self.size_bytes -= self._sizes.pop(session_id, 0)
+
+
+def _rebuild(history: History) -> Tree:
+    tree = Tree()
+    prefixes: dict[str | None, list[Prefix]] = {None: [EMPTY]}
+    settings: dict[tuple[str, str], int] = {}
+    for turn in history.turns.values():
+        text, tokens = history.text(turn), history.tokens(turn)
+        shared = prefixes[turn.message_base_id][: turn.shared_messages + 1]
+        prefixes[turn.trace_id] = extend_prefixes(shared, text.new_messages)
+
+        setting_key = (turn.model, turn.preamble_base_id or turn.trace_id)
+        if setting_key not in settings:
+            arguments = dict(history.preamble(turn))
+            tools = msgspec.Raw(msgspec.json.encode(arguments.pop("tools", None)))
+            settings[setting_key] = setting_of(turn.model, tools, arguments)
+
+        shared_bytes = 0
+        if base := tree.nodes.get(turn.token_base_id or ""):
+            shared_bytes = base.total_bytes
+            if turn.shared_tokens < base.turn.total_tokens:
+                shared_bytes = id_text.offset_of(base.sequence(), turn.shared_tokens)
+        own_text = id_text.to_text(tokens.new_prompt_ids.tolist() + tokens.completion_ids.tolist())
+
+        node = tree.add(
+            turn, settings[setting_key], prefixes[turn.trace_id], text.response, shared_bytes, own_text
+        )
+        if text.preamble:
+            tree.preamble_owners[preamble_digest(text.preamble)] = turn.trace_id
+        if turn.route == "completions" and (prompt := history.prompt_text(turn)):
+            node.text_mark = text_mark(prompt + (text.response.get("content") or ""))
+    return tree

@@ -1,0 +1,110 @@
+"""What the recorder does for each call. Calls are taken in order, and none waits for the disk."""
+
+import asyncio
+import logging
+import time
+from sqlite3 import Connection
+from typing import Any
+
+import msgspec
+
+from gateway.config import Settings
+from gateway.engine.body import as_strict_json, as_utf8, decompress
+from gateway.engine.splice import skim
+from gateway.link import calls
+from gateway.link.answerer import WithBlob
+from gateway.link.known_ids import KnownIds
+from gateway.recorder.forest import Forest
+from gateway.recorder.traces import TraceMaker
+from storage import reading, writing
+from storage.codec import EncodedTurn, to_json
+from storage.rows import Session
+from storage.writer import Writer
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, settings: Settings, db: Connection, writer: Writer) -> None:
+        self._settings = settings
+        self._db = db
+        self._writer = writer
+        self._forest = Forest(db, settings.tree_cache_bytes)
+        self._traces = TraceMaker()
+
+    def handle(self, call: calls.AnyCall, first: bytes, second: bytes) -> Any:
+        submit = self._writer.submit
+        match call:
+            case calls.Record():
+                return self._record(call, first, second)
+            case calls.PlaceSession():
+                return submit(
+                    lambda db: writing.place_session(db, call.session_id, call.worker_id, time.time())
+                )
+            case calls.Flush():
+                return submit(lambda _: None, hurry=True)
+            case calls.FindSession():
+                session = reading.find_session(self._db, call.session_id)
+                return session and _facts_of(session)
+            case calls.SaveSession():
+                new = Session(created_at=time.time(), **msgspec.structs.asdict(call))
+                return submit(lambda db: writing.save_session(db, new), hurry=True)
+            case calls.DeleteSessions():
+                return self._delete(call.session_ids)
+            case calls.ReadBody():
+                return self._read_body(call, first)
+            case calls.SaveFleet():
+                return submit(lambda db: writing.save_state(db, "fleet", call.fleet), hurry=True)
+            case calls.Hello():
+                return asyncio.ensure_future(self._welcome())
+
+    def _record(self, record: calls.Record, body: bytes, reply: bytes) -> "asyncio.Future[None]":
+        rows: list[EncodedTurn] = []
+        unread: tuple[str, str, bytes, bytes] | None = None
+        try:
+            tree = self._forest.tree(record.session_id)
+            for _, row in self._traces.add_exchange(tree, record, body, reply):
+                rows.append(row)
+        except Exception as error:  # one bad record must neither stop the others nor vanish
+            cause = f"{type(error).__name__}: {error}"[:300]
+            log.error("exchange %s was set aside unread (%s)", record.exchange_id, type(error).__name__)
+            unread = (cause, to_json(record), body, reply)
+
+        def store(db: Connection) -> None:
+            for row in rows:
+                writing.add_turn(db, row)
+            if unread:
+                writing.set_aside(db, record.exchange_id, record.session_id, *unread)
+
+        committed = self._writer.submit(store)
+        self._forest.changed(record.session_id, committed)
+        return committed
+
+    def _delete(self, session_ids: list[str]) -> "asyncio.Future[int]":
+        committed = self._writer.submit(lambda db: writing.delete_sessions(db, session_ids), hurry=True)
+        for session_id in session_ids:
+            self._forest.clear(session_id, committed)
+        return committed
+
+    def _read_body(self, call: calls.ReadBody, sent: bytes) -> WithBlob:
+        body = as_utf8(decompress(sent, call.encoding, self._settings.max_body_bytes))
+        try:
+            asked = skim(body, call.route)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            asked = skim(as_strict_json(body), call.route)
+        return WithBlob(calls.BodyRead(asked), b"" if body is sent else body)
+
+    async def _welcome(self) -> WithBlob:
+        await self._writer.flush()
+        known = KnownIds()
+        for session_id in reading.session_ids(self._db):
+            known.add(session_id)
+        recent = reading.open_sessions(self._db, time.time() - self._settings.session_idle_s)
+        welcome = calls.Welcome(
+            reading.load_state(self._db, "fleet"), [_facts_of(session) for session in recent]
+        )
+        return WithBlob(welcome, bytes(known.bits))
+
+
+def _facts_of(session: Session) -> calls.SessionFacts:
+    return msgspec.convert(session, calls.SessionFacts, from_attributes=True)

@@ -1,0 +1,176 @@
+"""From one raw exchange to one turn per choice."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_intdigest as digest_of
+
+from gateway.engine.reply import Choice, Reply, error_message, read_reply
+from gateway.engine.request import Request, mend, read_request
+from gateway.engine.splice import count_of
+from gateway.link.calls import Record
+from gateway.recorder import deltas, id_text, verdict
+from gateway.recorder.conversation import Conversation, continuation_key, conversation_of, pieces_of
+from gateway.recorder.tree import Node, Tree, text_mark
+from storage.codec import EncodedTurn, encode_turn
+from storage.rows import Text, Tokens, Turn
+
+MAX_MISSING_CHOICES = 1024
+
+
+def read_conversation(body: bytes, overrides: dict[str, Any]) -> tuple[Request, Conversation]:
+    try:
+        request = read_request(body, overrides)
+        request.text_prompts()
+        return request, conversation_of(request, request.messages)
+    except (msgspec.DecodeError, ValueError):
+        request = read_request(mend(body), overrides)
+        return request, conversation_of(request, request.messages)
+
+
+@dataclass(slots=True)
+class _Draft:
+    """A choice on its way into the tree."""
+
+    turn: Turn
+    choice: Choice
+    conversation: Conversation
+    prompt_text: str | None
+
+
+@dataclass(slots=True)
+class TraceMaker:
+    end_ids: set[int] = field(default_factory=set)  # seen to end a turn
+
+    def add_exchange(
+        self, tree: Tree, record: Record, body: bytes, raw_reply: bytes
+    ) -> Iterator[tuple[Node, EncodedTurn]]:
+        """Adds to the tree each choice that it does not hold yet."""
+        request, conversation = read_conversation(body, record.overrides)
+        reply = _read_reply(record, raw_reply, echo=bool(request.options.get("echo")))
+        per_prompt = count_of(request.options.get("n"))
+        prompts = request.text_prompts() if record.route == "completions" else []
+        expected = range(min(record.choices, MAX_MISSING_CHOICES) if reply.choices else 1)
+        prompt_problems: list[str] | None = None
+        for index in sorted({*expected, *reply.choices}):
+            turn = self._facts(record, request, reply, index)
+            if turn.trace_id in tree.nodes:
+                continue
+            prompt_text = prompts[index // per_prompt] if 0 <= index // per_prompt < len(prompts) else None
+            if prompt_text is not None:
+                conversation = conversation_of(request, pieces_of(prompt_text))
+            draft = _Draft(turn, reply.choices.get(index) or Choice(), conversation, prompt_text)
+            tokens, text, shared_bytes = _place(tree, draft, request)
+            if turn.status in ("complete", "truncated"):
+                if prompt_problems is None:
+                    prompt_problems = verdict.usage_problems(reply, _prompt_tokens(turn, reply, per_prompt))
+                turn.problems += verdict.token_problems(draft.choice) + prompt_problems
+            yield _commit(tree, draft, tokens, text, shared_bytes)
+
+    def _facts(self, record: Record, request: Request, reply: Reply, index: int) -> Turn:
+        choice = reply.choices.get(index)
+        status, cause = verdict.status_of(record, reply, choice)
+        details = reply.usage and reply.usage.prompt_tokens_details
+        turn = Turn(
+            trace_id=f"{record.exchange_id}-{index}",
+            session_id=record.session_id,
+            exchange_id=record.exchange_id,
+            choice=index,
+            route=record.route,
+            model=request.model,
+            timestamp=record.timestamp,
+            status=status,
+            problems=verdict.mode_problems(record.logprobs_mode),
+            notes=list(record.notes),
+            http_status=record.http_status,
+            worker_id=record.worker_id,
+            weight_version=record.weight_version,
+            final_version=record.final_version,
+            sampling=request.sampling,
+            cached_tokens=details.cached_tokens if details else None,
+            latency_ms=record.latency_ms,
+            held_ms=round(record.held_ms, 3),
+            first_byte_ms=record.first_byte_ms,
+        )
+        if reply.model and reply.model != turn.model:
+            turn.served_model = reply.model
+        if record.logprobs_mode:
+            turn.sampling["logprobs_mode"] = record.logprobs_mode
+        if cause is not None:
+            turn.problems.append(f"{status}: {cause}")
+        elif choice is None:
+            turn.problems.append(f"choice_missing: the reply holds no choice {index} of {record.choices}")
+        if record.final_version is not None:
+            turn.problems.append(f"mixed_versions: from {record.weight_version} to {record.final_version}")
+        if choice is not None:
+            turn.finish_reason, turn.stop_reason = choice.finish_reason, choice.stop_reason
+            if status == "complete":
+                self._check_ending(turn, choice)
+        return turn
+
+    def _check_ending(self, turn: Turn, choice: Choice) -> None:
+        if verdict.was_cut_short(choice, turn.sampling.get("max_tokens"), self.end_ids):
+            turn.status = "truncated"
+        elif choice.finish_reason == "stop" and choice.stop_reason is None and len(self.end_ids) < 64:
+            self.end_ids.update(choice.token_ids[-1:])
+
+
+def _read_reply(record: Record, raw: bytes, echo: bool) -> Reply:
+    if record.http_status == 200 and raw:
+        return read_reply(raw, streamed=record.streamed, echo=echo and record.route == "completions")
+    return Reply(error=error_message(raw) if raw else None)
+
+
+def _prompt_tokens(turn: Turn, reply: Reply, per_prompt: int) -> int:
+    """As usage counts them: each prompt once, however many choices it has."""
+    prompts = {index // per_prompt: choice.prompt_ids or b"" for index, choice in reply.choices.items()}
+    if len(prompts) == 1 and turn.prompt_tokens:
+        return turn.prompt_tokens  # spares a count over the whole text
+    return sum(prompt.count(b",") for prompt in prompts.values())
+
+
+def _place(tree: Tree, draft: _Draft, request: Request) -> tuple[Tokens, Text, int]:
+    turn, choice, conversation = draft.turn, draft.choice, draft.conversation
+    prompt = choice.prompt_ids or b""
+    deltas.link(tree, turn, conversation, prompt, draft.prompt_text)
+    new_messages = deltas.share_messages(tree, turn, conversation)
+    shared_bytes = deltas.share_tokens(tree, turn, conversation, prompt)
+    tokens = Tokens(
+        np.array(id_text.to_ids(prompt[shared_bytes:]), np.int32),
+        np.array(choice.token_ids, np.int32),
+        np.array(choice.logprobs, np.float64),
+    )
+    turn.prompt_tokens = turn.shared_tokens + len(tokens.new_prompt_ids)
+    turn.completion_tokens = len(tokens.completion_ids)
+    asked = conversation.whole.meaning if turn.route == "chat" else digest_of(prompt)
+    turn.request_digest = digest_of(_canonical((conversation.setting, turn.sampling)), asked)
+
+    text = Text(new_messages, choice.message)
+    if preamble := request.template_arguments | ({"tools": request.tools} if request.tools else {}):
+        turn.preamble_base_id = tree.preamble_owners.get(deltas.preamble_digest(preamble))
+        text.preamble = None if turn.preamble_base_id else preamble
+    return tokens, text, shared_bytes
+
+
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+def _commit(
+    tree: Tree, draft: _Draft, tokens: Tokens, text: Text, shared_bytes: int
+) -> tuple[Node, EncodedTurn]:
+    """Encodes before touching the tree, so that no later turn can lean on one that failed to be stored."""
+    turn, choice, conversation = draft.turn, draft.choice, draft.conversation
+    key = None
+    if turn.route == "chat" and choice.message:
+        key = continuation_key(conversation.setting, conversation.whole.meaning, choice.message)
+    row = encode_turn(turn, tokens, text, key)
+    own_text = (choice.prompt_ids or b"")[shared_bytes:] + id_text.to_text(choice.token_ids)
+    node = tree.add(turn, conversation.setting, conversation.prefixes, choice.message, shared_bytes, own_text)
+    if text.preamble:
+        tree.preamble_owners[deltas.preamble_digest(text.preamble)] = turn.trace_id
+    if draft.prompt_text is not None:
+        node.text_mark = text_mark(draft.prompt_text + (choice.message.get("content") or ""))
+    return node, row

@@ -1,0 +1,119 @@
+"""A session's turns in memory: enough to tell which one a request continues, and its exact tokens."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from xxhash import xxh3_64_intdigest as digest_of
+
+from gateway.recorder.conversation import Echo, Prefix, calls_of, echo_of, follow, said_by, text_of
+from storage.rows import Turn
+
+_NODE_OVERHEAD_BYTES = 2500
+_ENDING_BYTES = 32
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    turn: Turn
+    setting: int
+    context: Prefix
+    message_count: int
+    calls: list[tuple[str, str]]  # id and name
+    echo: Echo
+    excerpt: str  # of the reply, by which a summary is recognised when it opens a new conversation
+    # The ids of prompt and completion as text: so many bytes of the base's, then its own.
+    base: "Node | None"
+    shared_bytes: int
+    own_text: bytes
+    text_mark: tuple[int, int] | None = None  # length and digest of a completions prompt plus its reply
+
+    @property
+    def total_bytes(self) -> int:
+        return self.shared_bytes + len(self.own_text)
+
+    def pieces(self) -> list[memoryview]:
+        pieces, missing = [], self.total_bytes
+        node: Node | None = self
+        while node is not None and missing:
+            if missing > node.shared_bytes:
+                pieces.append(memoryview(node.own_text)[: missing - node.shared_bytes])
+                missing = node.shared_bytes
+            node = node.base
+        return pieces[::-1]
+
+    def sequence(self) -> bytes:
+        return b"".join(self.pieces())
+
+    def opens(self, prompt: bytes) -> bool:
+        """Whether `prompt` begins with this turn's prompt and completion."""
+        if not self.turn.prompt_tokens or not self.turn.completion_tokens:
+            return False
+        ending = self.own_text[-_ENDING_BYTES:]
+        if not prompt.startswith(ending, self.total_bytes - len(ending)):
+            return False
+        offset = 0
+        for piece in self.pieces():
+            if not prompt.startswith(piece, offset):
+                return False
+            offset += len(piece)
+        return True
+
+
+def text_mark(text: str) -> tuple[int, int]:
+    return len(text), digest_of(text.encode())
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.size_bytes = _NODE_OVERHEAD_BYTES
+        self.by_continuation: defaultdict[int, list[Node]] = defaultdict(list)
+        self.by_context: dict[int, Node] = {}
+        self.by_reply: dict[int, Node] = {}
+        self.message_owners: dict[int, Node] = {}  # by raw prefix: a turn whose request began so
+        self.preamble_owners: dict[int, str] = {}
+
+    def add(
+        self,
+        turn: Turn,
+        setting: int,
+        prefixes: list[Prefix],
+        response: dict[str, Any],
+        shared_bytes: int,
+        own_text: bytes,
+    ) -> Node:
+        context = prefixes[-1]
+        node = Node(
+            turn,
+            setting,
+            context,
+            message_count=len(prefixes) - 1,
+            calls=[(call.id, call.name) for call in calls_of(response)],
+            echo=echo_of(response),
+            excerpt=text_of(response)[-96:].removesuffix("</summary>").rpartition("\n\n")[2].strip(),
+            base=self.nodes.get(turn.token_base_id or ""),
+            shared_bytes=shared_bytes,
+            own_text=own_text,
+        )
+        self.nodes[turn.trace_id] = node
+        self.size_bytes += _NODE_OVERHEAD_BYTES + len(own_text)
+        for prefix in prefixes[turn.shared_messages + 1 :]:
+            self.message_owners[prefix.raw] = node
+        if turn.route == "chat" and response:
+            self.by_context[context.meaning] = node
+            # Some harnesses send a tool call back without the text that came with it.
+            for said in {said_by(response), said_by(response, with_text=False)}:
+                self.by_continuation[follow(context.meaning, said)].append(node)
+                self.by_reply[said] = node
+        return node
+
+    def recent(self, count: int) -> list[Node]:
+        """The latest turns that have tokens, latest first."""
+        found = []
+        for node in reversed(self.nodes.values()):
+            if node.turn.prompt_tokens:
+                found.append(node)
+                if len(found) == count:
+                    break
+        return found

@@ -1,0 +1,83 @@
+"""How a turn ended, and whether it is proved fit to train on."""
+
+import math
+
+from gateway.engine.reply import MISSING_LOGPROB, Choice, Reply
+from gateway.link.calls import Record
+from storage.rows import Status
+
+_STATUS_BY_ENDING: dict[str, Status] = {
+    "client_gone": "client_gone",
+    "cut": "aborted",
+    "broken": "failed",
+    "refused": "failed",
+}
+
+
+def status_of(record: Record, reply: Reply, choice: Choice | None) -> tuple[Status, str | None]:
+    """The status, and its cause unless the turn ran to its end."""
+    if record.ending != "answered":
+        return _STATUS_BY_ENDING[record.ending], record.error
+    if record.http_status != 200:
+        return "failed", f"the worker answered {record.http_status}: {reply.error}"
+    if reply.error is not None:
+        return "failed", f"the worker reported an error: {reply.error}"
+    if choice is None:
+        return "failed", None
+    if choice.finish_reason in (None, "error"):
+        return "failed", f"the finish reason is {choice.finish_reason or 'missing'}"
+    return "truncated" if choice.finish_reason == "length" else "complete", None
+
+
+def was_cut_short(choice: Choice, max_tokens: object, end_ids: set[int]) -> bool:
+    """vLLM says "tool_calls" once a call has begun, even if the limit then ends it."""
+    at_limit = isinstance(max_tokens, int) and len(choice.token_ids) >= max_tokens > 0
+    stopped = choice.stop_reason is not None or not end_ids.isdisjoint(choice.token_ids[-1:])
+    return choice.finish_reason == "tool_calls" and at_limit and not stopped
+
+
+def token_problems(choice: Choice) -> list[str]:
+    ids, logprobs = choice.token_ids, choice.logprobs
+    problems = []
+    if not choice.prompt_ids:
+        problems.append("prompt_ids_missing: the reply holds no prompt token ids")
+    if not ids:
+        problems.append("ids_missing: the reply holds no completion token ids")
+    elif not logprobs:
+        problems.append(f"logprobs_missing: {len(ids)} ids came without logprobs")
+    elif len(ids) != len(logprobs):
+        problems.append(f"logprobs_mismatch: {len(ids)} ids came with {len(logprobs)} logprobs")
+    elif choice.misaligned:
+        problems.append("logprobs_mismatch: an event held unequal numbers of ids and logprobs")
+    if min(ids, default=0) < 0:
+        problems.append(f"bad_id: {min(ids)} is not a token id")
+    for position, logprob in enumerate(logprobs):
+        if logprob is None or math.isnan(logprob) or not MISSING_LOGPROB < logprob <= 0:
+            shown = "null" if logprob is None else logprob
+            problems.append(f"bad_logprob: token {position} has the logprob {shown}")
+            break
+    return problems
+
+
+def usage_problems(reply: Reply, prompt_tokens: int) -> list[str]:
+    """Usage is counted for the whole call, so a disagreement taints every choice."""
+    usage = reply.usage
+    if usage is None:
+        return ["usage_missing: nothing confirms the number of tokens"]
+    problems = []
+    arrived = sum(len(choice.token_ids) for choice in reply.choices.values())
+    if arrived != usage.completion_tokens:
+        problems.append(
+            f"usage_mismatch: {arrived} completion ids arrived, usage says {usage.completion_tokens}"
+        )
+    if prompt_tokens != usage.prompt_tokens:
+        problems.append(
+            f"usage_mismatch: {prompt_tokens} prompt ids arrived, usage says {usage.prompt_tokens}"
+        )
+    return problems
+
+
+def mode_problems(logprobs_mode: str | None) -> list[str]:
+    if logprobs_mode and logprobs_mode.endswith("logits"):
+        return [f"not_logprobs: the worker is declared to return {logprobs_mode}"]
+    return []

@@ -1,0 +1,81 @@
+"""The relay's front door: sends each request to a worker, to the control routes or to the reading process."""
+
+import asyncio
+import re
+
+from starlette.routing import Match
+from starlette.types import Receive, Scope, Send
+
+from gateway.api.control import control_app
+from gateway.engine.splice import Route
+from gateway.errors import Refusal
+from gateway.fleet.http import Pool, UpstreamError
+from gateway.relay.client import Client, ClientGone, reply_headers
+from gateway.relay.context import Relay
+from gateway.relay.exchange import relay_model_call
+
+MAX_TRAINER_BODY_BYTES = 256 << 20
+
+_HARNESS_PATH = re.compile(
+    r"(?:/sessions/(?P<id>.+))?/v1/+(?P<route>chat/completions|completions|models(?:/.*)?)/?", re.DOTALL
+)
+_SESSION_READ = re.compile(r"/sessions/(.+)/(?:traces|samples|tree)")
+_ROUTES: dict[str, Route] = {"chat/completions": "chat", "completions": "completions"}
+
+
+class App:
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self._control = control_app(relay)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client = Client(scope, receive, send)
+        try:
+            if (harness := _HARNESS_PATH.fullmatch(scope["path"])) and scope["method"] != "DELETE":
+                await self._serve_harness(client, harness["route"], harness["id"])
+            elif any(route.matches(scope)[0] is Match.FULL for route in self._control.routes):
+                await self._control(scope, receive, send)
+            else:
+                await self._serve_read(client)
+        except Refusal as refusal:
+            await client.refuse(refusal)
+        except ClientGone:
+            pass
+
+    async def _serve_harness(self, client: Client, route: str, session_id: str | None) -> None:
+        method = "POST" if route in _ROUTES else "GET"
+        if client.scope["method"] != method:
+            raise Refusal(405, "method_not_allowed", f"/v1/{route} takes {method} requests only.")
+        if route in _ROUTES:
+            session_id = session_id or client.header(b"x-session-id") or None
+            await relay_model_call(self._relay, client, _ROUTES[route], session_id)
+        elif route.rstrip("/") == "models":
+            worker = self._relay.fleet.least_loaded()
+            await _pass_through(client, worker.pool, f"{worker.api_path}/models".encode(), b"")
+        else:
+            raise Refusal(404, "unknown_route", f"/v1/{route} is not a route that Pane relays.")
+
+    async def _serve_read(self, client: Client) -> None:
+        body = await client.read_body(MAX_TRAINER_BODY_BYTES)
+        session = _SESSION_READ.fullmatch(client.scope["path"])
+        await self._relay.flush(session[1] if session else None)
+        await _pass_through(client, self._relay.reader, client.scope["raw_path"], body)
+
+
+async def _pass_through(client: Client, pool: Pool, path: bytes, body: bytes) -> None:
+    method = client.scope["method"].replace("HEAD", "GET").encode()
+    gone = asyncio.create_task(client.disconnected())
+    try:
+        response = await pool.request(method, client.with_query(path), client.forwarded_headers(), [body])
+        try:
+            await client.begin(response.status, reply_headers(response))
+            while not gone.done() and (chunk := await response.read_some()):
+                await client.write(chunk)
+            await client.write(b"", last=True)
+        finally:
+            response.close()
+    except UpstreamError as error:
+        if not client.answered:
+            raise Refusal(503, "upstream_failed", f"The request could not be served: {error}.") from error
+    finally:
+        gone.cancel()

@@ -1,0 +1,52 @@
+"""What lives as long as the relay does."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from gateway.config import Settings
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.http import Pool
+from gateway.link.caller import Caller
+from gateway.link.calls import Flush, Hello, Welcome
+from gateway.link.known_ids import KnownIds
+from gateway.process import Launch
+from gateway.relay.sessions import Sessions
+
+
+@dataclass(slots=True)
+class Relay:
+    settings: Settings
+    recorder: Caller
+    reader: Pool
+    fleet: Fleet
+    sessions: Sessions
+
+    async def flush(self, session_id: str | None = None) -> None:
+        """Returns once every turn that a harness has seen end is in the store."""
+        await self.sessions.recorded(None if session_id is None else {session_id})
+        await self.recorder.ask(Flush(), None)
+
+
+@contextlib.asynccontextmanager
+async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
+    settings = launch.settings
+    recorder = Caller(launch.socket_path("recorder"))
+    tasks = [asyncio.create_task(recorder.stay_connected())]
+    welcome: Welcome
+    welcome, known = await recorder.ask_with_blob(Hello(), Welcome)
+    fleet = Fleet(settings, recorder, welcome.fleet)
+    sessions = Sessions(recorder, KnownIds(known), settings.session_idle_s)
+    sessions.restore(welcome.open_sessions, fleet)
+    await fleet.check_health()
+    tasks += map(asyncio.create_task, (fleet.keep_checking_health(), sessions.keep_forgetting_idle()))
+    relay = Relay(
+        settings, recorder, Pool("http://pane", unix_path=launch.socket_path("api")), fleet, sessions
+    )
+    try:
+        yield relay
+        await relay.flush()
+    finally:
+        for task in tasks:
+            task.cancel()

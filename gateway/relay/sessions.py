@@ -1,0 +1,91 @@
+"""The sessions that the relay has in mind. The store has the rest."""
+
+import asyncio
+import time
+
+from gateway.errors import Refusal
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.session import Session
+from gateway.link.caller import Caller
+from gateway.link.calls import DeleteSessions, FindSession, SaveSession, SessionFacts
+from gateway.link.known_ids import KnownIds
+
+MAX_ID_CHARS = 512
+
+
+def checked_id(session_id: str) -> str:
+    if not 0 < len(session_id) <= MAX_ID_CHARS or not session_id.isprintable():
+        message = f"A session id has 1 to {MAX_ID_CHARS} printable characters."
+        raise Refusal(400, "bad_session_id", message)
+    return session_id
+
+
+class Sessions:
+    def __init__(self, recorder: Caller, known: KnownIds, idle_s: float) -> None:
+        self._recorder = recorder
+        self._known = known
+        self._idle_s = idle_s
+        self._live: dict[str, Session] = {}
+        # Turns that the harness has seen finish and that are not yet on their way to the recorder.
+        self._finishing: dict[asyncio.Future[None], str] = {}
+
+    def restore(self, open_sessions: list[SessionFacts], fleet: Fleet) -> None:
+        for facts in open_sessions:
+            session = self._live[facts.session_id] = Session(facts)
+            session.last_seen -= time.time() - (facts.last_turn_at or time.time())
+            session.sit_on(fleet.workers.get(facts.worker_id or ""))
+
+    async def open(self, session_id: str) -> Session:
+        """The session of that id, new if there is none."""
+        if (session := self._live.get(session_id)) is None:
+            facts: SessionFacts | None = None
+            if self._known.may_hold(checked_id(session_id)):
+                facts = await self._recorder.ask(FindSession(session_id=session_id), SessionFacts | None)
+            self._known.add(session_id)
+            session = self._live.setdefault(session_id, Session(facts or SessionFacts(session_id)))
+        session.last_seen = time.monotonic()
+        return session
+
+    async def create(self, call: SaveSession) -> None:
+        facts = (await self.open(call.session_id)).facts
+        facts.group = facts.group if call.group is None else call.group
+        facts.sampling_params = call.sampling_params or facts.sampling_params
+        facts.key_hash = call.key_hash or facts.key_hash
+        await self._recorder.ask(call, None)
+
+    async def delete(self, session_ids: list[str]) -> int:
+        await self.recorded(set(session_ids))
+        deleted: int = await self._recorder.ask(DeleteSessions(session_ids=session_ids), int)
+        for session_id in session_ids:
+            self._forget(session_id)
+        return deleted
+
+    def expect_record(self, session_id: str) -> "asyncio.Future[None]":
+        """Makes look-ups wait until the returned future is resolved."""
+        recorded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._finishing[recorded] = session_id
+        recorded.add_done_callback(self._finishing.pop)
+        return recorded
+
+    async def recorded(self, session_ids: set[str] | None = None) -> None:
+        """Waits until the finished turns of these sessions, or of all, have gone to the recorder."""
+        waits = [
+            recorded
+            for recorded, session_id in self._finishing.items()
+            if session_ids is None or session_id in session_ids
+        ]
+        if waits:
+            await asyncio.wait(waits)
+
+    async def keep_forgetting_idle(self) -> None:
+        while True:
+            await asyncio.sleep(min(self._idle_s / 4, 5.0))
+            for count, session in enumerate(list(self._live.values())):
+                if not session.active_requests and session.last_seen < time.monotonic() - self._idle_s:
+                    self._forget(session.id)
+                if count % 1000 == 999:
+                    await asyncio.sleep(0)
+
+    def _forget(self, session_id: str) -> None:
+        if session := self._live.pop(session_id, None):
+            session.sit_on(None)

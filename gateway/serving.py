@@ -1,0 +1,50 @@
+"""Running an ASGI app on uvicorn, on a socket that the supervisor holds."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+# Longer than any client keeps an idle connection, so that the client is the one to close it.
+KEEP_ALIVE_S = 3600
+BACKLOG = 8192
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the process decides when to stop
+
+
+async def serve(app: ASGIApp, listener: socket.socket, stop: asyncio.Event, drain_s: float) -> None:
+    """Serves until `stop`, then gives running requests `drain_s` to finish."""
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        interface="asgi3",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_graceful_shutdown=drain_s,  # type: ignore[arg-type]
+    )
+    logger = logging.getLogger("uvicorn.error")
+    logger.setLevel(logging.WARNING)
+    # Leaving a reply unfinished is how a broken stream is passed on.
+    logger.addFilter(lambda entry: "without completing response" not in str(entry.msg))
+    server = _Server(config)
+    stopping = asyncio.create_task(stop.wait())
+    stopping.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    await server.serve([listener])
+    # uvicorn cancels what overran the deadline but does not wait for it, and each still owes a record.
+    if server.server_state.tasks:
+        await asyncio.wait(server.server_state.tasks)

@@ -1,0 +1,131 @@
+"""Starts the gateway's processes, restarts one that dies, and stops them in order."""
+
+import contextlib
+import errno
+import logging
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from gateway.config import Settings
+from gateway.errors import UsageError
+from gateway.process import Launch, configure_logging
+from gateway.serving import BACKLOG
+from storage.schema import StoreError, open_for_writing
+
+log = logging.getLogger(__name__)
+
+MAX_QUICK_DEATHS = 5
+QUICK_DEATH_S = 5.0
+
+_CHILD_ENVIRONMENT = {
+    # By default glibc maps and unmaps every large body afresh, and the page faults cost more than the copy.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class Child:
+    def __init__(self, name: str, settings: Settings, run_dir: str, listener: socket.socket) -> None:
+        self.name = name
+        self._launch = Launch(name, settings, run_dir, listener.fileno())
+        self._quick_deaths = 0
+        self._start()
+
+    def _start(self) -> None:
+        self._started_at = time.monotonic()
+        self.process = subprocess.Popen(
+            # -P: a folder named `gateway` or `storage` in the working directory must not shadow ours.
+            [sys.executable, "-P", "-m", f"gateway.{self.name}"],
+            stdin=subprocess.PIPE,
+            pass_fds=[self._launch.listener_fd],
+            env=_CHILD_ENVIRONMENT | dict(os.environ),
+            bufsize=0,
+        )
+        assert self.process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(msgspec.json.encode(self._launch) + b"\n")
+
+    def restart_if_dead(self) -> None:
+        status = self.process.poll()
+        if status is None:
+            return
+        failed_quickly = status >= 0 and time.monotonic() - self._started_at < QUICK_DEATH_S
+        self._quick_deaths = self._quick_deaths + 1 if failed_quickly else 0
+        if self._quick_deaths >= MAX_QUICK_DEATHS:
+            raise UsageError(f"the {self.name} process keeps failing at start; its errors are logged above")
+        log.error("the %s process ended with status %d; starting another", self.name, status)
+        self.stop()
+        self._start()
+
+    def stop(self) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+        try:
+            self.process.wait(self._launch.settings.shutdown_timeout_s + 6)
+        except subprocess.TimeoutExpired:
+            log.error("the %s process did not stop in time and was killed", self.name)
+            self.process.kill()
+            self.process.wait()
+
+
+def supervise(settings: Settings) -> None:
+    configure_logging("supervisor", settings)
+    stop = threading.Event()
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, lambda *_: stop.set())
+    _raise_file_limit()
+    with contextlib.ExitStack() as stack:
+        # The sockets outlive the children, so a connection made during a restart waits instead of failing.
+        front = stack.enter_context(_listen(settings.host, settings.port))
+        try:
+            open_for_writing(Path(settings.db)).close()
+        except StoreError as error:
+            raise UsageError(str(error)) from error
+        run_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="pane-"))
+        children = []
+        for name in ("recorder", "api", "relay"):
+            listener = front if name == "relay" else stack.enter_context(_listen_unix(run_dir, name))
+            children.append(Child(name, settings, run_dir, listener))
+            stack.callback(children[-1].stop)
+        stack.callback(front.close)
+        host, port = front.getsockname()[:2]
+        log.info(
+            "listening on http://%s:%d, recording to %s",
+            f"[{host}]" if ":" in host else host,
+            port,
+            settings.db,
+        )
+        while not stop.wait(0.05):
+            for child in children:
+                child.restart_if_dead()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        cause = "the port is already in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise UsageError(f"cannot listen on {host}:{port}: {cause}") from error
+
+
+def _listen_unix(run_dir: str, name: str) -> socket.socket:
+    return socket.create_server(os.path.join(run_dir, f"{name}.sock"), family=socket.AF_UNIX, backlog=BACKLOG)
+
+
+def _raise_file_limit() -> None:
+    """Each running request holds two sockets, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

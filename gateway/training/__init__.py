@@ -1,0 +1,1 @@
+"""Pure functions from recorded turns to what a trainer consumes."""

@@ -1,0 +1,71 @@
+"""A real gateway for a test to talk to."""
+
+import time
+
+import httpx
+import psutil
+
+from gateway.local import LocalGateway
+
+
+class Gateway(LocalGateway):
+    """`with Gateway(tmp_path, [worker_url], *flags) as gateway:`"""
+
+    def start(self):
+        super().start()
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
+        return self
+
+    def stop(self):
+        if hasattr(self, "http"):
+            self.http.close()
+        super().stop()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def openai(self, session_id, **options):
+        import openai
+
+        options = {"api_key": "unused", "max_retries": 0} | options
+        return openai.OpenAI(base_url=f"{self.url}/sessions/{session_id}/v1", **options)
+
+    def chat(self, session_id, messages, headers=None, **body):
+        path = f"/sessions/{session_id}/v1/chat/completions"
+        return self.http.post(path, json={"messages": messages, **body}, headers=headers)
+
+    def get(self, path, **params):
+        return self.http.get(path, params=params).raise_for_status().json()
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body).raise_for_status().json()
+
+    def traces(self, session_id):
+        return self.get(f"/sessions/{session_id}/traces")
+
+    def samples(self, session_id, **options):
+        return self.get(f"/sessions/{session_id}/samples", **options)
+
+    def child(self, name):
+        """The live "relay", "recorder" or "api" process."""
+
+        def find():
+            for child in psutil.Process(self.process.pid).children():
+                try:
+                    if f"gateway.{name}" in child.cmdline():
+                        return child
+                except psutil.Error:
+                    pass
+            return None
+
+        return eventually(find)
+
+
+def eventually(condition, timeout_s=20):
+    """Polls until `condition()` is true, and returns it."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
