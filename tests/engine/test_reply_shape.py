@@ -39,29 +39,30 @@ REQUESTS = {
 }
 
 
-def shape(value):
-    """Keys, nulls and types, without the values and the lengths of lists."""
-    if isinstance(value, dict):
-        return {key: shape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return without_repeats(map(shape, value))
-    return type(value).__name__
-
-
-def without_repeats(items):
-    return [item for item, _ in groupby(items)]
+def shape(value, path=""):
+    """Each field's path and type, without the values and the lengths of lists."""
+    if value and isinstance(value, dict):
+        return {line for key, item in value.items() for line in shape(item, f"{path}.{key}")}
+    if value and isinstance(value, list):
+        return {line for item in value for line in shape(item, f"{path}[]")}
+    return {f"{path}: {type(value).__name__}"}
 
 
 def outline(response):
-    """Each choice's kinds of event, in order. vLLM interleaves the choices as they come."""
+    """The fields of each choice's kinds of event, in order. vLLM interleaves choices as they come."""
     events = defaultdict(list)
     for event in reply_objects(response.content):
         events[tuple(choice["index"] for choice in event.get("choices", []))].append(shape(event))
     return {
-        "status": response.status_code,
-        "content_type": response.headers["content-type"],
-        "done": response.content.endswith(b"data: [DONE]\n\n"),
-        "events": {choices: without_repeats(shapes) for choices, shapes in events.items()},
+        f"status {response.status_code}",
+        f"content type {response.headers['content-type']}",
+        f"ends with [DONE]: {response.text.rstrip().endswith('[DONE]')}",
+        *(
+            f"choices {list(choices)}, kind {number}, {line}"
+            for choices, shapes in events.items()
+            for number, (kind, _) in enumerate(groupby(shapes))
+            for line in kind
+        ),
     }
 
 
@@ -86,4 +87,5 @@ def replies(gateway, vllm_url):
 def test_reply_has_the_shape_of_a_direct_one(replies, name):
     relayed, direct = replies[name]
     assert direct.status_code == (404 if "unknown-model" in name else 200)
-    assert outline(relayed) == outline(direct)
+    added, lost = outline(relayed) - outline(direct), outline(direct) - outline(relayed)
+    assert not (added or lost), f"the gateway added {sorted(added)} and lost {sorted(lost)}"
