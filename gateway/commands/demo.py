@@ -1,0 +1,192 @@
+"""`pane demo`: tool-using rollouts through the real gateway, in front of simulated workers."""
+
+import argparse
+import itertools
+import json
+import signal
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from gateway.errors import UsageError
+from gateway.local import LocalGateway
+from gateway.simulator import Options, running
+from gateway.simulator.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+WORKERS, ROLLOUTS, TURNS = 2, 8, 12
+SESSIONS = [f"demo-{number}" for number in range(ROLLOUTS)]
+MODEL = Options(tool_turns=TURNS - 1, reply_words=8, noncanonical=0.004, tap=False)
+
+# A column of the report, and the flags of its gateway. The last is the one shown in detail and kept.
+SETUPS: dict[str, list[str]] = {"recorded": []}
+
+TOOL_RESULTS = {
+    "list_files": "search.py page.py test_search.py",
+    "run_tests": "1 test failed: the search result is not in the list",
+    "read_file": "def search(page, value): return [line for line in page if value in line]",
+}
+TOOL_ARGUMENTS = {"read_file": {"path": {"type": "string", "enum": ["search.py", "page.py"]}}}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "parameters": {"type": "object", "properties": TOOL_ARGUMENTS.get(name, {})},
+        },
+    }
+    for name in TOOL_RESULTS
+]
+
+
+@dataclass(slots=True)
+class Outcome:
+    gateway: LocalGateway
+    tokenizer: Tokenizer
+    traces: list[Json]
+    samples: list[Json]
+
+
+class Interruption:
+    """Notes a signal, to be acted on between steps: raised inside one, it could orphan a starting process."""
+
+    def __init__(self) -> None:
+        self.signum = 0
+        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(signum, self._note)
+
+    def _note(self, signum: int, _: object) -> None:
+        self.signum = signum
+
+    def exit_if_signalled(self) -> None:
+        if self.signum:
+            raise SystemExit(128 + self.signum)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--keep", action="store_true", help="leave the gateway running until Ctrl-C")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    interruption = Interruption()
+    print(f"Running {ROLLOUTS} rollouts of {TURNS} turns on {WORKERS} simulated workers ...", flush=True)
+    with ExitStack() as stack:
+        try:
+            outcomes = {name: _run_setup(flags, stack, interruption) for name, flags in SETUPS.items()}
+        except (httpx.HTTPError, UsageError) as error:
+            interruption.exit_if_signalled()  # Ctrl-C reaches the gateway too, and may stop it first
+            raise UsageError(f"the demo failed: {error}") from error
+        *_, shown = outcomes.values()
+        sections = (_table(outcomes), _mask_glimpse(shown), _next_steps(shown, arguments.keep))
+        print("".join(f"\n{line}" for section in sections for line in (*section, "")), end="", flush=True)
+        while arguments.keep and not interruption.signum:
+            if shown.gateway.process.poll() is not None and not interruption.signum:
+                raise UsageError(f"the gateway stopped:\n{shown.gateway.log_path.read_text()}")
+            time.sleep(0.05)
+
+
+def _run_setup(flags: Sequence[str], stack: ExitStack, interruption: Interruption) -> Outcome:
+    """Each setup has workers of its own, so that none finds the prefix cache warm."""
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pane-demo-")))
+    workers = [stack.enter_context(running(MODEL)) for _ in range(WORKERS)]
+    gateway = stack.enter_context(LocalGateway(folder, [worker.url for worker in workers], *flags))
+    outcome = Outcome(gateway, workers[0].tokenizer, traces=[], samples=[])
+    with httpx.Client(base_url=gateway.url, timeout=30, trust_env=False, verify=False) as http:
+        for number, session_id in enumerate(SESSIONS):
+            interruption.exit_if_signalled()
+            _roll_out(http, session_id, seed=number, stream=number % 2 == 1)
+            outcome.traces += http.get(f"/sessions/{session_id}/traces").raise_for_status().json()
+            outcome.samples += http.get(f"/sessions/{session_id}/samples").raise_for_status().json()
+    return outcome
+
+
+def _roll_out(http: httpx.Client, session_id: str, seed: int, stream: bool) -> None:
+    """An ordinary agent loop. All that it knows of Pane is the session's base URL."""
+    messages: list[Json] = [{"role": "user", "content": f"Find the error in task {seed} and fix the test."}]
+    request = {"model": MODEL.model, "messages": messages, "tools": TOOLS, "seed": seed, "stream": stream}
+    while True:
+        reply = http.post(f"/sessions/{session_id}/v1/chat/completions", json=request).raise_for_status()
+        message = _streamed_message(reply.text) if stream else reply.json()["choices"][0]["message"]
+        if not message.get("tool_calls"):
+            return
+        messages.append(message)
+        for call in message["tool_calls"]:
+            result = TOOL_RESULTS[call["function"]["name"]]
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+
+
+def _streamed_message(events: str) -> Json:
+    content = ""
+    calls: dict[int, Json] = {}
+    for line in events.splitlines():
+        if not line.startswith("data: {"):
+            continue
+        for choice in json.loads(line.removeprefix("data: "))["choices"]:
+            content += choice["delta"].get("content") or ""
+            for piece in choice["delta"].get("tool_calls") or ():
+                blank = {"id": piece.get("id"), "type": "function", "function": {"name": "", "arguments": ""}}
+                function = calls.setdefault(piece["index"], blank)["function"]
+                for key in function:
+                    function[key] += piece["function"].get(key) or ""
+    return {"role": "assistant", "content": content, "tool_calls": list(calls.values())}
+
+
+def _figures(outcome: Outcome) -> dict[str, str]:
+    traces, samples = outcome.traces, outcome.samples
+    prompt_tokens = sum(trace["token_counts"]["prompt"] for trace in traces)
+    return {
+        "turns": f"{len(traces):,}",
+        "trainable turns": f"{sum(trace['trainable'] for trace in traces):,}",
+        "prefix breaks": f"{sum(trace['prefix_break'] is not None for trace in traces):,}",
+        "samples": f"{len(samples):,}",
+        "tokens, turn by turn": f"{sum(sum(trace['token_counts'].values()) for trace in traces):,}",
+        "packed tokens": f"{sum(len(sample['token_ids']) for sample in samples):,}",
+        "trained tokens": f"{sum(sum(sample['loss_mask']) for sample in samples):,}",
+        "prefix cache hits": f"{sum(trace['cached_tokens'] or 0 for trace in traces) / prompt_tokens:.1%}",
+    }
+
+
+def _table(outcomes: dict[str, Outcome]) -> Iterator[str]:
+    columns = {name: _figures(outcome) for name, outcome in outcomes.items()}
+    yield " " * 22 + "".join(f"{name:>14}" for name in columns)
+    for label in next(iter(columns.values())):
+        yield f"  {label:<20}" + "".join(f"{figures[label]:>14}" for figures in columns.values())
+    yield ""
+    yield "Turns whose tokens extend each other pack into one sample. A prefix break starts another:"
+    yield "there the worker wrote an earlier reply into the prompt with other tokens than it had sampled."
+
+
+def _mask_glimpse(outcome: Outcome, stretches: int = 4) -> Iterator[str]:
+    sample = max(outcome.samples, key=lambda sample: len(sample["trace_ids"]))
+    turns, length = len(sample["trace_ids"]), len(sample["token_ids"])
+    yield f"A sample of {sample['session_id']} packs {turns} turns into {length:,} tokens. It begins:"
+    yield "  tokens     mask  text"
+    start = 0
+    for mask, stretch in itertools.islice(itertools.groupby(sample["loss_mask"]), stretches):
+        end = start + len(list(stretch))
+        text = outcome.tokenizer.decode(sample["token_ids"][start:end]).replace("\n", "\\n")
+        shortened = text if len(text) <= 75 else f"{text[:35]} ... {text[-35:]}"
+        yield f"  {f'{start}-{end - 1}':<11}{mask:>4}  {shortened}"
+        start = end
+
+
+def _next_steps(outcome: Outcome, keep: bool) -> Iterator[str]:
+    url = outcome.gateway.url if keep else "$URL"
+    hello = json.dumps({"model": MODEL.model, "messages": [{"role": "user", "content": "Hello"}]})
+    if keep:
+        yield f"The gateway is at {url} until Ctrl-C, which also deletes its data. Explore it:"
+    else:
+        yield "`pane demo --keep` (or `make demo ARGS=--keep`) stays up and prints these with its URL:"
+    yield f"  curl {url}/sessions"
+    yield f"  curl {url}/sessions/{SESSIONS[0]}/samples"
+    yield f'  curl "{url}/sessions/{SESSIONS[0]}/traces?limit=1"'
+    yield f"  curl {url}/admin/workers"
+    yield f"  curl {url}/sessions/mine/v1/chat/completions -H 'Content-Type: application/json' \\"
+    yield f"    -d '{hello}'"
