@@ -1,0 +1,79 @@
+"""The manual, held against the code."""
+
+import argparse
+import importlib
+import re
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+import pytest
+
+from gateway.api import control, reads
+from gateway.cli import COMMANDS
+from gateway.config import Settings, flag_of
+from gateway.engine.splice import PATHS
+from storage.rows import Status
+
+ROOT = Path(__file__).parent.parent
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
+
+
+def rows(page, heading):
+    """The table rows under a heading, by the code in their first cell."""
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return {
+        name: row
+        for row in section.splitlines()
+        if row.startswith("| `")
+        for name in re.findall(r"`([^`]+)`", row.split("|")[1])
+    }
+
+
+def test_the_reference_lists_each_setting_with_its_flag_and_default():
+    documented = rows("reference.md", "Settings")
+    assert set(documented) == set(Settings.__struct_fields__)
+    for field in msgspec.structs.fields(Settings):
+        assert f"`{flag_of(field.name)}`" in documented[field.name]
+        if type(field.default) in (str, int, float):
+            assert f"`{str(field.default).removesuffix('.0')}`" in documented[field.name]
+
+
+def test_the_reference_lists_each_command_with_its_options():
+    documented = {usage.split()[1]: row for usage, row in rows("reference.md", "Commands").items()}
+    assert set(documented) == set(COMMANDS)
+    settings = set(map(flag_of, Settings.__struct_fields__))
+    for name in COMMANDS:
+        parser = argparse.ArgumentParser(add_help=False)
+        importlib.import_module(f"gateway.commands.{name}").add_arguments(parser)
+        for flag in set(re.findall(r"--[\w-]+", parser.format_usage())) - settings:
+            assert flag in documented[name]
+
+
+def test_the_reference_lists_each_trainer_route():
+    served = {
+        method + " " + re.sub(r"{.*?}", "{id}", route.path)
+        for route in (*control.ROUTES, *reads.ROUTES)
+        for method in route.methods - {"HEAD"}
+    }
+    assert set(rows("reference.md", "Trainer routes")) == served
+
+
+def test_the_reference_lists_each_model_route():
+    assert set(rows("reference.md", "Harness routes")) >= {f"POST /v1{path}" for path in PATHS.values()}
+
+
+def test_the_reference_lists_each_error_code():
+    source = "".join(path.read_text() for path in (ROOT / "gateway").rglob("*.py"))
+    codes = set(re.findall(r'Refusal\(\s*[\w.]+,\s*"(\w+)"', source))
+    assert set(rows("reference.md", "Errors")) == codes
+
+
+def test_each_status_is_explained():
+    assert set(rows("training.md", "Statuses")) == set(get_args(Status))
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
