@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from gateway.config import Settings
 from gateway.errors import UsageError
 from gateway.process import Launch, configure_logging
 from gateway.serving import BACKLOG
-from storage.schema import StoreError, open_for_writing
+from storage.schema import StoreError, claimed, open_for_writing
 
 log = logging.getLogger(__name__)
 
@@ -81,14 +80,15 @@ class Child:
 
 def supervise(settings: Settings) -> None:
     configure_logging("supervisor", settings)
-    stop = threading.Event()
+    signals: list[int] = []  # not an Event: a handler that interrupts its wait can deadlock on its lock
     for signum in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signum, lambda *_: stop.set())
+        signal.signal(signum, lambda received, _: signals.append(received))
     _raise_file_limit()
     with contextlib.ExitStack() as stack:
         # The sockets outlive the children, so a connection made during a restart waits instead of failing.
         front = stack.enter_context(_listen(settings.host, settings.port))
         try:
+            stack.enter_context(claimed(Path(settings.db)))
             open_for_writing(Path(settings.db)).close()
         except StoreError as error:
             raise UsageError(str(error)) from error
@@ -106,9 +106,10 @@ def supervise(settings: Settings) -> None:
             port,
             settings.db,
         )
-        while not stop.wait(0.05):
+        while not signals:
             for child in children:
                 child.restart_if_dead()
+            time.sleep(0.05)
 
 
 def _listen(host: str, port: int) -> socket.socket:

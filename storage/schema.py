@@ -1,6 +1,9 @@
 """Opening a database, and bringing its schema up to date."""
 
+import contextlib
+import fcntl
 import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 
 APPLICATION_ID = 0x50414E45  # "PANE"
@@ -59,6 +62,20 @@ class StoreError(Exception):
     """The database cannot be used. The message says why."""
 
 
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Keeps a second gateway out: it could delete turns that the first one's next deltas lean on."""
+    with contextlib.ExitStack() as stack:
+        try:
+            lock = stack.enter_context(open(f"{path.resolve()}-lock", "a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise StoreError(f"the database {path} is in use by another gateway") from error
+        except OSError as error:
+            raise StoreError(f"cannot lock the database {path}: {error}") from error
+        yield
+
+
 def open_for_writing(path: Path) -> sqlite3.Connection:
     """The one write connection. Creates or migrates the file as needed."""
     try:
@@ -69,7 +86,8 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
         version = _version_of(db, path)
         if version == 0:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # takes effect only before the first table
-        db.execute("PRAGMA journal_mode = WAL")
+        if db.execute("PRAGMA journal_mode = WAL").fetchone()[0] != "wal":
+            raise StoreError(f"the database {path} cannot use WAL mode; give Pane a file on a local disk")
         db.execute("PRAGMA synchronous = NORMAL")
         _migrate(db, version)
     except (sqlite3.Error, StoreError) as error:

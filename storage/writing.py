@@ -16,7 +16,8 @@ def save_session(db: Connection, new: Session) -> None:
     db.execute(
         """INSERT INTO sessions (session_id, created_at, group_id, metadata, sampling_params, key_hash)
            VALUES (?1, ?2, ?3, ?4, ?5, ?6)
-           ON CONFLICT DO UPDATE SET group_id = ?3, metadata = ?4, sampling_params = ?5, key_hash = ?6""",
+           ON CONFLICT (session_id) DO UPDATE SET
+               group_id = ?3, metadata = ?4, sampling_params = ?5, key_hash = ?6""",
         (
             new.session_id,
             new.created_at,
@@ -31,7 +32,7 @@ def save_session(db: Connection, new: Session) -> None:
 def place_session(db: Connection, session_id: str, worker_id: str, at: float) -> None:
     db.execute(
         """INSERT INTO sessions (session_id, worker_id, created_at) VALUES (?1, ?2, ?3)
-           ON CONFLICT DO UPDATE SET worker_id = ?2""",
+           ON CONFLICT (session_id) DO UPDATE SET worker_id = ?2""",
         (session_id, worker_id, at),
     )
 
@@ -48,7 +49,7 @@ def add_turn(db: Connection, row: EncodedTurn) -> None:
             """INSERT INTO sessions
                    (session_id, created_at, last_turn_at, trace_count, prefix_breaks, context_tokens)
                VALUES (?1, ?2, ?3, 1, ?4, ?5)
-               ON CONFLICT DO UPDATE SET
+               ON CONFLICT (session_id) DO UPDATE SET
                    last_turn_at = ?3, trace_count = trace_count + 1, prefix_breaks = prefix_breaks + ?4,
                    context_tokens = iif(?5, ?5, context_tokens)""",
             (
@@ -76,7 +77,7 @@ def set_aside(
     )
     db.execute(
         """INSERT INTO sessions (session_id, created_at, may_lack_turns) VALUES (?, ?, 1)
-           ON CONFLICT DO UPDATE SET may_lack_turns = 1""",
+           ON CONFLICT (session_id) DO UPDATE SET may_lack_turns = 1""",
         (session_id, now),
     )
 
