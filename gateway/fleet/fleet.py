@@ -40,11 +40,13 @@ class Fleet:
         state = msgspec.json.decode(saved or "{}", type=_Saved)
         self.weight_version = state.weight_version
         self.workers: dict[str, Worker] = {}
-        self._added: set[str] = set()  # at run time; the others come from the settings at each start
+        self._added: dict[
+            str, WorkerSpec
+        ] = {}  # at run time; the others come from the settings at each start
         for url in settings.workers:
             self._enlist(WorkerSpec(url=url))
         for spec in state.added_workers:
-            self._added.add(self._enlist(spec).id)
+            self._added[self._enlist(spec).id] = spec
 
     async def admit(self, session: Session) -> Slot:
         worker = self.workers.get(session.facts.worker_id or "")
@@ -75,7 +77,7 @@ class Fleet:
             worker = self._enlist(spec)
         except ValueError as error:
             raise Refusal(400, "bad_worker", f"Cannot add the worker: {error}.") from error
-        self._added.add(worker.id)
+        self._added[worker.id] = msgspec.structs.replace(spec, worker_id=worker.id)
         await worker.check()
         await self._save()
         return worker
@@ -85,7 +87,7 @@ class Fleet:
         worker = self.workers.pop(self.find(worker_id).id)
         worker.pool.close_idle(0)
         worker.engine.pool.close_idle(0)
-        self._added.discard(worker_id)
+        self._added.pop(worker_id, None)
         await self._save()
 
     async def set_weight_version(self, version: int) -> None:
@@ -104,11 +106,13 @@ class Fleet:
 
     def _enlist(self, spec: WorkerSpec) -> Worker:
         """Adding a worker twice changes its description and keeps its sessions."""
-        spec.logprobs_mode = spec.logprobs_mode or self._settings.logprobs_mode
+        # On a copy: a default saved with the worker would outlive a change of the setting.
+        spec = msgspec.structs.replace(spec, logprobs_mode=spec.logprobs_mode or self._settings.logprobs_mode)
         new = Worker(spec, self.weight_version)
         for known in self.workers.values():
             if known.url == new.url and spec.worker_id in (None, "", known.id):
                 known.spec = msgspec.structs.replace(spec, worker_id=known.id)
+                known.api_path, known.engine = new.api_path, new.engine
                 return known
             if known.id == new.id:
                 raise ValueError(f"the id {new.id!r} already belongs to {known.url}")
@@ -116,6 +120,5 @@ class Fleet:
         return new
 
     async def _save(self) -> None:
-        added = [worker.spec for worker in self.workers.values() if worker.id in self._added]
-        state = msgspec.json.encode(_Saved(added, self.weight_version)).decode()
+        state = msgspec.json.encode(_Saved(list(self._added.values()), self.weight_version)).decode()
         await self._recorder.ask(SaveFleet(fleet=state), None)
