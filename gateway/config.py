@@ -73,9 +73,9 @@ def load_settings(flags: argparse.Namespace, environ: Mapping[str, str]) -> Sett
         for name, value in _read_file(Path(path)).items():
             values[name] = _checked(name, value, f"{name} in {path}")
     for name in _FIELDS:
-        variable = f"PANE_{name.upper()}"
-        if text := environ.get(variable, "").strip():
-            values[name] = _checked(name, text, variable)
+        for variable in ("PANE_WORKER", "PANE_WORKERS") if name == "workers" else (f"PANE_{name.upper()}",):
+            if text := environ.get(variable, "").strip():
+                values[name] = _checked(name, text, variable)
         if (value := getattr(flags, name, None)) is not None:
             values[name] = _checked(name, value, flag_of(name))
     return Settings(**values)

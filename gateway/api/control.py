@@ -1,5 +1,6 @@
 """Routes that change what the relay does, and so run in its process. None of them reads the store."""
 
+import re
 import uuid
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -18,6 +19,9 @@ from gateway.link.calls import SaveSession
 from gateway.relay.context import Relay
 
 Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
+
+# In a URL, such an id would be read as another session's route, or be rewritten by the client.
+_UNREACHABLE_ID = re.compile(r"/(?:traces|samples|tree)$|(?:^|/)\.\.?(?:/|$)")
 
 
 class NewSession(msgspec.Struct):
@@ -44,6 +48,8 @@ async def create_session(request: Request) -> Response:
     new = await body_of(request, NewSession)
     if reserved := sorted(UNPINNABLE.intersection(new.sampling_params or ())):
         raise Refusal(400, "bad_request", f"sampling_params cannot set {', '.join(reserved)}.")
+    if part := _UNREACHABLE_ID.search(new.session_id or ""):
+        raise Refusal(400, "bad_session_id", f"No URL could reach this session: its id has {part[0]!r}.")
     call = SaveSession(
         session_id=new.session_id or str(uuid.uuid4()),
         group=None if new.group is None else str(new.group),

@@ -20,7 +20,7 @@ from storage.history import History
 
 
 class Page(msgspec.Struct, kw_only=True):
-    since: float | None = None
+    since: Annotated[float, msgspec.Meta(lt=1e18)] | None = None  # the bound keeps NaN out
     limit: Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)] | None = None
 
 
@@ -34,7 +34,7 @@ class SampleOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 def list_sessions(request: Request) -> Response:
     page = query_of(request, Page)
-    sessions = reading.newest_sessions(store_of(request).db, page.since)
+    sessions = store_of(request).newest_sessions(page.since)
     return json_list(map(session_view, itertools.islice(sessions, page.limit)))
 
 

@@ -74,9 +74,9 @@ def app_of(routes: Sequence[BaseRoute]) -> Starlette:
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, Refusal):
         refusal = error
-    elif isinstance(error, HTTPException):
+    elif isinstance(error, HTTPException):  # also a 405: any path under /sessions/ can be read as an id
         route = f"{request.method} {request.scope['path']}"
-        refusal = Refusal(error.status_code, "unknown_route", f"{route} is not a route that Pane serves.")
+        refusal = Refusal(404, "unknown_route", f"{route} is not a route that Pane serves.")
     else:
         refusal = Refusal(500, "internal_error", f"The gateway failed: {error!r}")
     headers = {name.decode(): value.decode() for name, value in refusal.headers()}

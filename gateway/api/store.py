@@ -1,6 +1,8 @@
 """The reading process's way into the database."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from sqlite3 import Connection
 
@@ -16,6 +18,7 @@ class Store(threading.local):
     """Each thread gets a read-only connection of its own."""
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         self.db: Connection = open_for_reading(path)
 
     def session(self, session_id: str) -> Session:
@@ -23,6 +26,11 @@ class Store(threading.local):
         if session is None:
             raise Refusal(404, "session_not_found", f"No session has the id {session_id!r}.")
         return session
+
+    def newest_sessions(self, since: float | None) -> Iterator[Session]:
+        """A streamed answer moves between threads, so it cannot borrow one thread's connection."""
+        with closing(open_for_reading(self._path)) as db:
+            yield from reading.newest_sessions(db, since)
 
 
 def store_of(request: Request) -> Store:
