@@ -7,6 +7,8 @@ vLLM writes null for a field that was not asked for, and so does this module.
 import re
 from collections.abc import Iterator
 
+import msgspec
+
 from gateway.engine.splice import Asked
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
@@ -27,6 +29,20 @@ _TOTAL_TOKENS = re.compile(rb'"total_tokens"\s*:\s*(\d+)')
 
 _PROMPT_IDS = b'"prompt_token_ids"'
 _LONG_BYTES = 2048
+_CHECKED_BYTES = 1 << 20  # stepping over more than this would hold the loop
+
+_step_over = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def is_whole_object(body: bytes) -> bool:
+    """Whether a body is a JSON object that was not cut short. A large one is judged by its end."""
+    if len(body) > _CHECKED_BYTES:
+        return body[-64:].rstrip().endswith(b"}")
+    try:
+        _step_over(body)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return False
+    return True
 
 
 def prompt_id_arrays(data: bytes) -> Iterator[tuple[int, int]]:

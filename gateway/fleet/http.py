@@ -48,6 +48,8 @@ class Response(asyncio.Protocol):
         self._fault: str | None = None
 
     async def start(self, pieces: Sequence[bytes | memoryview]) -> None:
+        if not self.usable:  # a dying server accepts a connection and drops it at once
+            raise UpstreamError(self._fault)
         self._reset()
         self._transport.writelines(pieces)
         while not self.status:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.engine.hiding import ReplyFilter
+from gateway.engine.hiding import ReplyFilter, is_whole_object
 from gateway.engine.splice import PATHS, Asked, Route, count_of, pinned_keys, skim, splice
 from gateway.errors import Refusal
 from gateway.fleet.fleet import Slot
@@ -174,13 +174,16 @@ class Exchange:
             await self._pass_stream(response, shown)
             return
         body = await response.read_all()
-        self._received.append(body)
         record.first_byte_ms = self._elapsed_ms()
+        visible = body
         if response.status == 200:
-            body = shown.whole(body)
+            visible = shown.whole(body)
+            if not is_whole_object(visible):
+                raise UpstreamError("the reply is not a whole JSON object")
+        self._received.append(body)
         if shown.aborted:
             raise _Aborted
-        await self._client.reply(response.status, reply_headers(response), body)
+        await self._client.reply(response.status, reply_headers(response), visible)
 
     async def _pass_stream(self, response: Response, shown: ReplyFilter) -> None:
         client = self._client
