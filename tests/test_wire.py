@@ -1,0 +1,110 @@
+"""Recorded vLLM replies through the filter and the reader, however they are spelled and cut."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from gateway.engine.hiding import ReplyFilter
+from gateway.engine.reply import read_reply
+from gateway.engine.splice import Asked
+from tests.support.calls import documents_in
+
+FIXTURES = Path(__file__).parent / "fixtures" / "vllm"
+RECORDED = {path.stem: json.loads(path.read_text()) for path in sorted(FIXTURES.glob("*.json"))}
+REPLIES = {
+    name: exchange["reply"].encode()
+    for name, exchange in RECORDED.items()
+    if exchange["path"].endswith("completions") and exchange["status"] == 200
+}
+STREAMS = [name for name in REPLIES if "stream" in name]
+EVERYTHING = Asked(ids=True, logprobs=True, usage=True)
+
+each_reply = pytest.mark.parametrize("name", REPLIES)
+each_spelling = pytest.mark.parametrize("spelling", ["recorded", "crlf", "spaced"])
+
+
+def spelled(name, spelling):
+    raw = REPLIES[name]
+    if spelling == "recorded":
+        return raw
+    if name not in STREAMS:
+        raw = json.dumps(json.loads(raw), indent=1 if spelling == "crlf" else None).encode()
+    elif spelling == "spaced":
+        payloads = [event if event == "[DONE]" else json.dumps(event) for event in documents_in(raw)]
+        raw = "".join(f"data: {payload}\n\n" for payload in payloads).encode()
+    return raw.replace(b"\n", b"\r\n") if spelling == "crlf" else raw
+
+
+def parts_of(raw):
+    return [part for document in documents_in(raw) if document != "[DONE]" for part in document["choices"]]
+
+
+def filtered(name, raw, asked, step):
+    shown = ReplyFilter(asked, len({part["index"] for part in parts_of(raw)}))
+    if name in STREAMS:
+        visible = b"".join(shown.events(raw[at : at + step]) for at in range(0, len(raw), step))
+    else:
+        visible = shown.whole(raw)
+    assert shown.finished
+    assert not shown.ended_early
+    assert shown.aborted == ("aborted" in name)
+    return visible
+
+
+def unasked(raw, streamed):
+    """What a client that asked for nothing should see, worked out on parsed documents."""
+    documents = documents_in(raw)
+    for document in documents[:-1] if streamed else documents:
+        for holder in (document, *document["choices"]):
+            holder.update(dict.fromkeys(holder.keys() & {"prompt_token_ids", "token_ids", "logprobs"}))
+    return [
+        document
+        for document in documents
+        if document == "[DONE]"
+        or any(part.get("delta") != {} or part["finish_reason"] for part in document["choices"])
+    ]
+
+
+@each_reply
+@each_spelling
+def test_the_filter_hides_only_what_was_not_asked_for(name, spelling):
+    raw = spelled(name, spelling)
+    for step in (len(raw), 1, 997):
+        assert filtered(name, raw, EVERYTHING, step) == raw
+        assert documents_in(filtered(name, raw, Asked(), step)) == unasked(raw, name in STREAMS)
+
+
+@each_reply
+@each_spelling
+def test_the_reader_finds_every_id_and_logprob(name, spelling):
+    raw = spelled(name, spelling)
+    reply = read_reply(raw, streamed=name in STREAMS)
+    assert reply.choices.keys() == {part["index"] for part in parts_of(raw)}
+    for index, choice in reply.choices.items():
+        parts = [part for part in parts_of(raw) if part["index"] == index]
+        logprobs = []
+        for given in (part["logprobs"] for part in parts if part.get("logprobs")):
+            logprobs += given.get("token_logprobs") or [entry["logprob"] for entry in given["content"]]
+        assert choice.logprobs == logprobs
+        assert choice.token_ids == [token for part in parts for token in part.get("token_ids") or ()]
+        prompt = parts[0].get("prompt_token_ids") or documents_in(raw)[0].get("prompt_token_ids")
+        assert choice.prompt_ids == (prompt and b"".join(b"%d," % token for token in prompt))
+        assert choice.finish_reason == parts[-1]["finish_reason"]
+
+
+@pytest.mark.parametrize("name", ["chat", "tool-call", "completions"])
+def test_a_stream_merges_to_the_unstreamed_message(name):
+    whole = read_reply(REPLIES[name], streamed=False).choices[0].message
+    merged = read_reply(REPLIES[f"{name}-stream"], streamed=True).choices[0].message
+    for call in whole.get("tool_calls", []) + merged.get("tool_calls", []):
+        assert call.pop("id")
+    assert merged == whole
+
+
+def test_a_stream_cut_anywhere_gives_a_prefix_of_its_tokens():
+    raw = REPLIES["chat-stream"]
+    ids = read_reply(raw, streamed=True).choices[0].token_ids
+    for end in range(len(raw)):
+        for choice in read_reply(raw[:end], streamed=True).choices.values():
+            assert choice.token_ids == ids[: len(choice.logprobs)]
