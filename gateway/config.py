@@ -107,5 +107,6 @@ def _checked(name: str, value: Any, source: str) -> Any:
             for url in checked:
                 split_worker_url(url)
     except (msgspec.ValidationError, ValueError) as error:
-        raise UsageError(f"bad value for {source}: {error}") from error
+        shown = "" if name == "workers" or name.endswith("_key") else f" ({value!r})"
+        raise UsageError(f"bad value for {source}{shown}: {error}") from error
     return checked

@@ -100,12 +100,15 @@ def supervise(settings: Settings) -> None:
             stack.callback(children[-1].stop)
         stack.callback(front.close)
         host, port = front.getsockname()[:2]
-        log.info(
+        log.log(
+            max(logging.INFO, log.getEffectiveLevel()),  # always said: with port 0 nothing else tells
             "listening on http://%s:%d, recording to %s",
             f"[{host}]" if ":" in host else host,
             port,
             settings.db,
         )
+        if not settings.workers:
+            log.warning("no --worker was given; add one with POST /admin/workers")
         while not signals:
             for child in children:
                 child.restart_if_dead()

@@ -1,6 +1,5 @@
 """Routes that change what the relay does, and so run in its process. None of them reads the store."""
 
-import re
 import uuid
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -20,11 +19,8 @@ from gateway.relay.context import Relay
 
 Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
 
-# In a URL, such an id would be read as another session's route, or be rewritten by the client.
-_UNREACHABLE_ID = re.compile(r"/(?:traces|samples|tree)$|(?:^|/)\.\.?(?:/|$)")
 
-
-class NewSession(msgspec.Struct):
+class NewSession(msgspec.Struct, forbid_unknown_fields=True):  # a misspelt key would pin nothing
     session_id: str | None = None
     metadata: dict[str, Any] | None = None
     sampling_params: dict[str, Any] | None = None
@@ -48,8 +44,6 @@ async def create_session(request: Request) -> Response:
     new = await body_of(request, NewSession)
     if reserved := sorted(UNPINNABLE.intersection(new.sampling_params or ())):
         raise Refusal(400, "bad_request", f"sampling_params cannot set {', '.join(reserved)}.")
-    if part := _UNREACHABLE_ID.search(new.session_id or ""):
-        raise Refusal(400, "bad_session_id", f"No URL could reach this session: its id has {part[0]!r}.")
     call = SaveSession(
         session_id=new.session_id or str(uuid.uuid4()),
         group=None if new.group is None else str(new.group),

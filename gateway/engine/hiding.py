@@ -27,6 +27,8 @@ _USAGE = re.compile(rb'"usage"\s*:\s*\{')
 _ERROR = re.compile(rb'^data:\s*\{\s*"error"', re.MULTILINE)
 _TOTAL_TOKENS = re.compile(rb'"total_tokens"\s*:\s*(\d+)')
 
+_FINGERPRINT = re.compile(rb'"system_fingerprint"\s*:\s*' + _STRING)
+
 _PROMPT_IDS = b'"prompt_token_ids"'
 _LONG_BYTES = 2048
 _CHECKED_BYTES = 1 << 20  # stepping over more than this would hold the loop
@@ -85,7 +87,8 @@ def _without_logprobs(data: bytes) -> bytes:
 class ReplyFilter:
     """Takes a worker's bytes and gives the client's, noting on the way how far the turn has come."""
 
-    def __init__(self, asked: Asked, choices: int) -> None:
+    def __init__(self, asked: Asked, choices: int, fingerprint: bytes = b"") -> None:
+        self.fingerprint = fingerprint  # the worker's latest, as a key and its value
         self._asked = asked
         self._choices = choices
         self._partial: list[bytes] = []
@@ -116,6 +119,8 @@ class ReplyFilter:
             chunk = self._complete_events(chunk)
         visible = self._hide(chunk)
         self._watch(visible)
+        if self._finishes and self.fingerprint and not self._asked.usage:
+            visible = b"".join(map(self._with_fingerprint, visible.splitlines(keepends=True)))
         if b"[DONE]" in visible and visible.rstrip().endswith((b"data: [DONE]", b"data:[DONE]")):
             self._done = bool(self._finishes or self._failed)
             if not self._done:
@@ -152,6 +157,14 @@ class ReplyFilter:
             self._failed = True
         if self._finishes and (usage := _TOTAL_TOKENS.search(data)):
             self.total_tokens = int(usage[1])
+            self.fingerprint = b"".join(_FINGERPRINT.findall(data)[-1:])
+
+    def _with_fingerprint(self, line: bytes) -> bytes:
+        """Asking for usage moves this key from the finishing events to the one that the client will not see."""
+        if b'"system_fingerprint"' in line or not _FINISH.search(line):
+            return line
+        event, _, line_end = line.rpartition(b"}")
+        return b"%s,%s}%s" % (event, self.fingerprint, line_end)
 
     def _without_added_events(self, data: bytes) -> bytes:
         kept = []

@@ -56,6 +56,7 @@ class _Keys(msgspec.Struct):
     response_format: dict[str, msgspec.Raw] | str | list[Any] | float | bool | None = None
     structured_outputs: msgspec.Raw = _NULL
     prompt: msgspec.Raw = _NULL
+    echo: Any = None
 
 
 _read_keys = msgspec.json.Decoder(_Keys).decode
@@ -111,6 +112,10 @@ def _capture_completions(keys: _Keys, asked: Asked) -> None:
     asked.logprobs = keys.logprobs is not None
     if not asked.logprobs:
         asked.capture["logprobs"] = 0
+    if _is_true(keys.echo):
+        # Asked for ids, vLLM leaves the echoed text out, and asked for logprobs it scores the whole prompt.
+        # So the reply stays as the client wanted it, and trainable only if the client asked for both.
+        asked.capture, asked.ids, asked.logprobs = {"echo": True}, True, True
     opening = bytes(memoryview(keys.prompt)[:64]).translate(None, b" \t\r\n")
     if opening.startswith((b'["', b"[[")):
         asked.prompts = len(_read_list(keys.prompt))

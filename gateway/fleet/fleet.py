@@ -40,9 +40,7 @@ class Fleet:
         state = msgspec.json.decode(saved or "{}", type=_Saved)
         self.weight_version = state.weight_version
         self.workers: dict[str, Worker] = {}
-        self._added: dict[
-            str, WorkerSpec
-        ] = {}  # at run time; the others come from the settings at each start
+        self._added: dict[str, WorkerSpec] = {}  # at run time; the settings give the others
         for url in settings.workers:
             self._enlist(WorkerSpec(url=url))
         for spec in state.added_workers:

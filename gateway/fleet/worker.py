@@ -40,6 +40,7 @@ class Worker:
         self.engine = Engine(self.url, self.api_path)
         self.healthy = False
         self.fault: str | None = None
+        self.fingerprint = b""
         self.active_requests = 0
         self.open_sessions = 0
         self._strikes = 0

@@ -1,5 +1,6 @@
 """How a turn ended, and whether it is proved fit to train on."""
 
+import json
 import math
 
 from gateway.engine.reply import MISSING_LOGPROB, Choice, Reply
@@ -33,7 +34,13 @@ def was_cut_short(choice: Choice, max_tokens: object, end_ids: set[int]) -> bool
     """vLLM says "tool_calls" once a call has begun, even if the limit then ends it."""
     at_limit = isinstance(max_tokens, int) and len(choice.token_ids) >= max_tokens > 0
     stopped = choice.stop_reason is not None or not end_ids.isdisjoint(choice.token_ids[-1:])
-    return choice.finish_reason == "tool_calls" and at_limit and not stopped
+    if choice.finish_reason != "tool_calls" or stopped:
+        return False
+    try:  # the limit may also be the context's, which the reply does not tell
+        json.loads(choice.message["tool_calls"][-1]["function"]["arguments"] or "{}")
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return True
+    return at_limit
 
 
 def token_problems(choice: Choice) -> list[str]:

@@ -1,6 +1,5 @@
 """The relay's front door: sends each request to a worker, to the control routes or to the reading process."""
 
-import asyncio
 import re
 
 from starlette.routing import Match
@@ -64,18 +63,16 @@ class App:
 
 async def _pass_through(client: Client, pool: Pool, path: bytes, body: bytes) -> None:
     method = client.scope["method"].replace("HEAD", "GET").encode()
-    gone = asyncio.create_task(client.disconnected())
     try:
-        response = await pool.request(method, client.with_query(path), client.forwarded_headers(), [body])
-        try:
-            await client.begin(response.status, reply_headers(response))
-            while not gone.done() and (chunk := await response.read_some()):
-                await client.write(chunk)
-            await client.write(b"", last=True)
-        finally:
-            response.close()
+        with client.watched():
+            response = await pool.request(method, client.with_query(path), client.forwarded_headers(), [body])
+            try:
+                await client.begin(response.status, reply_headers(response))
+                while chunk := await response.read_some():
+                    await client.write(chunk)
+                await client.write(b"", last=True)
+            finally:
+                response.close()
     except UpstreamError as error:
         if not client.answered:
             raise Refusal(503, "upstream_failed", f"The request could not be served: {error}.") from error
-    finally:
-        gone.cancel()

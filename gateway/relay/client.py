@@ -1,5 +1,10 @@
 """The client's end of one request, over plain ASGI."""
 
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
 from starlette.types import Receive, Scope, Send
 
 from gateway.errors import Refusal
@@ -24,6 +29,7 @@ class Client:
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.answered = False  # whether any byte of a reply has gone out
+        self.may_leave = False  # whether the work goes on if it does
         self.receive = receive
         self._send = send
 
@@ -51,10 +57,25 @@ class Client:
                 return b"".join(chunks)
         raise Refusal(413, "body_too_large", f"The body is over the limit of {max_bytes} bytes.")
 
-    async def disconnected(self) -> None:
-        """Returns when the client hangs up. `send` is silent about that."""
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Interrupts the block with ClientGone if the client hangs up, about which `send` is silent."""
+        task = asyncio.current_task()
+        assert task is not None
+        watcher = asyncio.create_task(self._cancel_on_disconnect(task))
+        try:
+            yield
+        except asyncio.CancelledError:
+            if watcher.done() and watcher.result() and task.uncancel() == 0:
+                raise ClientGone from None
+            raise
+        finally:
+            watcher.cancel()
+
+    async def _cancel_on_disconnect(self, task: "asyncio.Task[Any]") -> bool:
         while (await self.receive())["type"] != "http.disconnect":
             pass
+        return not self.may_leave and task.cancel()
 
     async def begin(self, status: int, headers: Headers) -> None:
         self.answered = True

@@ -14,7 +14,7 @@ from gateway.fleet.fleet import Slot
 from gateway.fleet.http import Response, Unreachable, UpstreamError
 from gateway.fleet.session import Session
 from gateway.link.calls import BodyRead, Ending, ReadBody, Record
-from gateway.relay.client import Client, reply_headers
+from gateway.relay.client import Client, ClientGone, reply_headers
 from gateway.relay.context import Relay
 
 SKIM_LIMIT_BYTES = 2 << 20  # skimming more than this would hold the loop for over 2 ms
@@ -44,6 +44,14 @@ async def _skimmed(relay: Relay, body: bytes, route: Route, encoding: str) -> tu
         ReadBody(route=route, encoding=encoding), BodyRead, body
     )
     return changed or body, read.asked
+
+
+async def _read_tail(response: Response) -> bytes:
+    try:
+        async with asyncio.timeout(TAIL_TIMEOUT_S):
+            return await response.read_some()
+    except TimeoutError:
+        raise UpstreamError("the stream did not end after its last choice") from None
 
 
 class Exchange:
@@ -76,37 +84,25 @@ class Exchange:
         )
         self._received: list[bytes] = []
         self._recorded: asyncio.Future[None] | None = None  # set once every choice has finished
-        self._client_left = False
 
     async def run(self) -> None:
         """Whatever happens, this ends in exactly one record."""
-        task = asyncio.current_task()
-        assert task is not None
-        watcher = asyncio.create_task(self._cancel_on_disconnect(task))
         try:
-            await self._answer()
-        except asyncio.CancelledError:
-            if not self._client_left:
-                self._end("cut", "the gateway shut down")
-                raise
-            task.uncancel()
+            with self._client.watched():
+                await self._answer()
+        except ClientGone:
             self._end("client_gone", "the client hung up before the reply ended")
+        except asyncio.CancelledError:
+            self._end("cut", "the gateway shut down")
+            raise
         except Exception as error:
             self._end("broken", f"the gateway failed: {error!r}")
             raise
         finally:
-            watcher.cancel()
             self._record.latency_ms = self._elapsed_ms()
             self._relay.recorder.tell(self._record, self._body, b"".join(self._received))
             if self._recorded is not None:
                 self._recorded.set_result(None)
-
-    async def _cancel_on_disconnect(self, task: "asyncio.Task[Any]") -> None:
-        await self._client.disconnected()
-        # A harness may leave on seeing the finish reason. The usage that proves the turn is still to come.
-        if self._recorded is None:
-            self._client_left = True
-            task.cancel()
 
     async def _answer(self) -> None:
         """Tries again, unseen, for as long as the harness has had no byte of the reply."""
@@ -137,9 +133,11 @@ class Exchange:
         try:
             self._start_afresh(slot)
             response = await self._send(slot)
+            shown = ReplyFilter(self._asked, record.choices, slot.worker.fingerprint)
             try:
-                await self._pass_on(response)
+                await self._pass_on(response, shown)
             finally:
+                slot.worker.fingerprint = shown.fingerprint
                 response.close()
         finally:
             if slot.worker.weight_version != slot.weight_version:
@@ -163,13 +161,12 @@ class Exchange:
             worker.mark_down(str(error))
             raise
 
-    async def _pass_on(self, response: Response) -> None:
+    async def _pass_on(self, response: Response, shown: ReplyFilter) -> None:
         record = self._record
         record.http_status = response.status
         record.streamed = response.status == 200 and response.header(b"content-type").startswith(
             b"text/event"
         )
-        shown = ReplyFilter(self._asked, record.choices)
         if record.streamed:
             await self._pass_stream(response, shown)
             return
@@ -187,23 +184,19 @@ class Exchange:
 
     async def _pass_stream(self, response: Response, shown: ReplyFilter) -> None:
         client = self._client
-        try:
-            async with asyncio.timeout(None) as tail:
-                while chunk := await response.read_some():
-                    self._received.append(chunk)
-                    events = shown.events(chunk)
-                    if shown.aborted:
-                        raise _Aborted
-                    if shown.finished and self._recorded is None:
-                        self._recorded = self._relay.sessions.expect_record(self._session.id)
-                        tail.reschedule(asyncio.get_running_loop().time() + TAIL_TIMEOUT_S)
-                    if events:
-                        if not client.answered:
-                            self._record.first_byte_ms = self._elapsed_ms()
-                            await client.begin(response.status, reply_headers(response))
-                        await client.write(events)
-        except TimeoutError:
-            raise UpstreamError("the stream did not end after its last choice") from None
+        while chunk := await (_read_tail(response) if self._recorded else response.read_some()):
+            self._received.append(chunk)
+            events = shown.events(chunk)
+            if shown.aborted:
+                raise _Aborted
+            if shown.finished and self._recorded is None:
+                client.may_leave = True  # it has its turn, but the usage that proves it is still to come
+                self._recorded = self._relay.sessions.expect_record(self._session.id)
+            if events:
+                if not client.answered:
+                    self._record.first_byte_ms = self._elapsed_ms()
+                    await client.begin(response.status, reply_headers(response))
+                await client.write(events)
         if shown.ended_early:
             raise UpstreamError("the stream ended before the turn did")
         await client.write(b"", last=True)

@@ -1,6 +1,7 @@
 """The sessions that the relay has in mind. The store has the rest."""
 
 import asyncio
+import re
 import time
 
 from gateway.errors import Refusal
@@ -11,12 +12,16 @@ from gateway.link.calls import DeleteSessions, FindSession, SaveSession, Session
 from gateway.link.known_ids import KnownIds
 
 MAX_ID_CHARS = 512
+# In a URL, such an id would be read as another session's route, or be rewritten by the client.
+_UNREACHABLE_ID = re.compile(r"/(?:traces|samples|tree)$|(?:^|/)\.\.?(?:/|$)")
 
 
 def checked_id(session_id: str) -> str:
     if not 0 < len(session_id) <= MAX_ID_CHARS or not session_id.isprintable():
         message = f"A session id has 1 to {MAX_ID_CHARS} printable characters."
         raise Refusal(400, "bad_session_id", message)
+    if part := _UNREACHABLE_ID.search(session_id):
+        raise Refusal(400, "bad_session_id", f"No URL could reach this session: its id has {part[0]!r}.")
     return session_id
 
 
