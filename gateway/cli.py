@@ -9,6 +9,7 @@ from gateway.errors import UsageError
 
 COMMANDS = {
     "serve": "run the gateway",
+    "doctor": "say what a worker supports, and which vLLM flag mends each lack",
     "demo": "run rollouts through the gateway on simulated workers",
 }
 

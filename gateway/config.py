@@ -28,6 +28,19 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         LogprobsMode | None, Meta(description="the workers' --logprobs-mode, recorded with each turn")
     ] = None
 
+    exact_tokens: Annotated[
+        Literal["auto", "require", "off"],
+        Meta(description="auto: send exact prompt ids where proved; require: refuse otherwise; off: never"),
+    ] = "auto"
+    old_reasoning: Annotated[
+        Literal["keep", "template"],
+        Meta(
+            description="keep: the model sees its earlier reasoning; template: only if the template shows it"
+        ),
+    ] = "keep"
+    audit_rate: Annotated[float, Meta(ge=0, le=1, description="share of bridges that are audited")] = 0.01
+    bridge_timeout_s: Annotated[float, Meta(gt=0, description="longest wait for a prompt's ids")] = 20.0
+
     health_interval_s: Annotated[float, Meta(gt=0, description="time between checks of a worker")] = 2.0
     session_idle_s: Annotated[
         float, Meta(gt=0, description="silence after which a session stops counting as load")

@@ -70,7 +70,10 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     prefix_break: PrefixBreak | None = None
     bridged: bool = False
     request_digest: int = 0  # equal for repeats of one request
-    agent: str | None = None
+    opening: int = 0  # of a turn without a parent: equal for conversations that begin alike
+    with_tools: bool = False
+    summary_id: str | None = None  # the turn whose reply this conversation opens by quoting
+    agent: str | None = None  # these three as the request's headers gave them
     kind: str | None = None
     marked_by: str | None = None
 

@@ -7,7 +7,7 @@ from sqlite3 import Connection
 
 from storage.codec import EncodedTurn, to_json
 from storage.reading import find_session
-from storage.rows import Session, Turn
+from storage.rows import Session
 
 
 def save_session(db: Connection, new: Session) -> None:
@@ -61,8 +61,8 @@ def add_turn(db: Connection, row: EncodedTurn) -> None:
         )
 
 
-def update_facts(db: Connection, turn: Turn) -> None:
-    db.execute("UPDATE turns SET facts = ? WHERE trace_id = ?", (to_json(turn), turn.trace_id))
+def update_facts(db: Connection, trace_id: str, facts: str) -> None:
+    db.execute("UPDATE turns SET facts = ? WHERE trace_id = ?", (facts, trace_id))
 
 
 def set_aside(

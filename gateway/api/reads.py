@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from gateway.api.routing import body_of, json_list, json_reply, query_of
 from gateway.api.store import Store, store_of
-from gateway.api.views import session_view, trace_views
+from gateway.api.views import session_view, trace_views, tree_view
 from gateway.errors import Refusal
 from gateway.training.packing import each_turn_once, pack, paths_through
 from gateway.training.selection import superseded
@@ -79,10 +79,17 @@ def session_samples(request: Request) -> Response:
     return json_list(pack(path, history, session.reward) for path in paths)
 
 
+def session_tree(request: Request) -> Response:
+    store = store_of(request)
+    session_id = store.session(request.path_params["session_id"]).session_id
+    return json_reply(tree_view(session_id, History(store.db, session_id, with_text=False).turns))
+
+
 ROUTES = [
     Route("/sessions", list_sessions),
     Route("/sessions/{session_id:path}/traces", session_traces),
     Route("/sessions/{session_id:path}/samples", session_samples),
+    Route("/sessions/{session_id:path}/tree", session_tree),
     Route("/sessions/{session_id:path}", get_session),
     Route("/traces/query", query_traces, methods=["POST"]),
     Route("/traces/{trace_id}", get_trace),

@@ -1,12 +1,13 @@
 """Stored rows in the shapes that the trainer's routes promise."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from gateway.engine.request import CORE_SAMPLING
+from gateway.training.labels import conversation_paths, roles_of
 from gateway.training.selection import superseded
 from storage.history import History
 from storage.rows import Session, Turn
@@ -47,6 +48,27 @@ def trace_views(history: History, session: Session | None, turns: list[Turn]) ->
         if np.isnan(logprobs).any():  # typed clients take a list of numbers or nothing
             view["logprobs"], view["logprobs_received"] = None, logprobs
         yield view
+
+
+def tree_view(session_id: str, turns: Mapping[str, Turn]) -> dict[str, Any]:
+    roles, left_behind = roles_of(turns), superseded(turns.values())
+    nodes: dict[str, dict[str, Any]] = {
+        trace_id: {
+            name: getattr(turn, name) for name in (*_PLAIN_FACTS, "prompt_tokens", "completion_tokens")
+        }
+        | roles[trace_id]._asdict()
+        | {"superseded": trace_id in left_behind, "children": []}
+        for trace_id, turn in turns.items()
+    }
+    for turn in turns.values():
+        if turn.parent_id:
+            nodes[turn.parent_id]["children"].append(turn.trace_id)
+    paths = [
+        roles[path[-1].trace_id]._asdict()
+        | {"trace_ids": [turn.trace_id for turn in path], "superseded": path[-1].trace_id in left_behind}
+        for path in conversation_paths(turns)
+    ]
+    return {"session_id": session_id, "nodes": list(nodes.values()), "paths": paths}
 
 
 def _as_object(message: msgspec.Raw) -> Any:

@@ -18,6 +18,11 @@ class EngineError(Exception):
         super().__init__(message)
         self.status = status
 
+    @property
+    def refused(self) -> bool:
+        """Whether asking again would get the same answer."""
+        return self.status is not None and self.status < 500 and self.status not in (408, 429)
+
 
 class Engine:
     def __init__(self, url: str, api_path: str = "/v1", headers: Headers | None = None) -> None:

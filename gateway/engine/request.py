@@ -57,6 +57,10 @@ class Request:
         return str(self.options.get("model", ""))
 
     @property
+    def has_tools(self) -> bool:
+        return self.tools is not None and b"{" in bytes(memoryview(self.tools)[:64])
+
+    @property
     def template_arguments(self) -> dict[str, Any]:
         return {name: self.options[name] for name in TEMPLATE_ARGUMENTS if self.options.get(name)}
 

@@ -11,7 +11,7 @@ from gateway.errors import Refusal
 from gateway.fleet.session import Session
 from gateway.fleet.worker import Worker, WorkerSpec
 from gateway.link.caller import Caller
-from gateway.link.calls import PlaceSession, SaveFleet
+from gateway.link.calls import PlaceSession, SaveFleet, TestWorker
 
 
 class _Saved(msgspec.Struct):
@@ -41,6 +41,7 @@ class Fleet:
         self.weight_version = state.weight_version
         self.workers: dict[str, Worker] = {}
         self._added: set[str] = set()  # at run time; the others come from the settings at each start
+        self._tests: set[asyncio.Task[None]] = set()
         for url in settings.workers:
             self._enlist(WorkerSpec(url=url))
         for spec in state.added_workers:
@@ -76,7 +77,7 @@ class Fleet:
         except ValueError as error:
             raise Refusal(400, "bad_worker", f"Cannot add the worker: {error}.") from error
         self._added.add(worker.id)
-        await worker.check()
+        await self._check(worker, just_added=True)
         await self._save()
         return worker
 
@@ -95,12 +96,24 @@ class Fleet:
         await self._save()
 
     async def check_health(self) -> None:
-        await asyncio.gather(*(worker.check() for worker in self.workers.values()))
+        await asyncio.gather(*(self._check(worker) for worker in self.workers.values()))
 
     async def keep_checking_health(self) -> None:
         while True:
             await asyncio.sleep(self._settings.health_interval_s)
             await self.check_health()
+
+    async def _check(self, worker: Worker, *, just_added: bool = False) -> None:
+        was_up = worker.healthy
+        await worker.check()
+        if worker.healthy and (just_added or not was_up) and self._settings.exact_tokens != "off":
+            test = asyncio.create_task(self._test(worker, just_added))
+            self._tests.add(test)
+            test.add_done_callback(self._tests.discard)
+
+    async def _test(self, worker: Worker, just_added: bool) -> None:
+        call = TestWorker(worker=worker.address, trust_again=just_added)
+        worker.exact_tokens_fault = await self._recorder.ask(call, str | None)
 
     def _enlist(self, spec: WorkerSpec) -> Worker:
         """Adding a worker twice changes its description and keeps its sessions."""

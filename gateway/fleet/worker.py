@@ -10,6 +10,7 @@ from gateway.config import LogprobsMode
 from gateway.engine.control import Engine, EngineError
 from gateway.fleet.address import split_worker_url
 from gateway.fleet.http import Pool
+from gateway.link.calls import WorkerAddress
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class Worker:
         self.weight_version = weight_version
         self.pool = Pool(self.url)
         self.engine = Engine(self.url, self.api_path)
+        self.address = WorkerAddress(self.url, self.api_path)
+        self.exact_tokens_fault: str | None = "not tested"
         self.healthy = False
         self.fault: str | None = None
         self.active_requests = 0
@@ -73,6 +76,8 @@ class Worker:
             "api_path": self.api_path,
             "healthy": self.healthy,
             "fault": self.fault,
+            "exact_tokens": self.exact_tokens_fault is None,
+            "exact_tokens_fault": self.exact_tokens_fault,
             "active_requests": self.active_requests,
             "open_sessions": self.open_sessions,
             "weight_version": self.weight_version,

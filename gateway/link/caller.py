@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,7 +14,6 @@ from gateway.link.frames import Frame, FrameSocket
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _read_answer = msgspec.json.Decoder(Answer).decode
 
 
@@ -63,13 +62,12 @@ class Caller:
     def tell(self, call: Call, first: bytes = b"", second: bytes = b"") -> None:
         self._send(call, first, second, None)
 
-    async def ask(self, call: Call, answer_type: type[T] | Any, blob: bytes = b"") -> T:
-        value: T = (await self.ask_with_blob(call, answer_type, blob))[0]
-        return value
+    async def ask(self, call: Call, answer_type: Any, blob: bytes = b"") -> Any:
+        return (await self.ask_with_blob(call, answer_type, blob))[0]
 
     async def ask_with_blob(
-        self, call: Call, answer_type: type[T] | Any, blob: bytes = b""
-    ) -> tuple[T, bytes]:
+        self, call: Call, answer_type: Any, blob: bytes = b""
+    ) -> tuple[Any, bytes]:
         answered: asyncio.Future[Frame] = asyncio.get_running_loop().create_future()
         self._send(call, blob, b"", answered)
         frame = await answered

@@ -29,6 +29,18 @@ class SessionFacts(msgspec.Struct, omit_defaults=True):
     finished_at: float | None = None
 
 
+class WorkerAddress(msgspec.Struct, array_like=True):
+    url: str
+    api_path: str
+
+
+class SentPrompt(msgspec.Struct):
+    parent_id: str
+    position: int  # of the message that echoes the parent
+    digest: int  # of the ids' text
+    audit_tail: list[int] = []  # empty unless this bridge is to be audited
+
+
 class Hello(Call):
     """The relay's first call. Answered with a Welcome and the filter of stored session ids."""
 
@@ -52,7 +64,13 @@ class Record(Call):
     choices: int = 1
     overrides: dict[str, Any] = {}
     notes: list[str] = []
+    agent: str | None = None
+    kind: str | None = None
+    marked_by: str | None = None
+    sent_prompt: SentPrompt | None = None
+    not_bridged: str | None = None
     worker_id: str | None = None
+    worker: WorkerAddress | None = None
     logprobs_mode: str | None = None
     weight_version: int | None = None
     final_version: int | None = None
@@ -70,6 +88,37 @@ class ReadBody(Call):
 
 class BodyRead(msgspec.Struct):
     asked: Asked
+
+
+class Prepare(Call):
+    """Build the exact prompt for this request body. Answered with a Prepared and the key to splice in."""
+
+    session_id: str
+    worker: WorkerAddress
+    overrides: dict[str, Any] = {}
+
+
+class Prepared(msgspec.Struct, omit_defaults=True):
+    """With neither `sent` nor `declined`, the request continues no recorded turn."""
+
+    sent: SentPrompt | None = None
+    declined: str | None = None
+    may_pass: bool = False
+    by_choice: bool = False
+    worker_fault: str | None = None
+
+
+class TestWorker(Call):
+    """Answered with why the worker cannot be given exact tokens, or with None."""
+
+    worker: WorkerAddress
+    trust_again: bool = False
+
+
+class Locate(Call):
+    """Answered with the id of the one session that this request body continues, or with None."""
+
+    overrides: dict[str, Any] = {}
 
 
 class FindSession(Call):
@@ -98,11 +147,24 @@ class SaveFleet(Call):
 
 
 class Flush(Call):
-    """Answered once every earlier call is committed."""
+    """Answered once every earlier call is committed, and the audits of this session, or of all, are in."""
+
+    session_id: str | None = None
 
 
 AnyCall = (
-    Hello | Record | ReadBody | FindSession | SaveSession | PlaceSession | DeleteSessions | SaveFleet | Flush
+    Hello
+    | Record
+    | Prepare
+    | TestWorker
+    | Locate
+    | ReadBody
+    | FindSession
+    | SaveSession
+    | PlaceSession
+    | DeleteSessions
+    | SaveFleet
+    | Flush
 )
 
 

@@ -6,11 +6,13 @@ import msgspec
 from xxhash import xxh3_64_intdigest as digest_of
 
 from gateway.recorder import id_text, lineage
-from gateway.recorder.conversation import Conversation
+from gateway.recorder.conversation import Conversation, echo_of
 from gateway.recorder.tree import Node, Tree
+from gateway.recorder.verdict import AUDIT_FAILED, INHERITED_AUDIT_FAILURE
 from storage.rows import BreakKind, PrefixBreak, Turn
 
 WINDOW_BEFORE, WINDOW_AFTER = 8, 24  # tokens shown around a break
+ECHO_ALTERED = "echo_altered: the harness changed the arguments or the reasoning of the turn before"
 
 
 def link(tree: Tree, turn: Turn, conversation: Conversation, prompt: bytes, prompt_text: str | None) -> None:
@@ -19,9 +21,11 @@ def link(tree: Tree, turn: Turn, conversation: Conversation, prompt: bytes, prom
     candidates = match.candidates if match else []
     parent = next((node for node in candidates if node.opens(prompt)), None)
     extended = parent
-    if len(candidates) > 1:
+    if len(candidates) > 1 and not turn.bridged:
         turn.notes.append("ambiguous_parent")
-    edited = lineage.find_edited(tree, conversation, match) if turn.route == "chat" else None
+    edited = lineage.find_edited(tree, conversation, match)
+    if match is None and (summary := lineage.find_summary(tree, conversation, turn.agent)):
+        turn.summary_id, edited = summary.turn.trace_id, (summary, "compaction")
     if parent is None or edited:
         extended = lineage.match_tokens(tree, prompt)
         parent = parent or (candidates[-1] if candidates else None)
@@ -35,6 +39,17 @@ def link(tree: Tree, turn: Turn, conversation: Conversation, prompt: bytes, prom
         turn.prefix_break = _break_against(*edited, prompt)
     elif parent and parent is not extended:
         turn.prefix_break = _break_against(parent, "unexplained", prompt)
+        if match and echo_of(conversation.message(match.position)) != parent.echo:
+            turn.notes.append(ECHO_ALTERED)
+    if parent is None:
+        turn.opening = conversation.whole.meaning if turn.route == "chat" else 0
+    if any(
+        problem.startswith(AUDIT_FAILED)
+        for node in (parent, extended)
+        if node
+        for problem in node.turn.problems
+    ):
+        turn.problems.append(INHERITED_AUDIT_FAILURE)
 
 
 def _break_against(node: Node, kind: BreakKind, prompt: bytes) -> PrefixBreak | None:

@@ -8,6 +8,7 @@ from storage.rows import BreakKind
 
 _RECENT_TURNS = 32
 _MIN_EXCERPT_CHARS = 12
+_OPENING_MESSAGES = 8
 
 
 class Match(NamedTuple):
@@ -18,14 +19,23 @@ class Match(NamedTuple):
 def match_messages(tree: Tree, conversation: Conversation) -> Match | None:
     """The latest recorded turn that the conversation holds, with everything before it unchanged."""
     for position in conversation.reply_positions():
-        echoed = tree.by_continuation.get(conversation.prefixes[position + 1].meaning, ())
-        if candidates := [node for node in echoed if node.setting == conversation.setting]:
-            return Match(_narrowed(candidates, conversation, position), position)
+        candidates = narrowed(echoed_at(tree, conversation, position), conversation, position)
+        if len(candidates) > 1:
+            # Of twins, take the last: if one is a retry, that is the one whose reply arrived.
+            candidates = list({node.sequence(): node for node in candidates}.values())
+        if candidates:
+            return Match(candidates, position)
     return None
 
 
-def _narrowed(candidates: list[Node], conversation: Conversation, position: int) -> list[Node]:
-    if len(candidates) == 1:
+def echoed_at(tree: Tree, conversation: Conversation, position: int) -> list[Node]:
+    echoed = tree.by_continuation.get(conversation.prefixes[position + 1].meaning, ())
+    return [node for node in echoed if node.setting == conversation.setting]
+
+
+def narrowed(candidates: list[Node], conversation: Conversation, position: int) -> list[Node]:
+    """Siblings can share text, and some parsers repeat call ids, so whatever else came back is used too."""
+    if len(candidates) <= 1:
         return candidates
     echo, before = echo_of(conversation.message(position)), conversation.prefixes[position]
     for fits in (
@@ -35,8 +45,7 @@ def _narrowed(candidates: list[Node], conversation: Conversation, position: int)
         lambda node: node.turn.status in ("complete", "truncated"),
     ):
         candidates = list(filter(fits, candidates)) or candidates
-    # Of twins, take the last: if one is a retry, that is the one whose reply arrived.
-    return list({node.sequence(): node for node in candidates}.values())
+    return candidates
 
 
 def match_tokens(tree: Tree, prompt: bytes) -> Node | None:
@@ -56,11 +65,9 @@ def match_text(tree: Tree, prompt: str) -> Node | None:
 def find_edited(tree: Tree, conversation: Conversation, match: Match | None) -> tuple[Node, BreakKind] | None:
     """The turn that this request follows on from without continuing it, and how the harness changed it."""
     positions = conversation.reply_positions()
-    if not positions:
-        return _find_summary(tree, conversation)
-    last = positions[0]
-    if match is not None and match.position == last:
+    if not positions or (match is not None and match.position == positions[0]):
         return None
+    last = positions[0]
     before, through = conversation.prefixes[last], conversation.prefixes[last + 1]
     if same_messages := tree.by_continuation.get(through.meaning):
         return same_messages[-1], "tools_changed"
@@ -68,20 +75,23 @@ def find_edited(tree: Tree, conversation: Conversation, match: Match | None) -> 
         return same_reply, "compaction" if last < same_reply.message_count else "harness_edit"
     if same_context := tree.by_context.get(before.meaning):
         return same_context, "harness_edit"
-    return _find_summary(tree, conversation)
+    return None
 
 
-def _find_summary(tree: Tree, conversation: Conversation) -> tuple[Node, BreakKind] | None:
-    """A new, shorter conversation that opens by quoting a recent reply."""
-    count = len(conversation.messages)
+def find_summary(tree: Tree, conversation: Conversation, agent: str | None) -> Node | None:
+    """The recent reply that this conversation opens by quoting, in place of the history that led to it."""
     recent = [
         node
         for node in tree.recent(_RECENT_TURNS)
-        if len(node.excerpt) >= _MIN_EXCERPT_CHARS and node.message_count > count and not node.calls
+        if len(node.excerpt) >= _MIN_EXCERPT_CHARS and not node.calls and node.turn.agent in (None, agent)
     ]
-    if recent:
-        opening = "\n".join(text_of(conversation.message(at)) for at in range(min(count, 8)))
-        for node in recent:
-            if node.excerpt in opening:
-                return node, "compaction"
+    if not recent:
+        return None
+    opening = [conversation.message(at) for at in range(min(len(conversation.messages), _OPENING_MESSAGES))]
+    quoted = "\n".join(text_of(message) for message in opening if message.get("role") in ("system", "user"))
+    known_start = conversation.prefixes[:2][-1].raw in tree.message_owners
+    for node in recent:
+        shrinks = node.message_count > len(conversation.messages)
+        if node.excerpt in quoted and (shrinks or known_start or node.turn.kind == "summary"):
+            return node
     return None

@@ -14,8 +14,12 @@ from gateway.engine.splice import skim
 from gateway.link import calls
 from gateway.link.answerer import WithBlob
 from gateway.link.known_ids import KnownIds
+from gateway.recorder.followups import Followups
 from gateway.recorder.forest import Forest
-from gateway.recorder.traces import TraceMaker
+from gateway.recorder.locator import Locator
+from gateway.recorder.prompts import Prompts
+from gateway.recorder.traces import TraceMaker, read_conversation
+from gateway.recorder.tree import Node
 from storage import reading, writing
 from storage.codec import EncodedTurn, to_json
 from storage.rows import Session
@@ -31,18 +35,29 @@ class Recorder:
         self._writer = writer
         self._forest = Forest(db, settings.tree_cache_bytes)
         self._traces = TraceMaker()
+        self._prompts = Prompts(settings)
+        self._followups = Followups(self._forest, writer)
+        self._locator = Locator(db, self._forest)
 
     def handle(self, call: calls.AnyCall, first: bytes, second: bytes) -> Any:
         submit = self._writer.submit
         match call:
             case calls.Record():
                 return self._record(call, first, second)
+            case calls.Prepare():
+                tree = self._forest.tree(call.session_id)
+                request, conversation = read_conversation(first, call.overrides)
+                return asyncio.ensure_future(self._prompts.prepare(call.worker, tree, request, conversation))
+            case calls.Locate():
+                return self._locator.locate(read_conversation(first, call.overrides)[1])
+            case calls.TestWorker():
+                return asyncio.ensure_future(self._prompts.test_worker(call))
             case calls.PlaceSession():
                 return submit(
                     lambda db: writing.place_session(db, call.session_id, call.worker_id, time.time())
                 )
             case calls.Flush():
-                return submit(lambda _: None, hurry=True)
+                return asyncio.ensure_future(self._flush(call.session_id))
             case calls.FindSession():
                 session = reading.find_session(self._db, call.session_id)
                 return session and _facts_of(session)
@@ -59,11 +74,13 @@ class Recorder:
                 return asyncio.ensure_future(self._welcome())
 
     def _record(self, record: calls.Record, body: bytes, reply: bytes) -> "asyncio.Future[None]":
+        nodes: list[Node] = []
         rows: list[EncodedTurn] = []
         unread: tuple[str, str, bytes, bytes] | None = None
         try:
             tree = self._forest.tree(record.session_id)
-            for _, row in self._traces.add_exchange(tree, record, body, reply):
+            for node, row in self._traces.add_exchange(tree, record, body, reply):
+                nodes.append(node)
                 rows.append(row)
         except Exception as error:  # one bad record must neither stop the others nor vanish
             cause = f"{type(error).__name__}: {error}"[:300]
@@ -78,7 +95,14 @@ class Recorder:
 
         committed = self._writer.submit(store)
         self._forest.changed(record.session_id, committed)
+        self._locator.expect(record.session_id, [row.continuation for row in rows], committed)
+        if nodes and record.worker:
+            self._followups.start(self._prompts.template(record.worker), record, body, nodes)
         return committed
+
+    async def _flush(self, session_id: str | None) -> None:
+        await self._followups.wait(session_id)
+        await self._writer.flush()
 
     def _delete(self, session_ids: list[str]) -> "asyncio.Future[int]":
         committed = self._writer.submit(lambda db: writing.delete_sessions(db, session_ids), hurry=True)

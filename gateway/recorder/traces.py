@@ -94,7 +94,17 @@ class TraceMaker:
             latency_ms=record.latency_ms,
             held_ms=round(record.held_ms, 3),
             first_byte_ms=record.first_byte_ms,
+            with_tools=request.has_tools,
+            agent=record.agent,
+            kind=record.kind,
+            marked_by=record.marked_by,
         )
+        if record.not_bridged:
+            turn.notes.append(f"not_bridged: {record.not_bridged}")
+        if record.sent_prompt and choice and choice.prompt_ids:
+            turn.bridged = digest_of(memoryview(choice.prompt_ids)[:-1]) == record.sent_prompt.digest
+            if not turn.bridged:
+                turn.notes.append("not_bridged: the engine echoed other prompt ids than it was sent")
         if reply.model and reply.model != turn.model:
             turn.served_model = reply.model
         if record.logprobs_mode:

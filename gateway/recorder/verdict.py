@@ -6,6 +6,9 @@ from gateway.engine.reply import MISSING_LOGPROB, Choice, Reply
 from gateway.link.calls import Record
 from storage.rows import Status
 
+AUDIT_FAILED = "audit_failed"
+INHERITED_AUDIT_FAILURE = f"{AUDIT_FAILED}: it descends from a turn whose bridge was wrong"
+
 _STATUS_BY_ENDING: dict[str, Status] = {
     "client_gone": "client_gone",
     "cut": "aborted",

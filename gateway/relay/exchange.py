@@ -1,4 +1,4 @@
-"""One model call, from the harness's request to its one record: read, admit, splice, send, relay, record."""
+"""One model call, from the harness's request to its one record: read, admit, bridge, splice, send, relay, record."""
 
 import asyncio
 import os
@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from gateway.engine.hiding import ReplyFilter
+from gateway.engine.rendering import in_usual_words
 from gateway.engine.splice import PATHS, Asked, Route, count_of, pinned_keys, skim, splice
 from gateway.errors import Refusal
 from gateway.fleet.fleet import Slot
@@ -16,6 +17,8 @@ from gateway.fleet.session import Session
 from gateway.link.calls import BodyRead, Ending, ReadBody, Record
 from gateway.relay.client import Client, reply_headers
 from gateway.relay.context import Relay
+from gateway.relay.exact import exact_prompt, session_of_unnamed
+from gateway.relay.marks import marks_of
 
 SKIM_LIMIT_BYTES = 2 << 20  # skimming more than this would hold the loop for over 2 ms
 TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
@@ -29,7 +32,9 @@ async def relay_model_call(relay: Relay, client: Client, route: Route, session_i
     arrived = time.monotonic()
     body = await client.read_body(relay.settings.max_body_bytes)
     body, asked = await _skimmed(relay, body, route, client.header(b"content-encoding"))
-    session = await relay.sessions.open(session_id or f"auto-{os.urandom(12).hex()}")
+    session = await relay.sessions.open(
+        session_id or await session_of_unnamed(relay, body, asked.has_replies)
+    )
     await Exchange(relay, client, session, route, body, asked, arrived).run()
 
 
@@ -66,6 +71,7 @@ class Exchange:
         overrides: dict[str, Any] = pinned_keys(session.facts.sampling_params, route)
         if relay.settings.model:
             overrides["model"] = relay.settings.model
+        marks = marks_of(client)
         self._record = Record(
             exchange_id=f"{time.time_ns() >> 20:011x}{os.urandom(7).hex()}",  # ordered ids index cheaply
             session_id=session.id,
@@ -73,6 +79,9 @@ class Exchange:
             timestamp=time.time() - (time.monotonic() - arrived),
             choices=count_of(overrides.get("n", asked.n)) * asked.prompts,
             overrides=overrides,
+            agent=marks.agent,
+            kind=marks.kind,
+            marked_by=marks.source,
         )
         self._received: list[bytes] = []
         self._recorded: asyncio.Future[None] | None = None  # set once every choice has finished
@@ -150,13 +159,17 @@ class Exchange:
         record = self._record
         record.ending, record.error, record.http_status, record.final_version = "answered", None, None, None
         record.worker_id, record.weight_version = slot.worker.id, slot.weight_version
+        record.worker = slot.worker.address
         record.logprobs_mode = slot.worker.spec.logprobs_mode
         self._received = []
 
     async def _send(self, slot: Slot) -> Response:
         worker = slot.worker
         target = self._client.with_query((worker.api_path + PATHS[self._record.route]).encode())
-        body = splice(self._body, self._asked, self._record.overrides)
+        prompt_ids = b""
+        if self._asked.has_replies and self._relay.settings.exact_tokens != "off":
+            prompt_ids = await exact_prompt(self._relay, worker, self._record, self._body)
+        body = splice(self._body, self._asked, self._record.overrides, prompt_ids)
         try:
             return await worker.pool.request(b"POST", target, self._client.forwarded_headers(), body)
         except Unreachable as error:
@@ -178,6 +191,8 @@ class Exchange:
         record.first_byte_ms = self._elapsed_ms()
         if response.status == 200:
             body = shown.whole(body)
+        elif record.sent_prompt:
+            body = in_usual_words(body)
         if shown.aborted:
             raise _Aborted
         await self._client.reply(response.status, reply_headers(response), body)

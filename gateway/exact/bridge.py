@@ -1,0 +1,99 @@
+"""The tokens that lead from a sampled turn to the next one, and the audit that checks them afterwards."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gateway.engine import rendering
+from gateway.engine.control import EngineError
+from gateway.engine.request import Request
+from gateway.exact import standin
+from gateway.exact.seam import Declined
+from gateway.exact.template import Shape, Template
+
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """How the turn that is being continued ended."""
+
+    calls: list[tuple[str, str]]  # id and name
+    last_id: int
+    stopped_itself: bool
+
+
+class Bridge(NamedTuple):
+    ids: list[int]
+    tail: list[int]  # all that followed the stand-in's words, for the audit
+    shape: Shape
+    keeps_reasoning: bool
+
+
+async def build(template: Template, request: Request, position: int, sampled: Sampled) -> Bridge:
+    """The bridge over the messages after `position`. Raises Declined, or EngineError if the worker is silent."""
+    new = request.messages[position + 1 :]
+    if not new:
+        raise Declined("no message follows the assistant's")
+    shape = _shape_of(request, new, sampled)
+    seam, marker = await template.seam(shape), await template.marker()
+    keys = rendering.as_tokenize_keys(request.template_arguments)
+    if seam.needs_tools:
+        keys["tools"] = request.tools
+    messages = [standin.OPENING, standin.assistant(sampled.calls), *new]
+    try:
+        rendered = await rendering.tokenize(template.engine, messages=messages, **keys)
+    except EngineError as error:
+        if error.refused:  # without its words, which may quote the prompt
+            raise Declined(f"/tokenize answered {error.status} to the new messages") from error
+        raise
+    limit = request.sampling.get("max_tokens")
+    if isinstance(limit, int) and limit > (rendered.max_model_len or limit):
+        raise Declined("max_tokens is over the model's length, which only the rendered path refuses")
+    ends = standin.marker_ends(rendered.tokens, marker)
+    if len(ends) != 2:
+        raise Declined("the stand-in's marker cannot be told apart in the rendered messages")
+    tail = rendered.tokens[ends[1] :]
+    ids = tail[seam.cut(tail, sampled.last_id, sampled.stopped_itself) :]
+    if not ids:
+        raise Declined("the template renders nothing after the assistant's turn")
+    return Bridge(ids, tail, shape, seam.keeps_reasoning)
+
+
+def _shape_of(request: Request, new: list[msgspec.Raw], sampled: Sampled) -> Shape:
+    messages = [msgspec.json.decode(message) for message in new]
+    if not all(isinstance(message, dict) for message in messages):
+        raise Declined("a message is not an object")
+    with_tools = request.has_tools
+    chat_only: dict[str, Any] = {}
+    choice, response_format = (
+        request.options.get("tool_choice", "auto"),
+        request.options.get("response_format"),
+    )
+    if with_tools and choice != "auto":
+        named = {"type": "function", "function": {"name": standin.PROBE_CALL[1]}}
+        chat_only["tool_choice"] = choice if isinstance(choice, str) else named
+    if response_format:
+        chat_only["response_format"] = response_format
+    roles = standin.roles_of(messages)
+    return Shape(
+        bool(sampled.calls), roles, with_tools, _canonical(request.template_arguments), _canonical(chat_only)
+    )
+
+
+async def audit(
+    template: Template, body: dict[str, Any], position: int, calls: list[tuple[str, str]], tail: list[int]
+) -> str | None:
+    """Sends the whole request through the chat route, and says what is wrong with the bridge, if anything."""
+    messages = msgspec.json.decode(body["messages"], type=list[msgspec.Raw])
+    messages[position] = msgspec.Raw(msgspec.json.encode(standin.assistant(calls)))
+    rendered = await rendering.chat_prompt(
+        template.engine, body | {"messages": messages, "kv_transfer_params": None}
+    )
+    ends = standin.marker_ends(rendered, await template.marker())
+    real = rendered[ends[-1] :] if ends else []
+    if real == tail:
+        return None
+    at = standin.first_difference(real, tail)
+    return f"the chat route and /tokenize differ from token {at} of the new messages ({len(real)} against {len(tail)})"

@@ -1,0 +1,171 @@
+"""What has been proved about one worker's chat template, by asking the worker."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from gateway.engine import rendering
+from gateway.engine.control import Engine, EngineError
+from gateway.exact import standin
+from gateway.exact.seam import Declined, Seam
+from gateway.exact.standin import Message
+
+T = TypeVar("T")
+
+RETRY_S = 2.0  # before a proof that got no answer is tried again
+MAX_PROOFS = 512
+
+
+class Shape(NamedTuple):
+    """All that a seam may depend on, apart from the texts."""
+
+    after_call: bool
+    roles: tuple[str, ...]
+    with_tools: bool
+    template_arguments: bytes = b"{}"
+    chat_only: bytes = b"{}"  # keys that the chat route shows the template and /tokenize cannot
+
+
+PLAIN_SHAPES = {"user turns": Shape(False, ("user",), False), "tool turns": Shape(True, ("tool",), True)}
+
+
+class Template:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.stopped: str | None = None  # why this worker is no longer trusted with bridges
+        self._proofs: dict[object, asyncio.Task[Any]] = {}
+        self._unanswered_at: dict[object, float] = {}
+
+    def forget(self) -> None:
+        self._proofs.clear()
+
+    async def self_test(self) -> dict[str, str | None]:
+        """For user turns and for tool turns, why they cannot be bridged, or None."""
+        faults: dict[str, str | None] = dict.fromkeys(PLAIN_SHAPES)
+        for name, shape in PLAIN_SHAPES.items():
+            try:
+                await self.seam(shape)
+            except (Declined, EngineError) as error:
+                faults[name] = str(error)
+        return faults
+
+    async def marker(self) -> list[int]:
+        return await self._once("marker", self._prove_ids_are_taken)
+
+    async def seam(self, shape: Shape) -> Seam:
+        if self.stopped:
+            raise Declined(self.stopped)
+        return await self._once(shape, functools.partial(self._prove_seam, shape))
+
+    async def _once(self, key: object, prove: Callable[[], Awaitable[T]]) -> T:
+        """Shares one proof among all who need it, and remembers how it came out."""
+
+        async def attempt() -> T:
+            try:
+                return await prove()
+            except EngineError as error:
+                if error.refused:
+                    raise Declined(f"the self-test failed: {error}") from error
+                self._unanswered_at[key] = time.monotonic()
+                raise
+
+        if self._unanswered_at.get(key, float("inf")) < time.monotonic() - RETRY_S:
+            del self._unanswered_at[key]
+            self._proofs.pop(key, None)
+        if key not in self._proofs:
+            if len(self._proofs) >= MAX_PROOFS:
+                self.forget()
+            self._proofs[key] = asyncio.create_task(attempt())
+        proof = self._proofs[key]
+        if not proof.done():
+            await asyncio.wait([proof])  # unlike awaiting it, this never cancels it
+        if error := proof.exception():
+            raise error.with_traceback(None)
+        result: T = proof.result()
+        return result
+
+    async def _prove_ids_are_taken(self) -> list[int]:
+        ids = (await rendering.tokenize(self.engine, prompt=standin.MARKER, add_special_tokens=False)).tokens
+        body = {"messages": [standin.OPENING], "kv_transfer_params": {"prompt_token_ids": ids}}
+        if await rendering.chat_prompt(self.engine, body) != ids:
+            raise Declined("the engine ignores kv_transfer_params.prompt_token_ids")
+        if len(ids) < 6:
+            raise Declined("the tokenizer does not split text into words")
+        return ids[2:]  # the first may merge with what stands before it
+
+    async def _prove_seam(self, shape: Shape) -> Seam:
+        """Holds a stand-in from /tokenize against a longer conversation that went through the chat route."""
+        marker = await self.marker()
+        arguments = msgspec.json.decode(shape.template_arguments)
+        tools = {"tools": [standin.PROBE_TOOL]} if shape.with_tools else {}
+        turn = standin.assistant([standin.PROBE_CALL] if shape.after_call else [])
+        following = [standin.marked(role) for role in shape.roles]
+        messages = [standin.OPENING, turn, *following]
+
+        real = await self._render_in_chat(shape, messages, arguments | tools)
+        ends = standin.marker_ends(real, marker)
+        keys = rendering.as_tokenize_keys(arguments)
+        for extra in ({}, tools) if tools else ({},):
+            short = await self._tokenize(messages, keys | extra)
+            short_ends = standin.marker_ends(short, marker)
+            if len(ends) != len(messages) or len(short_ends) != len(messages):
+                continue
+            if real[ends[1] :] == short[short_ends[1] :]:
+                break
+        else:
+            raise Declined(
+                "the template renders these messages differently in a longer conversation, or not at all"
+            )
+        keys |= extra
+
+        # A template that moves a message up, as some do with system messages, would leave it out of the bridge.
+        relabelled = [
+            standin.OPENING,
+            standin.assistant([standin.PROBE_CALL] if shape.after_call else [], "Other"),
+        ]
+        other = await self._tokenize([*relabelled, *following], keys)
+        if not short_ends[0] <= standin.first_difference(short, other) < short_ends[1]:
+            raise Declined("the template does not keep these messages in their order")
+
+        closer = short[short_ends[0]]
+        thinking = turn | dict.fromkeys(("reasoning", "reasoning_content"), standin.MARKER)
+        thought = await self._tokenize([standin.OPENING, thinking, *following], keys)
+        alone = await self._tokenize([standin.OPENING, turn], keys | {"add_generation_prompt": False})
+        return Seam(
+            between=short[short_ends[1] : short_ends[2] - len(marker) - 2],
+            if_last=alone[standin.marker_ends(alone, marker)[-1] :] if alone else [],
+            closer=closer if await self._is_visible(closer) else None,
+            after_call=shape.after_call,
+            needs_tools=bool(extra),
+            keeps_reasoning=len(standin.marker_ends(thought, marker)) > len(messages),
+        )
+
+    async def _render_in_chat(self, shape: Shape, messages: list[Message], keys: dict[str, Any]) -> list[int]:
+        keys = keys | msgspec.json.decode(shape.chat_only)
+        *richer, plainest = standin.histories(shape.with_tools or shape.after_call)
+        for history in richer:
+            try:
+                return await rendering.chat_prompt(self.engine, keys | {"messages": [*history, *messages]})
+            except EngineError as error:
+                if not error.refused:
+                    raise
+        return await rendering.chat_prompt(self.engine, keys | {"messages": [*plainest, *messages]})
+
+    async def _tokenize(self, messages: list[Message], keys: dict[str, Any]) -> list[int]:
+        """No ids if the template will not have these messages."""
+        try:
+            return (await rendering.tokenize(self.engine, messages=messages, **keys)).tokens
+        except EngineError as error:
+            if error.refused:
+                return []
+            raise
+
+    async def _is_visible(self, token: int) -> bool:
+        with contextlib.suppress(EngineError):
+            return bool((await rendering.detokenize(self.engine, [token])).strip())
+        return False

@@ -1,0 +1,141 @@
+"""Questions put to a worker after a turn is recorded: was its bridge right, and why did its prefix break?"""
+
+import asyncio
+import copy
+import functools
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import msgspec
+
+from gateway.engine import rendering
+from gateway.engine.body import as_strict_json
+from gateway.engine.control import EngineError
+from gateway.exact import bridge
+from gateway.exact.seam import Declined
+from gateway.exact.template import Template
+from gateway.link.calls import Record, SentPrompt
+from gateway.recorder.deltas import ECHO_ALTERED
+from gateway.recorder.forest import Forest
+from gateway.recorder.tree import Node
+from gateway.recorder.verdict import AUDIT_FAILED, INHERITED_AUDIT_FAILURE
+from storage import writing
+from storage.codec import to_json
+from storage.rows import Turn
+from storage.writer import Writer
+
+log = logging.getLogger(__name__)
+
+READ_WAIT_S = 10.0  # how long after its start a follow-up may hold up a read
+MAX_RUNNING = 256
+
+
+class Followups:
+    def __init__(self, forest: Forest, writer: Writer) -> None:
+        self._forest = forest
+        self._writer = writer
+        self._running: dict[asyncio.Task[None], tuple[str, float]] = {}
+
+    def start(self, template: Template, record: Record, body: bytes, nodes: list[Node]) -> None:
+        sent = record.sent_prompt
+        if sent and nodes[0].turn.prompt_tokens and not nodes[0].turn.bridged:
+            _stop(template, "the engine did not use the prompt ids that it was sent")
+        elif sent and sent.audit_tail and nodes[0].turn.bridged:
+            self._spawn(record.session_id, self._audit(template, record, body, sent))
+        for node in nodes:
+            if node.turn.prefix_break:
+                self._spawn(record.session_id, self._explain(template, node))
+
+    async def wait(self, session_id: str | None) -> None:
+        """Lets a read see the outcome, unless the worker is slow to give it."""
+        mine = {task: end for task, (owner, end) in self._running.items() if session_id in (None, owner)}
+        if mine:
+            await asyncio.wait(mine, timeout=max(0, max(mine.values()) - time.monotonic()))
+
+    def _spawn(self, session_id: str, work: Coroutine[Any, Any, None]) -> None:
+        if len(self._running) >= MAX_RUNNING:
+            work.close()
+            return
+        task = asyncio.create_task(work)
+        self._running[task] = (session_id, time.monotonic() + READ_WAIT_S)
+        task.add_done_callback(self._running.pop)
+
+    async def _audit(self, template: Template, record: Record, body: bytes, sent: SentPrompt) -> None:
+        parent = self._forest.tree(record.session_id).nodes.get(sent.parent_id)
+        try:
+            keys: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        except (msgspec.DecodeError, ValueError):
+            keys = msgspec.json.decode(as_strict_json(body), type=dict[str, msgspec.Raw])
+        try:
+            calls = parent.calls if parent else []
+            fault = await bridge.audit(
+                template, keys | record.overrides, sent.position, calls, sent.audit_tail
+            )
+        except (EngineError, Declined):
+            log.info("the audit of exchange %s got no usable answer", record.exchange_id)
+            return
+        if fault is None or parent is None:
+            self._amend(record.session_id, lambda turn: _note_audit(turn, record.exchange_id))
+            return
+        _stop(template, f"an audit failed: {fault}")
+        tainted: set[str | None] = set()
+
+        def taint(turn: Turn) -> bool:
+            if turn.exchange_id == record.exchange_id:
+                turn.problems.append(f"{AUDIT_FAILED}: {fault}")
+            elif turn.parent_id in tainted or turn.extends_id in tainted:
+                turn.problems.append(INHERITED_AUDIT_FAILURE)
+            else:
+                return False
+            tainted.add(turn.trace_id)
+            return True
+
+        self._amend(record.session_id, taint)
+
+    async def _explain(self, template: Template, node: Node) -> None:
+        broken = copy.copy(node.turn.prefix_break)
+        assert broken is not None
+        try:
+            broken.expected = await rendering.detokenize(template.engine, broken.expected_ids)
+            broken.found = await rendering.detokenize(template.engine, broken.found_ids)
+        except EngineError:
+            return
+        if broken.kind == "unexplained":
+            # A window may end inside a character.
+            shorter, longer = sorted(
+                (broken.expected.rstrip("\ufffd"), broken.found.rstrip("\ufffd")), key=len
+            )
+            if longer.startswith(shorter):
+                broken.kind = "tokenization"
+            else:
+                broken.kind = "harness_edit" if ECHO_ALTERED in node.turn.notes else "template"
+
+        def explain(turn: Turn) -> bool:
+            if turn.trace_id == node.turn.trace_id:
+                turn.prefix_break = broken
+            return turn.prefix_break is broken
+
+        self._amend(node.turn.session_id, explain)
+
+    def _amend(self, session_id: str, change: Callable[[Turn], bool]) -> None:
+        """Offers every turn of the session to `change`, in order, and stores those that it changed."""
+        for node in self._forest.tree(session_id).nodes.values():
+            if change(node.turn):
+                store = functools.partial(
+                    writing.update_facts, trace_id=node.turn.trace_id, facts=to_json(node.turn)
+                )
+                self._forest.changed(session_id, self._writer.submit(store))
+
+
+def _note_audit(turn: Turn, exchange_id: str) -> bool:
+    if turn.exchange_id == exchange_id:
+        turn.notes.append("audited")
+    return turn.exchange_id == exchange_id
+
+
+def _stop(template: Template, cause: str) -> None:
+    if template.stopped is None:
+        log.error("no more exact tokens for worker %s: %s", template.engine.url, cause)
+    template.stopped = cause

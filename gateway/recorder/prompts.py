@@ -1,0 +1,123 @@
+"""Building the exact prompt for a request that continues a recorded turn."""
+
+import logging
+import random
+
+from xxhash import xxh3_64_intdigest as digest_of
+
+from gateway.config import Settings
+from gateway.engine import rendering
+from gateway.engine.control import Engine, EngineError
+from gateway.engine.request import Request
+from gateway.exact import bridge
+from gateway.exact.seam import Declined
+from gateway.exact.template import Shape, Template
+from gateway.link import calls
+from gateway.link.answerer import WithBlob
+from gateway.recorder import id_text, lineage
+from gateway.recorder.conversation import Conversation, echo_of
+from gateway.recorder.tree import Node, Tree
+
+log = logging.getLogger(__name__)
+
+# An audit prefills the whole conversation, so long ones are audited less often, at the same cost per turn.
+AUDIT_FULL_RATE_TOKENS = 8192
+# These leave the stored ids in doubt. A bad logprob or a change of weights does not.
+_DOUBTFUL_IDS = ("prompt_ids_missing", "ids_missing", "bad_id", "usage_m", "audit_failed")
+
+
+class _ByChoice(Declined):
+    """A break that the settings ask for, which even `require` lets pass."""
+
+
+class Prompts:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._templates: dict[str, Template] = {}
+        self._audited: set[tuple[str, Shape]] = set()
+
+    def template(self, worker: calls.WorkerAddress) -> Template:
+        if worker.url not in self._templates:
+            self._templates[worker.url] = Template(Engine(worker.url, worker.api_path))
+        return self._templates[worker.url]
+
+    async def test_worker(self, call: calls.TestWorker) -> str | None:
+        template = self.template(call.worker)
+        template.forget()  # a worker that comes back may serve another template
+        if call.trust_again:
+            template.stopped = None
+        faults = {name: fault for name, fault in (await template.self_test()).items() if fault}
+        summary = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
+        if summary:
+            log.warning("worker %s cannot be given exact tokens for %s", call.worker.url, summary)
+        return summary or None
+
+    async def prepare(
+        self, worker: calls.WorkerAddress, tree: Tree, request: Request, conversation: Conversation
+    ) -> calls.Prepared | WithBlob:
+        match = lineage.match_messages(tree, conversation)
+        if match is None:
+            return calls.Prepared()
+        template, parent = self.template(worker), match.candidates[-1]
+        try:
+            _check(request, conversation, match)
+            built = await bridge.build(template, request, match.position, _ending_of(parent))
+            if self._settings.old_reasoning == "template":
+                _check_reasoning(tree, parent, conversation, match.position, built)
+        except Declined as error:
+            chosen = isinstance(error, _ByChoice)
+            return calls.Prepared(declined=str(error), by_choice=chosen, worker_fault=template.stopped)
+        except EngineError as error:
+            return calls.Prepared(declined=f"the worker did not answer: {error}", may_pass=True)
+        key, ids = rendering.prompt_key(request, [*parent.pieces(), id_text.to_text(built.ids)])
+        sent = calls.SentPrompt(parent.turn.trace_id, match.position, digest_of(memoryview(key)[ids]))
+        if self._wants_audit(worker, built.shape, parent.turn.total_tokens):
+            sent.audit_tail = built.tail
+        return WithBlob(calls.Prepared(sent), key)
+
+    def _wants_audit(self, worker: calls.WorkerAddress, shape: Shape, tokens: int) -> bool:
+        rate = self._settings.audit_rate
+        if rate in (0, 1):
+            return bool(rate)
+        if (worker.url, shape) not in self._audited and len(self._audited) < 10_000:
+            self._audited.add((worker.url, shape))
+            return True
+        return random.random() < rate * min(1, AUDIT_FULL_RATE_TOKENS / tokens)
+
+
+def _check(request: Request, conversation: Conversation, match: lineage.Match) -> None:
+    turn = match.candidates[-1].turn
+    if len(match.candidates) > 1:
+        raise Declined("several recorded turns fit, with different tokens")
+    if conversation.whole.has_media:
+        raise Declined("the conversation holds media")
+    if reason := rendering.why_ids_do_not_apply(request):
+        raise Declined(reason)
+    if turn.status not in ("complete", "truncated") or any(
+        problem.startswith(_DOUBTFUL_IDS) for problem in turn.problems
+    ):
+        raise Declined("the tokens of the turn that it continues are not proved")
+
+
+def _ending_of(node: Node) -> bridge.Sampled:
+    turn = node.turn
+    last_id = id_text.ids_around(node.own_text, len(node.own_text), 1, 0)[0]
+    stopped_by_request = isinstance(turn.stop_reason, str) or last_id in (
+        turn.sampling.get("stop_token_ids") or ()
+    )
+    natural = (
+        turn.status == "complete" and turn.finish_reason in ("stop", "tool_calls") and not stopped_by_request
+    )
+    return bridge.Sampled(node.calls, last_id, natural)
+
+
+def _check_reasoning(
+    tree: Tree, parent: Node, conversation: Conversation, position: int, built: bridge.Bridge
+) -> None:
+    if parent.echo.reasoning and not echo_of(conversation.message(position)).reasoning:
+        raise _ByChoice("the harness dropped the reasoning, and old_reasoning is template")
+    node: Node | None = parent
+    while node is not None and not built.keeps_reasoning:
+        if node.echo.reasoning:
+            raise _ByChoice("the template strips old reasoning, and old_reasoning is template")
+        node = tree.nodes.get(node.turn.parent_id or "")

@@ -1,0 +1,43 @@
+"""What a request's headers say of its place in a rollout."""
+
+from typing import NamedTuple
+
+from gateway.errors import Refusal
+from gateway.relay.client import Client
+
+MAX_AGENT_CHARS = 200
+MAIN = "main"
+_KINDS = {
+    "main": "turn",
+    "turn": "turn",
+    "subagent": "turn",
+    "summary": "summary",
+    "subagent_summary": "summary",
+}
+
+
+class Marks(NamedTuple):
+    agent: str | None = None  # MAIN, or a subagent's name
+    kind: str | None = None  # "turn" or "summary"
+    source: str | None = None
+
+
+def marks_of(client: Client) -> Marks:
+    header = client.header
+    agent, kind = header(b"x-pane-agent"), header(b"x-pane-kind").lower().replace("-", "_").replace(" ", "_")
+    if kind and kind not in _KINDS:
+        raise Refusal(400, "bad_header", f"X-Pane-Kind must be one of {', '.join(_KINDS)}.")
+    if agent or kind:
+        unnamed = "subagent" if kind.startswith("subagent") else MAIN if kind == "main" else None
+        return Marks(agent[:MAX_AGENT_CHARS] or unnamed, _KINDS.get(kind), "pane_header")
+    if header(b"x-claude-code-session-id"):
+        agent = header(b"x-claude-code-agent-id") or MAIN
+    elif header(b"thread-id"):  # Codex
+        agent = header(b"thread-id") if header(b"x-codex-parent-thread-id") else MAIN
+        compacts = '"request_kind":"compaction"' in header(b"x-codex-turn-metadata").replace(" ", "")
+        kind = "summary" if compacts else ""
+    elif header(b"x-parent-session-id"):  # opencode
+        agent = header(b"x-session-id")
+    else:
+        agent = header(b"x-claude-code-agent-id")
+    return Marks(agent[:MAX_AGENT_CHARS], kind or None, "harness_header") if agent else Marks()
