@@ -33,6 +33,8 @@ class Forest:
     def changed(self, session_id: str, committed: "asyncio.Future[Any]") -> None:
         """Until the change is committed the store is behind, so the tree must stay."""
         self._last_writes[session_id] = committed
+        # A later turn must not be stored as a delta on one that the store refused.
+        committed.add_done_callback(lambda done: self._drop(session_id) if done.exception() else None)
         if session_id in self._trees:
             self._account(session_id)
 

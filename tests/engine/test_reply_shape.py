@@ -41,8 +41,14 @@ REQUESTS = {
 
 def shape(value, path=""):
     """Each field's path and type, without the values and the lengths of lists."""
+    # With include_reasoning off, vLLM writes a null reasoning into content deltas, which no client can tell from none.
     if value and isinstance(value, dict):
-        return {line for key, item in value.items() for line in shape(item, f"{path}.{key}")}
+        return {
+            line
+            for key, item in value.items()
+            if (key, item) != ("reasoning", None)
+            for line in shape(item, f"{path}.{key}")
+        }
     if value and isinstance(value, list):
         return {line for item in value for line in shape(item, f"{path}[]")}
     return {f"{path}: {type(value).__name__}"}
@@ -75,6 +81,7 @@ def replies(gateway, vllm_url):
         body = {"model": MODEL, "temperature": 0, "seed": 1, "cache_salt": uuid.uuid4().hex} | request
         return httpx.post(f"{base_url}/v1/{route}", json=body, timeout=300, trust_env=False)
 
+    post(gateway.url, CHAT)  # the gateway learns the worker's fingerprint from its replies
     with ThreadPoolExecutor(8) as pool:
         running = {
             name: [pool.submit(post, url, request) for url in (f"{gateway.url}/sessions/{name}", vllm_url)]
