@@ -57,9 +57,9 @@ def report_of(process):
     pytest.fail(f"the demo ended early:\n{report}{process.stderr.read()}")
 
 
-def figure(report, label):
-    """The last column of that row."""
-    return int(re.search(rf"^  {label}  .* ([\d,]+)$", report, re.MULTILINE)[1].replace(",", ""))
+def figure(report, label, exact_tokens="on"):
+    row = re.search(rf"^  {label} +(?P<off>[\d,.]+)%? +(?P<on>[\d,.]+)%?$", report, re.MULTILINE)
+    return float(row[exact_tokens].replace(",", ""))
 
 
 def test_the_demo_prints_a_packed_result_and_ends(tmp_path):
@@ -67,7 +67,11 @@ def test_the_demo_prints_a_packed_result_and_ends(tmp_path):
         report = report_of(process)
     assert process.returncode == 0
     assert figure(report, "turns") == figure(report, "trainable turns") == 96
-    assert figure(report, "samples") == 8 + figure(report, "prefix breaks") < 96
+    assert re.search(r"^  exact tokens +off +on$", report, re.MULTILINE)
+    assert (figure(report, "prefix breaks"), figure(report, "samples")) == (0, 8)
+    assert figure(report, "samples", "off") == 8 + figure(report, "prefix breaks", "off") > 8
+    assert figure(report, "packed tokens", "off") > 2 * figure(report, "packed tokens")
+    assert figure(report, "prefix cache hits", "off") < figure(report, "prefix cache hits")
     assert figure(report, "trained tokens") < figure(report, "packed tokens")
     assert figure(report, "packed tokens") < figure(report, "tokens, turn by turn")
     assert re.findall(r"^  \d+-\d+ +([01])  ", report, re.MULTILINE) == ["0", "1", "0", "1"]

@@ -26,7 +26,7 @@ SESSIONS = [f"demo-{number}" for number in range(ROLLOUTS)]
 MODEL = Options(tool_turns=TURNS - 1, reply_words=8, noncanonical=0.004, tap=False)
 
 # A column of the report, and the flags of its gateway. The last is the one shown in detail and kept.
-SETUPS: dict[str, list[str]] = {"recorded": []}
+SETUPS: dict[str, list[str]] = {"off": ["--exact-tokens=off"], "on": []}
 
 TOOL_RESULTS = {
     "list_files": "search.py page.py test_search.py",
@@ -76,7 +76,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     interruption = Interruption()
-    print(f"Running {ROLLOUTS} rollouts of {TURNS} turns on {WORKERS} simulated workers ...", flush=True)
+    print(
+        f"Running {ROLLOUTS} rollouts of {TURNS} turns on {WORKERS} simulated workers, twice ...", flush=True
+    )
     with ExitStack() as stack:
         try:
             outcomes = {name: _run_setup(flags, stack, interruption) for name, flags in SETUPS.items()}
@@ -155,12 +157,13 @@ def _figures(outcome: Outcome) -> dict[str, str]:
 
 def _table(outcomes: dict[str, Outcome]) -> Iterator[str]:
     columns = {name: _figures(outcome) for name, outcome in outcomes.items()}
-    yield " " * 22 + "".join(f"{name:>14}" for name in columns)
+    yield f"  {'exact tokens':<20}" + "".join(f"{name:>14}" for name in columns)
     for label in next(iter(columns.values())):
         yield f"  {label:<20}" + "".join(f"{figures[label]:>14}" for figures in columns.values())
     yield ""
     yield "Turns whose tokens extend each other pack into one sample. A prefix break starts another:"
     yield "there the worker wrote an earlier reply into the prompt with other tokens than it had sampled."
+    yield "With exact tokens on, the default, Pane gives the worker the sampled tokens themselves."
 
 
 def _mask_glimpse(outcome: Outcome, stretches: int = 4) -> Iterator[str]:

@@ -1,0 +1,172 @@
+"""Finding out what a worker supports, with reads and short generations that leave its other work alone."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gateway.engine.control import Engine, EngineError
+from gateway.engine.rendering import CHAT_TIMEOUT_S
+from gateway.engine.reply import Choice, Usage, read_reply
+
+DEV_MODE = "start vLLM with VLLM_SERVER_DEV_MODE=1"
+NEWER_VLLM = "no flag adds this: use vLLM 0.32 or newer, and no proxy that drops unknown keys"
+TOOL_PARSER = "start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser"
+
+_CAPTURE = {"return_token_ids": True, "logprobs": True, "temperature": 0, "cache_salt": "pane-probe"}
+_GREETING = {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 4}
+_CACHED_WORDS = 1100  # a hit needs a whole block, and hybrid models have blocks of up to about 1,000 tokens
+_TOOL_REQUEST = {
+    "messages": [{"role": "user", "content": "Call the tool `look` with the note `weather`."}],
+    "tools": [
+        {
+            "type": "function",
+            "function": {
+                "name": "look",
+                "description": "Look something up.",
+                "parameters": {
+                    "type": "object",
+                    "properties": {"note": {"type": "string", "enum": ["weather"]}},
+                    "required": ["note"],
+                },
+            },
+        }
+    ],
+    "chat_template_kwargs": {"enable_thinking": False},
+    "max_tokens": 96,
+    "stream": True,
+    "stream_options": {"include_usage": True},
+}
+
+
+class Finding(NamedTuple):
+    supported: bool | None  # None: it could not be found out
+    detail: str
+    remedy: str = ""
+
+
+class Model(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+
+
+async def served_model(engine: Engine) -> Model:
+    path = f"{engine.api_path}/models"
+    listing = await engine.call("GET", path)
+    try:
+        return msgspec.convert(listing["data"][0], Model)
+    except (LookupError, TypeError, msgspec.ValidationError) as error:
+        raise EngineError(f"{path} lists no model", 200) from error
+
+
+async def is_paused(engine: Engine) -> bool:
+    """False also where the worker cannot say."""
+    try:
+        return (await engine.call("GET", "/is_paused")).get("is_paused") is True
+    except EngineError:
+        return False
+
+
+async def token_ids(engine: Engine) -> Finding:
+    choice, usage = await _chat(engine, _GREETING)
+    counts = ((choice.prompt_ids or b"").count(b","), len(choice.token_ids))
+    detail = f"{counts[0]} prompt ids and {counts[1]} sampled ids"
+    if counts == (usage.prompt_tokens, usage.completion_tokens):
+        return Finding(True, f"{detail}, as usage says")
+    return Finding(
+        False, f"{detail}, but usage says {usage.prompt_tokens} and {usage.completion_tokens}", NEWER_VLLM
+    )
+
+
+async def logprobs(engine: Engine) -> Finding:
+    choice, usage = await _chat(engine, _GREETING)
+    count = sum(logprob is not None for logprob in choice.logprobs)
+    detail = f"{count} for {usage.completion_tokens} sampled tokens"
+    return Finding(True, detail) if count == usage.completion_tokens else Finding(False, detail, NEWER_VLLM)
+
+
+async def streamed_tool_call_ids(engine: Engine) -> Finding:
+    """A parser that holds text back must still send each token's id."""
+    try:
+        choice, usage = await _chat(engine, _TOOL_REQUEST)
+    except EngineError as error:
+        if error.status != 400:
+            raise
+        return Finding(False, str(error), TOOL_PARSER)
+    call = "a streamed tool call"
+    if not choice.message.get("tool_calls"):
+        call = "a forced call (the model made none by itself)"
+        forced = {"tool_choice": {"type": "function", "function": {"name": "look"}}}
+        choice, usage = await _chat(engine, _TOOL_REQUEST | forced)
+    if not choice.message.get("tool_calls"):
+        return Finding(None, "no tool call came back, even when forced", TOOL_PARSER)
+    ids, total = len(choice.token_ids), usage.completion_tokens
+    detail = f"{ids} ids and {len(choice.logprobs)} logprobs for the {total} tokens of {call}"
+    if ids == len(choice.logprobs) == total:
+        return Finding(True, detail)
+    return Finding(False, detail, "use vLLM 0.32 or newer or another --tool-call-parser, or do not stream")
+
+
+async def cached_token_usage(engine: Engine) -> Finding:
+    words = min(_CACHED_WORDS, ((await served_model(engine)).max_model_len or 1 << 20) // 2)
+    request = {"messages": [{"role": "user", "content": " the" * words}], "max_tokens": 1}
+    await _chat(engine, request)
+    _, usage = await _chat(engine, request)
+    cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
+    if cached is None:
+        remedy = "start vLLM with --enable-prompt-tokens-details and --enable-prefix-caching"
+        return Finding(False, "usage does not count cached tokens", remedy)
+    detail = f"{cached} of a repeated prompt's {usage.prompt_tokens} tokens were cached"
+    return (
+        Finding(True, detail) if cached else Finding(False, detail, "start vLLM with --enable-prefix-caching")
+    )
+
+
+async def pause(engine: Engine) -> Finding:
+    return await _post_route(engine, "/pause")
+
+
+async def cache_reset(engine: Engine) -> Finding:
+    return await _post_route(engine, "/reset_prefix_cache")
+
+
+async def logprobs_mode(engine: Engine) -> Finding:
+    try:
+        info = await engine.call("GET", "/server_info?config_format=json")
+        mode = info["vllm_config"]["model_config"]["logprobs_mode"]
+    except EngineError as error:
+        if error.status != 404:
+            raise
+        return Finding(None, "/server_info is not served", DEV_MODE)
+    except (LookupError, TypeError):
+        return Finding(None, "/server_info does not name it")
+    if mode in ("raw_logprobs", "processed_logprobs"):
+        when = "before" if mode == "raw_logprobs" else "after"
+        return Finding(True, f"{when} temperature and top-p; give `pane serve` --logprobs-mode {mode}")
+    return Finding(False, f"{mode} are not logprobs", "start vLLM with --logprobs-mode processed_logprobs")
+
+
+async def _post_route(engine: Engine, path: str) -> Finding:
+    """Asks with GET, which a route that exists refuses as 405 without acting."""
+    try:
+        await engine.fetch("GET", path)
+    except EngineError as error:
+        if error.status == 405:
+            return Finding(True, f"POST {path} is served (not called)")
+        if error.status == 404:
+            return Finding(False, f"{path} is not served", DEV_MODE)
+        raise
+    return Finding(None, f"{path} answers GET, unlike vLLM's")
+
+
+async def _chat(engine: Engine, request: dict[str, Any]) -> tuple[Choice, Usage]:
+    path = f"{engine.api_path}/chat/completions"
+    raw = await engine.fetch("POST", path, request | _CAPTURE, CHAT_TIMEOUT_S)
+    try:
+        reply = read_reply(raw, streamed=bool(request.get("stream")))
+    except (msgspec.DecodeError, ValueError) as error:
+        raise EngineError(f"{path} gave an unexpected answer: {error}", 200) from error
+    if 0 not in reply.choices or reply.usage is None:
+        raise EngineError(
+            f"{path} answered without a choice or usage: {reply.error or 'no error given'}", 200
+        )
+    return reply.choices[0], reply.usage
