@@ -3,6 +3,7 @@
 import grp
 import os
 import pwd
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -39,6 +40,8 @@ class Contender:
     records: bool = False
     # Its flush returns only when all is stored, and it packs samples.
     is_pane: bool = False
+    # It must send every turn but a session's first as exact prompt ids.
+    bridges: bool = False
 
 
 _NGINX_CONFIG = """
@@ -104,9 +107,15 @@ def _pane(flags: list[str], site: Site) -> list[str]:
 
 
 def pane(flags: str = "") -> Contender:
-    return Contender(f"pane {flags}".strip(), partial(_pane, shlex.split(flags)), records=True, is_pane=True)
+    command = partial(_pane, shlex.split(flags))
+    bridges = not re.search(r"--exact-tokens[ =]+off", flags)
+    return Contender(f"pane {flags}".strip(), command, records=True, is_pane=True, bridges=bridges)
 
 
 VLLM_ROUTER = Contender("vllm-router", _vllm_router)
 RLLM_MODEL_GATEWAY = Contender("rllm-model-gateway", _rllm_model_gateway, records=True)
-CONTENDERS = {c.name: c for c in [Contender("nginx", _nginx), VLLM_ROUTER, RLLM_MODEL_GATEWAY, pane()]}
+CONTENDERS = {
+    **{peer.name: peer for peer in [Contender("nginx", _nginx), VLLM_ROUTER, RLLM_MODEL_GATEWAY]},
+    "pane-off": pane("--exact-tokens off"),
+    "pane": pane(),
+}

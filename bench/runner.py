@@ -71,6 +71,7 @@ class Runner:
                     run.turns_recorded = await target.turns_recorded()
                 if target.is_pane:
                     await _check_samples(target)
+                    await _check_bridges(target)
                 return run
         except TimeoutError:
             raise BenchError(f"the workload did not end within {_RUN_TIMEOUT_S} s") from None
@@ -85,6 +86,17 @@ async def _check_samples(target: Target) -> None:
         packed = [len(sample["trace_ids"]) for sample in samples]
         if packed != [turns]:
             raise BenchError(f"{session_id} should pack into one sample of {turns} turns, not {packed}")
+
+
+async def _check_bridges(target: Target) -> None:
+    """The canned template never breaks a prefix, so whole samples do not show that bridges were built."""
+    for session_id, turns in target.turns_sent.items():
+        nodes = (await fetch_json(target.port, "GET", f"/sessions/{session_id}/tree"))["nodes"]
+        bridged = sum(node["bridged"] for node in nodes)
+        expected = turns - 1 if target.contender and target.contender.bridges else 0
+        if bridged != expected:
+            notes = {note for node in nodes for note in node["notes"]}
+            raise BenchError(f"{session_id} should have {expected} bridged turns, not {bridged}: {notes}")
 
 
 @asynccontextmanager
