@@ -25,9 +25,10 @@ class Prefix(NamedTuple):
     meaning: int
     said: int | None  # what the last message says, if it is the assistant's
     has_media: bool
+    echoes: int  # the reasoning and arguments that came back, which `meaning` leaves out
 
 
-EMPTY = Prefix(0, 0, None, False)
+EMPTY = Prefix(0, 0, None, False, 0)
 
 
 class _Cache(dict[int, Any]):
@@ -102,16 +103,18 @@ def extend_prefixes(prefixes: list[Prefix], messages: list[msgspec.Raw]) -> list
 
 def _read_prefix(before: Prefix, raw: int, message: Any) -> Prefix:
     if not isinstance(message, dict):
-        return Prefix(raw, follow(before.meaning, digest_of(_canonical(message))), None, before.has_media)
+        meaning = follow(before.meaning, digest_of(_canonical(message)))
+        return before._replace(raw=raw, meaning=meaning, said=None)
     content = _content(message)
     has_media = before.has_media or isinstance(content, list)
     if message.get("role") == "assistant":
         said = said_by(message)
-        return Prefix(raw, follow(before.meaning, said), said, has_media)
+        echoes = digest_of(_canonical(echo_of(message)), before.echoes)
+        return Prefix(raw, follow(before.meaning, said), said, has_media, echoes)
     ignored = ("cache_control", "name") if message.get("role") == "tool" else ("cache_control",)
     kept = {key: value for key, value in message.items() if value is not None and key not in ignored}
     meaning = digest_of(_canonical(kept | {"content": content}))
-    return Prefix(raw, follow(before.meaning, meaning), None, has_media)
+    return Prefix(raw, follow(before.meaning, meaning), None, has_media, before.echoes)
 
 
 def follow(context: int, message: int) -> int:

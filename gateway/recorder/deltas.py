@@ -24,7 +24,8 @@ def link(tree: Tree, turn: Turn, conversation: Conversation, prompt: bytes, prom
     if len(candidates) > 1 and not turn.bridged:
         turn.notes.append("ambiguous_parent")
     edited = lineage.find_edited(tree, conversation, match)
-    if match is None and (summary := lineage.find_summary(tree, conversation, turn.agent)):
+    summary = None if match else lineage.find_summary(tree, conversation, turn.agent)
+    if summary and not (edited and edited[0].follows(summary)):
         turn.summary_id, edited = summary.turn.trace_id, (summary, "compaction")
     if parent is None or edited:
         extended = lineage.match_tokens(tree, prompt)
@@ -42,7 +43,7 @@ def link(tree: Tree, turn: Turn, conversation: Conversation, prompt: bytes, prom
         if match and echo_of(conversation.message(match.position)) != parent.echo:
             turn.notes.append(ECHO_ALTERED)
     if parent is None:
-        turn.opening = conversation.whole.meaning if turn.route == "chat" else 0
+        turn.opening = lineage.opening_of(tree, conversation) if turn.route == "chat" else 0
     if any(
         problem.startswith(AUDIT_FAILED)
         for node in (parent, extended)
@@ -68,7 +69,7 @@ def _break_against(node: Node, kind: BreakKind, prompt: bytes) -> PrefixBreak | 
 
 def share_tokens(tree: Tree, turn: Turn, conversation: Conversation, prompt: bytes) -> int:
     """Picks the turn with which this prompt shares most, and returns how many bytes of its text that is."""
-    same_request = tree.by_context.get(conversation.whole.meaning)
+    same_request = next(reversed(tree.by_context.get(conversation.whole.meaning, ())), None)
     if turn.extends_id and same_request is None and turn.prefix_break is None:
         base = tree.nodes[turn.extends_id]
         turn.token_base_id, turn.shared_tokens = base.turn.trace_id, base.turn.total_tokens

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gateway.recorder.conversation import Conversation, echo_of, text_of
+from gateway.recorder.conversation import Conversation, calls_of, echo_of, text_of
 from gateway.recorder.tree import Node, Tree, text_mark
 from storage.rows import BreakKind
 
@@ -39,7 +39,7 @@ def narrowed(candidates: list[Node], conversation: Conversation, position: int) 
         return candidates
     echo, before = echo_of(conversation.message(position)), conversation.prefixes[position]
     for fits in (
-        lambda node: node.context.raw == before.raw,
+        lambda node: node.context.echoes == before.echoes,
         lambda node: echo.reasoning and node.echo.reasoning == echo.reasoning,
         lambda node: node.echo.arguments == echo.arguments,
         lambda node: node.turn.status in ("complete", "truncated"),
@@ -70,11 +70,14 @@ def find_edited(tree: Tree, conversation: Conversation, match: Match | None) -> 
     last = positions[0]
     before, through = conversation.prefixes[last], conversation.prefixes[last + 1]
     if same_messages := tree.by_continuation.get(through.meaning):
-        return same_messages[-1], "tools_changed"
+        return narrowed(same_messages, conversation, last)[-1], "tools_changed"
     if same_reply := tree.by_reply.get(through.said or 0):
-        return same_reply, "compaction" if last < same_reply.message_count else "harness_edit"
+        node = narrowed(same_reply, conversation, last)[-1]
+        return node, "compaction" if last < node.message_count else "harness_edit"
     if same_context := tree.by_context.get(before.meaning):
-        return same_context, "harness_edit"
+        calls = [(call.id, call.name) for call in calls_of(conversation.message(last))]
+        same_calls = [node for node in same_context if node.calls == calls]
+        return narrowed(same_calls or same_context, conversation, last)[-1], "harness_edit"
     return None
 
 
@@ -87,11 +90,25 @@ def find_summary(tree: Tree, conversation: Conversation, agent: str | None) -> N
     ]
     if not recent:
         return None
-    opening = [conversation.message(at) for at in range(min(len(conversation.messages), _OPENING_MESSAGES))]
-    quoted = "\n".join(text_of(message) for message in opening if message.get("role") in ("system", "user"))
+    opening = map(conversation.message, range(min(len(conversation.messages), _OPENING_MESSAGES)))
+    texts = [
+        (text_of(message), tree.message_owners.get(prefix.raw))
+        for message, prefix in zip(opening, conversation.prefixes[1:], strict=False)
+        if message.get("role") in ("system", "user")
+    ]
     known_start = conversation.prefixes[:2][-1].raw in tree.message_owners
     for node in recent:
         shrinks = node.message_count > len(conversation.messages)
-        if node.excerpt in quoted and (shrinks or known_start or node.turn.kind == "summary"):
+        # If the message was there first, it is the reply that quotes.
+        quoted = any(node.excerpt in text and (owner is None or owner.follows(node)) for text, owner in texts)
+        if quoted and (shrinks or known_start or node.turn.kind == "summary"):
             return node
     return None
+
+
+def opening_of(tree: Tree, conversation: Conversation) -> int:
+    """What names a root's conversation. A harness that leaves a bad first reply out is still in the same one."""
+    for prefix in conversation.prefixes[1:]:
+        if (asked := tree.by_context.get(prefix.meaning)) and asked[0].turn.opening:
+            return asked[0].turn.opening
+    return conversation.whole.meaning

@@ -114,7 +114,8 @@ def _ending_of(node: Node) -> bridge.Sampled:
 def _check_reasoning(
     tree: Tree, parent: Node, conversation: Conversation, position: int, built: bridge.Bridge
 ) -> None:
-    if parent.echo.reasoning and not echo_of(conversation.message(position)).reasoning:
+    dropped = parent.echo.reasoning and not echo_of(conversation.message(position)).reasoning
+    if dropped or parent.context.echoes != conversation.prefixes[position].echoes:
         raise _ByChoice("the harness dropped the reasoning, and old_reasoning is template")
     node: Node | None = parent
     while node is not None and not built.keeps_reasoning:

@@ -32,6 +32,9 @@ class Node:
     def total_bytes(self) -> int:
         return self.shared_bytes + len(self.own_text)
 
+    def follows(self, other: "Node") -> bool:
+        return self.turn.timestamp > other.turn.timestamp
+
     def pieces(self) -> list[memoryview]:
         pieces, missing = [], self.total_bytes
         node: Node | None = self
@@ -69,8 +72,8 @@ class Tree:
         self.nodes: dict[str, Node] = {}
         self.size_bytes = _NODE_OVERHEAD_BYTES
         self.by_continuation: defaultdict[int, list[Node]] = defaultdict(list)
-        self.by_context: dict[int, Node] = {}
-        self.by_reply: dict[int, Node] = {}
+        self.by_context: defaultdict[int, list[Node]] = defaultdict(list)
+        self.by_reply: defaultdict[int, list[Node]] = defaultdict(list)
         self.message_owners: dict[int, Node] = {}  # by raw prefix: a turn whose request began so
         self.preamble_owners: dict[int, str] = {}
 
@@ -101,11 +104,11 @@ class Tree:
         for prefix in prefixes[turn.shared_messages + 1 :]:
             self.message_owners[prefix.raw] = node
         if turn.route == "chat" and response:
-            self.by_context[context.meaning] = node
+            self.by_context[context.meaning].append(node)
             # Some harnesses send a tool call back without the text that came with it.
             for said in {said_by(response), said_by(response, with_text=False)}:
                 self.by_continuation[follow(context.meaning, said)].append(node)
-                self.by_reply[said] = node
+                self.by_reply[said].append(node)
         return node
 
     def recent(self, count: int) -> list[Node]:

@@ -19,9 +19,9 @@ def superseded(turns: Collection[Turn]) -> set[str]:
         for trace_id in (turn.parent_id, turn.prefix_break and turn.prefix_break.against)
         if trace_id
     }
-    repeats: defaultdict[tuple[int, str | None], list[Turn]] = defaultdict(list)
+    repeats: defaultdict[tuple[int, str | None, str | None], list[Turn]] = defaultdict(list)
     for turn in turns:
-        repeats[turn.request_digest, turn.parent_id].append(turn)
+        repeats[turn.request_digest, turn.parent_id, turn.agent].append(turn)
     return {
         turn.trace_id
         for attempts in repeats.values()
