@@ -49,7 +49,8 @@ $(BIN)/uv: | $(BIN)/pip
 	@$(PIP_INSTALL) -r requirements.txt -e .
 	@touch $@
 
-.venv/tools-installed: .venv/product-installed requirements-dev.txt
+.venv/tools-installed: .venv/product-installed requirements-dev.txt requirements-templates.txt
 	@echo "Installing the development tools into .venv"
 	@$(PIP_INSTALL) -r requirements-dev.txt
+	@$(PIP_INSTALL) --no-deps -r requirements-templates.txt
 	@touch $@

@@ -25,7 +25,7 @@ CALLS = "".join(
 THOUGHT = "<think>Let me see 👋</think>Looking."
 # Text that looks like the keys which Pane searches a reply for.
 DECOY = 'a "token_ids":[1], "logprobs":{ "finish_reason":"abort" "delta":{} \\" 👋\n\ndata: [DONE]'
-# vLLM puts system_fingerprint on a stream's last event, which is the usage event that Pane takes out.
+# The first stream from a worker may lack system_fingerprint, which Pane learns from a reply.
 _VARYING = {"id", "created", "prompt_tokens_details", "system_fingerprint"}
 
 

@@ -190,7 +190,7 @@ def test_lenient_body_and_its_entry_in_the_tap(sim, client):
         ({"kv_transfer_params": {"prompt_token_ids": [10**6]}}, "out of vocabulary"),
         ({"kv_transfer_params": {"prompt_token_ids": [1] * 101}}, "Input length (101) exceeds"),
         ({"messages": [USER] * 9}, "maximum context length is 100 tokens. However, your prompt contains"),
-        ({"max_tokens": 99}, "you requested 99 output tokens"),
+        ({"max_tokens": 101}, "max_tokens=101 cannot be greater than max_model_len=100"),
     ],
 )
 def test_refusals_name_their_cause(sim, client, keys, cause):

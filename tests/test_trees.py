@@ -166,3 +166,46 @@ def test_a_request_without_an_id_joins_a_session_if_only_one_fits(gateway, sim, 
         harness.ask(turn.then(uuid.uuid4().hex))
     opened = {session["session_id"] for session in gateway.get("/sessions")} - before
     assert [len(gateway.traces(session_id)) for session_id in opened] == sizes
+
+
+def test_a_look_alike_sibling_earlier_in_the_history_is_not_swapped_in(harness):
+    alike = {"fault": "repeat_call_ids"}
+    one, other = (
+        harness.ask([user("Find it")], calling(arguments=f'{{"path":"{side}"}}'), script=alike)
+        for side in ("left", "right")
+    )
+    done = harness.ask(one.then(), "Done.")
+    turn = harness.ask([*other.then(), done.reply, user("More")])
+    assert "right" in turn.seen
+    assert "left" not in turn.seen
+
+
+def test_a_counted_call_id_does_not_join_another_rollout(gateway, sim):
+    harness, question = Harness(gateway, sim, named=False), [user(uuid.uuid4().hex)]
+    first = harness.ask(question, calling(arguments='{"path":"left"}'), script={"fault": "repeat_call_ids"})
+    messages = first.then()
+    messages[1]["tool_calls"][0]["function"]["arguments"] = '{"path":"right"}'
+    assert "left" not in harness.ask(messages).seen
+
+
+def test_rewritten_arguments_are_noted(harness):
+    first = harness.ask([user("Find it")], calling())
+    messages = first.then()
+    messages[1]["tool_calls"][0]["function"]["arguments"] = "{}"
+    assert harness.ask(messages).extends(first)
+    assert any(note.startswith("echo_altered") for note in harness.traces()[-1]["notes"])
+
+
+def test_a_guessed_parent_supersedes_nothing(harness):
+    for side in ("Left", "Right"):
+        harness.ask([user("Find it")], f"<think>{side}</think>Yes.")
+    harness.ask([user("Find it"), {"role": "assistant", "content": "Yes."}, user("Go on.")])
+    assert sorted(turn for sample in harness.trained() for turn in sample) == [0, 1, 2]
+
+
+def test_a_task_handed_on_in_plain_text_is_no_summary(harness):
+    task = "Please review the parser module for bugs."
+    first = harness.ask([SYSTEM, user("Mend it"), user("Quickly")], task)
+    harness.ask([{"role": "system", "content": "You review."}, user(task)], "Fine.")
+    harness.ask(first.then("The review is in."))
+    assert paths(harness) == [("main", "shape", [0, 2]), ("subagent", "shape", [1])]

@@ -1,6 +1,7 @@
 """Recorded vLLM replies through the filter and the reader, however they are spelled and cut."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,8 @@ def parts_of(raw):
 
 
 def filtered(name, raw, asked, step):
-    shown = ReplyFilter(asked, len({part["index"] for part in parts_of(raw)}))
+    learnt = b"".join(re.findall(rb'"system_fingerprint":"[^"]*"', REPLIES[name])[-1:])
+    shown = ReplyFilter(asked, len({part["index"] for part in parts_of(raw)}), learnt)
     if name in STREAMS:
         visible = b"".join(shown.events(raw[at : at + step]) for at in range(0, len(raw), step))
     else:
@@ -56,6 +58,11 @@ def unasked(raw, streamed):
     """What a client that asked for nothing should see, worked out on parsed documents."""
     documents = documents_in(raw)
     for document in documents[:-1] if streamed else documents:
+        # Without a usage event, vLLM puts the fingerprint on the events that finish a choice.
+        if streamed and any(part["finish_reason"] for part in document["choices"]):
+            document.update(
+                {key: value for key, value in documents[-2].items() if key == "system_fingerprint"}
+            )
         for holder in (document, *document["choices"]):
             holder.update(dict.fromkeys(holder.keys() & {"prompt_token_ids", "token_ids", "logprobs"}))
     return [

@@ -22,6 +22,7 @@ class Sampled:
     calls: list[tuple[str, str]]  # id and name
     last_id: int
     stopped_itself: bool
+    on_requested_token: bool = False  # whether its last id is one of the request's stop_token_ids
 
 
 class Bridge(NamedTuple):
@@ -36,6 +37,8 @@ async def build(template: Template, request: Request, position: int, sampled: Sa
     new = request.messages[position + 1 :]
     if not new:
         raise Declined("no message follows the assistant's")
+    if any(standin.MARKER_END in bytes(message) for message in new):
+        raise Declined("a new message holds the stand-in's marker")
     shape = _shape_of(request, new, sampled)
     seam, marker = await template.seam(shape), await template.marker()
     keys = rendering.as_tokenize_keys(request.template_arguments)
@@ -55,6 +58,8 @@ async def build(template: Template, request: Request, position: int, sampled: Sa
     if len(ends) != 2:
         raise Declined("the stand-in's marker cannot be told apart in the rendered messages")
     tail = rendered.tokens[ends[1] :]
+    if sampled.on_requested_token:
+        seam.check_requested_stop(sampled.last_id)
     ids = tail[seam.cut(tail, sampled.last_id, sampled.stopped_itself) :]
     if not ids:
         raise Declined("the template renders nothing after the assistant's turn")

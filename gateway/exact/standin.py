@@ -12,6 +12,7 @@ from typing import Any
 Message = dict[str, Any]
 
 MARKER = "Pane mark 7 of 3 to 9 in 5 and end"
+MARKER_END = MARKER.partition("7")[2].encode()  # the part that is certain to be searched for
 CALLING = "calling"  # the pseudo-role of an assistant message that has tool calls
 PROBE_CALL = ("probe0001", "look")  # some templates insist on ids of nine letters and digits
 PROBE_TOOL = {

@@ -1,7 +1,6 @@
 """What has been proved about one worker's chat template, by asking the worker."""
 
 import asyncio
-import contextlib
 import functools
 import time
 from collections.abc import Awaitable, Callable
@@ -40,9 +39,11 @@ class Template:
         self.stopped: str | None = None  # why this worker is no longer trusted with bridges
         self._proofs: dict[object, asyncio.Task[Any]] = {}
         self._unanswered_at: dict[object, float] = {}
+        self.audit_due_at: dict[int, float] = {}  # by shape's hash; infinite once an audit has passed
 
     def forget(self) -> None:
         self._proofs.clear()
+        self.audit_due_at.clear()
 
     async def self_test(self) -> dict[str, str | None]:
         """For user turns and for tool turns, why they cannot be bridged, or None."""
@@ -141,6 +142,7 @@ class Template:
             if_last=alone[standin.marker_ends(alone, marker)[-1] :] if alone else [],
             closer=closer if await self._is_visible(closer) else None,
             after_call=shape.after_call,
+            answers_call=shape.after_call and shape.roles[0] == "tool",
             needs_tools=bool(extra),
             keeps_reasoning=len(standin.marker_ends(thought, marker)) > len(messages),
         )
@@ -166,6 +168,9 @@ class Template:
             raise
 
     async def _is_visible(self, token: int) -> bool:
-        with contextlib.suppress(EngineError):
+        try:
             return bool((await rendering.detokenize(self.engine, [token])).strip())
-        return False
+        except EngineError as error:
+            if error.refused:
+                return False
+            raise  # or a passing fault would be remembered as part of the proof

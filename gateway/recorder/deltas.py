@@ -40,8 +40,8 @@ def link(tree: Tree, turn: Turn, conversation: Conversation, prompt: bytes, prom
         turn.prefix_break = _break_against(*edited, prompt)
     elif parent and parent is not extended:
         turn.prefix_break = _break_against(parent, "unexplained", prompt)
-        if match and echo_of(conversation.message(match.position)) != parent.echo:
-            turn.notes.append(ECHO_ALTERED)
+    if match and parent and echo_of(conversation.message(match.position)) != parent.echo:
+        turn.notes.append(ECHO_ALTERED)
     if parent is None:
         turn.opening = lineage.opening_of(tree, conversation) if turn.route == "chat" else 0
     if any(

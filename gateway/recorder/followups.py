@@ -4,6 +4,7 @@ import asyncio
 import copy
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -44,6 +45,8 @@ class Followups:
             _stop(template, "the engine did not use the prompt ids that it was sent")
         elif sent and sent.audit_tail and nodes[0].turn.bridged:
             self._spawn(record.session_id, self._audit(template, record, body, sent))
+        elif sent and sent.audit_tail:
+            template.audit_due_at.pop(sent.shape, None)  # the turn failed, so the next one is audited
         for node in nodes:
             if node.turn.prefix_break:
                 self._spawn(record.session_id, self._explain(template, node))
@@ -77,6 +80,7 @@ class Followups:
             log.info("the audit of exchange %s got no usable answer", record.exchange_id)
             return
         if fault is None or parent is None:
+            template.audit_due_at[sent.shape] = math.inf if parent else 0
             self._amend(record.session_id, lambda turn: _note_audit(turn, record.exchange_id))
             return
         _stop(template, f"an audit failed: {fault}")

@@ -20,12 +20,29 @@ def match_messages(tree: Tree, conversation: Conversation) -> Match | None:
     """The latest recorded turn that the conversation holds, with everything before it unchanged."""
     for position in conversation.reply_positions():
         candidates = narrowed(echoed_at(tree, conversation, position), conversation, position)
+        candidates = [node for node in candidates if not _echoes_a_sibling(tree, conversation, node)]
         if len(candidates) > 1:
             # Of twins, take the last: if one is a retry, that is the one whose reply arrived.
             candidates = list({node.sequence(): node for node in candidates}.values())
         if candidates:
             return Match(candidates, position)
     return None
+
+
+def _echoes_a_sibling(tree: Tree, conversation: Conversation, node: Node) -> bool:
+    """Whether an earlier reply in the conversation is not this turn's ancestor but a look-alike of it."""
+    if node.context.echoes == conversation.prefixes[node.message_count].echoes:
+        return False
+    while ancestor := tree.nodes.get(node.turn.parent_id or ""):
+        node, position = ancestor, ancestor.message_count
+        if (
+            position < len(conversation.messages)
+            and len(alike := echoed_at(tree, conversation, position)) > 1
+        ):
+            echo = echo_of(conversation.message(position))
+            if echo != node.echo and any(echo == sibling.echo for sibling in alike):
+                return True
+    return False
 
 
 def echoed_at(tree: Tree, conversation: Conversation, position: int) -> list[Node]:

@@ -1,16 +1,20 @@
 """Finding the session of a request that names none, by the turn that it continues."""
 
 import asyncio
+import re
 from sqlite3 import Connection
 from typing import Any
 
 from gateway.recorder import lineage
-from gateway.recorder.conversation import Conversation, continuation_key
+from gateway.recorder.conversation import Conversation, continuation_key, echo_of
 from gateway.recorder.forest import Forest
+from gateway.recorder.tree import Node
 from storage import reading
 
 MAX_CANDIDATES = 64
 MAX_TURNS_BACK = 4
+
+_COUNTED_ID = re.compile(r"(?:call_?|functions\..*:)?\d{0,6}")
 
 
 class Locator:
@@ -35,7 +39,14 @@ class Locator:
                 node
                 for session_id in sessions
                 for node in lineage.echoed_at(self._forest.tree(session_id), conversation, position)
+                if _proves_identity(node, conversation.message(position))
             ]
             if fitting := {node.turn.session_id for node in lineage.narrowed(echoed, conversation, position)}:
                 return fitting.pop() if len(fitting) == 1 else None
         return None
+
+
+def _proves_identity(node: Node, echo: dict[str, Any]) -> bool:
+    """Ids that a parser merely counts up recur in every rollout, so then the arguments must agree too."""
+    counted = all(_COUNTED_ID.fullmatch(call_id) for call_id, _ in node.calls)
+    return not counted or echo_of(echo).arguments == node.echo.arguments

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 
 from xxhash import xxh3_64_intdigest as digest_of
 
@@ -11,7 +12,7 @@ from gateway.engine.control import Engine, EngineError
 from gateway.engine.request import Request
 from gateway.exact import bridge
 from gateway.exact.seam import Declined
-from gateway.exact.template import Shape, Template
+from gateway.exact.template import Template
 from gateway.link import calls
 from gateway.link.answerer import WithBlob
 from gateway.recorder import id_text, lineage
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # An audit prefills the whole conversation, so long ones are audited less often, at the same cost per turn.
 AUDIT_FULL_RATE_TOKENS = 8192
+FIRST_AUDIT_WAIT_S = 30.0  # after this long without a verdict, another bridge of that shape is audited
 # These leave the stored ids in doubt. A bad logprob or a change of weights does not.
 _DOUBTFUL_IDS = ("prompt_ids_missing", "ids_missing", "bad_id", "usage_m", "audit_failed")
 
@@ -34,7 +36,6 @@ class Prompts:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._templates: dict[str, Template] = {}
-        self._audited: set[tuple[str, Shape]] = set()
 
     def template(self, worker: calls.WorkerAddress) -> Template:
         if worker.url not in self._templates:
@@ -70,17 +71,18 @@ class Prompts:
         except EngineError as error:
             return calls.Prepared(declined=f"the worker did not answer: {error}", may_pass=True)
         key, ids = rendering.prompt_key(request, [*parent.pieces(), id_text.to_text(built.ids)])
-        sent = calls.SentPrompt(parent.turn.trace_id, match.position, digest_of(memoryview(key)[ids]))
-        if self._wants_audit(worker, built.shape, parent.turn.total_tokens):
+        digest = digest_of(memoryview(key)[ids])
+        sent = calls.SentPrompt(parent.turn.trace_id, match.position, digest, hash(built.shape))
+        if self._wants_audit(template, sent.shape, parent.turn.total_tokens):
             sent.audit_tail = built.tail
         return WithBlob(calls.Prepared(sent), key)
 
-    def _wants_audit(self, worker: calls.WorkerAddress, shape: Shape, tokens: int) -> bool:
+    def _wants_audit(self, template: Template, shape: int, tokens: int) -> bool:
         rate = self._settings.audit_rate
         if rate in (0, 1):
             return bool(rate)
-        if (worker.url, shape) not in self._audited and len(self._audited) < 10_000:
-            self._audited.add((worker.url, shape))
+        if template.audit_due_at.get(shape, 0) <= time.monotonic():
+            template.audit_due_at[shape] = time.monotonic() + FIRST_AUDIT_WAIT_S
             return True
         return random.random() < rate * min(1, AUDIT_FULL_RATE_TOKENS / tokens)
 
@@ -102,13 +104,10 @@ def _check(request: Request, conversation: Conversation, match: lineage.Match) -
 def _ending_of(node: Node) -> bridge.Sampled:
     turn = node.turn
     last_id = id_text.ids_around(node.own_text, len(node.own_text), 1, 0)[0]
-    stopped_by_request = isinstance(turn.stop_reason, str) or last_id in (
-        turn.sampling.get("stop_token_ids") or ()
-    )
-    natural = (
-        turn.status == "complete" and turn.finish_reason in ("stop", "tool_calls") and not stopped_by_request
-    )
-    return bridge.Sampled(node.calls, last_id, natural)
+    requested_token = last_id in (turn.sampling.get("stop_token_ids") or ())
+    finished = turn.status == "complete" and turn.finish_reason in ("stop", "tool_calls")
+    stopped_itself = finished and not requested_token and not isinstance(turn.stop_reason, str)
+    return bridge.Sampled(node.calls, last_id, stopped_itself, requested_token)
 
 
 def _check_reasoning(

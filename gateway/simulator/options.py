@@ -32,6 +32,7 @@ class Options:
     healthy: bool = True
     dev_mode: bool = True
     metrics: bool = True
+    tokenize: bool = True  # False answers 404 to /tokenize and /detokenize
     tap: bool = True
     accept_prompt_token_ids: bool = True  # False ignores kv_transfer_params.prompt_token_ids
     return_weight_versions: bool = False  # True honours the request key, as vLLM 0.35 does

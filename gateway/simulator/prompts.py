@@ -65,20 +65,21 @@ def tokenize(options: Options, tokenizer: Tokenizer, body: Conversation, route_a
 
 
 def _check_length(options: Options, length: int, limit: int | None) -> None:
-    opening = f"This model's maximum context length is {options.max_model_len} tokens. However, "
-    if length > options.max_model_len:
-        detail = (
-            f"your prompt contains {length} input tokens, which exceeds this limit even without any output "
-            "tokens. Please reduce the length of the input prompt."
+    """A prompt and `limit` that fit only apart pass: the reply is cut at the context's end."""
+    most = options.max_model_len
+    if limit and limit > most:
+        message = (
+            f"max_tokens={limit} cannot be greater than max_model_len={most}. "
+            "Please request fewer output tokens."
         )
-        raise bad_parameter(opening + detail, "input_tokens", length)
-    if limit and length + limit > options.max_model_len:
-        detail = (
-            f"you requested {limit} output tokens and your prompt contains {length} input tokens, for a "
-            f"total of {length + limit} tokens. Please reduce the length of the input prompt or the number "
-            "of requested output tokens."
+        raise bad_parameter(message, "max_tokens", limit)
+    if length > most:  # vLLM stops tokenizing one past the limit
+        message = (
+            f"This model's maximum context length is {most} tokens. However, your prompt contains at least "
+            f"{most + 1} input tokens, which exceeds this limit even without any output tokens. "
+            "Please reduce the length of the input prompt."
         )
-        raise bad_parameter(opening + detail, "input_tokens", length)
+        raise bad_parameter(message, "input_tokens", most + 1)
     _check_engine_length(options, length)
 
 
@@ -87,10 +88,7 @@ def _check_engine_length(options: Options, length: int) -> None:
     if length > most:
         raise ApiError(f"Input length ({length}) exceeds model's maximum context length ({most}).")
     if length == most:
-        raise ApiError(
-            f"The decoder prompt (length {length}) plus the number of requested output tokens (at least 1) "
-            f"is longer than the maximum model length of {most}."
-        )
+        raise bad_parameter("max_tokens must be at least 1, got 0.", "max_tokens", 0)
     if not length:
         raise ApiError("The decoder prompt cannot be empty")
 
@@ -109,6 +107,8 @@ def chat_prompt(options: Options, tokenizer: Tokenizer, call: ModelCall) -> list
         return ids
     names = ("reasoning_effort", "documents", "tool_choice", "response_format")
     arguments = {name: value for name in names if (value := getattr(call, name)) is not None}
+    if call.tools:
+        arguments.setdefault("tool_choice", "auto")
     if call.reasoning_effort is not None:
         arguments["enable_thinking"] = call.reasoning_effort != "none"
     ids = tokenize(options, tokenizer, call, arguments)

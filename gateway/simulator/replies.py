@@ -225,7 +225,8 @@ class CompletionReply(Reply):
         if self.call.token_limit == 0:
             text, reported, last = "", [], replace(last, finish_reason="length")
         if self.call.echo and start == 0:
-            text = self.tokenizer.decode(choice.prompt) + text
+            if not self.call.return_token_ids:
+                text = self.tokenizer.decode(choice.prompt) + text
             first, *rest = self._prompt_steps(choice.prompt)
             reported = [(first, None), *((step, step.logprob) for step in rest), *reported]
         return {

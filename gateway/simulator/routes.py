@@ -74,7 +74,8 @@ class Routes:
         if guarded and request.headers.get("authorization") != f"Bearer {options.api_key}":
             return _json({"error": "Unauthorized"}, 401)
         route = self._routes.get(path) or (self._dev_routes.get(path) if options.dev_mode else None)
-        if route is None or (path == "/metrics" and not options.metrics):
+        served = {"/metrics": options.metrics, "/tokenize": options.tokenize, "/detokenize": options.tokenize}
+        if route is None or not served.get(path, True):
             return _json({"detail": "Not Found"}, 404)
         method, handler = route
         if request.method != method:

@@ -20,15 +20,17 @@ def roles_of(turns: Mapping[str, Turn]) -> dict[str, Role]:
     """Headers decide where there are any. Otherwise a turn belongs with the one that it follows on from,
     the first conversation is the main agent's, and a reply that opens a later conversation was a summary.
     """
-    summaries = {turn.summary_id for turn in turns.values()}
+    continued = {turn.parent_id for turn in turns.values() if turn.summary_id is None}
+    summaries = {turn.summary_id for turn in turns.values()} - continued  # else it was a task handed on
     agents_by_opening = {_main_opening(turns, summaries): MAIN}
     roles: dict[str, Role] = {}
     for turn in turns.values():
-        earlier = turn.parent_id or (turn.prefix_break and turn.prefix_break.against)
+        delegated = turn.summary_id is not None and turn.summary_id not in summaries
+        earlier = turn.parent_id or (turn.prefix_break and not delegated and turn.prefix_break.against)
         if turn.agent:
             agent = turn.agent
         elif earlier:
-            agent = roles[earlier].agent
+            agent = roles[str(earlier)].agent
         elif turn.trace_id in summaries or turn.kind == "summary":
             agent = MAIN
         else:

@@ -16,6 +16,7 @@ def superseded(turns: Collection[Turn]) -> set[str]:
         by_id[trace_id].exchange_id
         for turn in turns
         if turn.prompt_tokens  # a refused request changes nothing
+        and "ambiguous_parent" not in turn.notes
         for trace_id in (turn.parent_id, turn.prefix_break and turn.prefix_break.against)
         if trace_id
     }
