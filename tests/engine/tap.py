@@ -61,8 +61,15 @@ class Tap:
     exchanges: list[Exchange]
 
     def exchanges_of(self, user: str) -> list[Exchange]:
-        """The model calls whose `user` field holds this name, oldest first."""
-        return [exchange for exchange in self.exchanges if exchange.request.get("user") == user]
+        """The harness's calls whose `user` field holds this name, oldest first.
+
+        The gateway's audits repeat such a call for one token, and are left out.
+        """
+        return [
+            exchange
+            for exchange in self.exchanges
+            if exchange.request.get("user") == user and exchange.request.get("max_tokens") != 1
+        ]
 
 
 @contextmanager

@@ -1,12 +1,11 @@
 """The openai SDK runs against real vLLM through the gateway; a tap shows what vLLM really sent."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.engine.browse_tool import FORCED_CALL, TOOLS
+from tests.engine.browse_tool import TOOLS
+from tests.engine.harness import call_tools, chat
 from tests.engine.tap import Tokens
 from tests.engine.vllm import MODEL
 
@@ -15,19 +14,6 @@ PROMPTS = ["The capital of France is", "One, two,"]
 TOOL_TURNS = 2
 
 streamed_and_not = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
-
-
-def chat(gateway, session_id, stream, **request):
-    """One call's choices, assembled by the SDK if they were streamed."""
-    reply = gateway.openai(session_id).chat.completions.create(
-        model=MODEL, user=session_id, stream=stream, **request
-    )
-    if not stream:
-        return reply.choices
-    state = ChatCompletionStreamState()
-    for chunk in reply:
-        state.handle_chunk(chunk)
-    return state.current_completion_snapshot.choices
 
 
 def complete(gateway, session_id, stream, **request):
@@ -42,33 +28,10 @@ def complete(gateway, session_id, stream, **request):
     return [texts[index] for index in sorted(texts)]
 
 
-def roll_out(gateway, session_id, stream, seed):
+def roll_out(gateway, session_id, stream):
     """Runs some tool turns and a closing answer. Returns the whole conversation."""
-    messages = [{"role": "user", "content": "Explore the site."}]
-    for turn in range(TOOL_TURNS):
-        [choice] = chat(
-            gateway,
-            session_id,
-            stream,
-            messages=messages,
-            tools=TOOLS,
-            max_tokens=120,
-            seed=seed + turn,
-            extra_body=FORCED_CALL,
-        )
-        assert choice.finish_reason == "tool_calls"
-        [call] = choice.message.tool_calls
-        function = {"name": call.function.name, "arguments": call.function.arguments}
-        page = json.loads(call.function.arguments)["url"]
-        messages += [
-            {
-                "role": "assistant",
-                "content": choice.message.content,
-                "tool_calls": [{"id": call.id, "type": "function", "function": function}],
-            },
-            {"role": "tool", "tool_call_id": call.id, "content": f"The page {page} is empty."},
-        ]
-    [choice] = chat(gateway, session_id, stream, messages=messages, tools=TOOLS, max_tokens=6, seed=seed)
+    messages = call_tools(gateway, session_id, stream, TOOL_TURNS)
+    [choice] = chat(gateway, session_id, stream, messages=messages, tools=TOOLS, max_tokens=6)
     return [*messages, {"role": "assistant", "content": choice.message.content}]
 
 
@@ -87,14 +50,14 @@ def rollouts(gateway):
     """Conversations by session id. They run at once, so vLLM batches them and their replies interleave."""
     with ThreadPoolExecutor(4) as pool:
         running = {
-            f"{mode}-{seed}": pool.submit(roll_out, gateway, f"{mode}-{seed}", mode == "streamed", seed)
+            f"{mode}-{number}": pool.submit(roll_out, gateway, f"{mode}-{number}", mode == "streamed")
             for mode in ("plain", "streamed")
-            for seed in (10, 20)
+            for number in (1, 2)
         }
         return {session_id: future.result() for session_id, future in running.items()}
 
 
-@pytest.mark.parametrize("name", ["plain-10", "plain-20", "streamed-10", "streamed-20"])
+@pytest.mark.parametrize("name", ["plain-1", "plain-2", "streamed-1", "streamed-2"])
 class TestToolRollout:
     def test_ids_and_logprobs_are_those_vllm_sent(self, gateway, tap, rollouts, name):
         assert_stored_as_sent(gateway, tap, name, count=TOOL_TURNS + 1)
