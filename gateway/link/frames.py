@@ -7,7 +7,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-_SIZES = struct.Struct("<QIQQ")
+from gateway.link.hatch import Incoming, Outgoing
+
+_SIZES = struct.Struct("<QIQQI")  # the number, three lengths, and where in the hatch the blobs lie, or 0
+_HATCH_FROM_BYTES = 16 << 10
 _SEND_BUFFER_BYTES = 4 << 20  # a long turn then crosses in one write, as far as the kernel allows
 
 
@@ -29,18 +32,30 @@ class FrameSocket(asyncio.Protocol):
         self._chunks: deque[memoryview] = deque()
         self._buffered = 0
         self._sizes: tuple[int, ...] | None = None
+        self._outgoing = Outgoing()
+        self._incoming: Incoming | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+        self.send(Frame(0, self._outgoing.invitation))
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._outgoing.close()
+        self._incoming = None
         self.closed.set()
 
     def send(self, frame: Frame) -> None:
-        if not self._transport.is_closing():
-            sizes = _SIZES.pack(frame.number, len(frame.head), len(frame.first), len(frame.second))
-            self._transport.writelines((sizes + frame.head, frame.first, frame.second))
+        if self._transport.is_closing():
+            return
+        number, head, first, second = frame
+        size = len(first) + len(second)
+        start = self._outgoing.put((first, second), size) if size >= _HATCH_FROM_BYTES else 0
+        opening = _SIZES.pack(number, len(head), len(first), len(second), start) + head
+        if start or not size:
+            self._transport.write(opening)
+        else:
+            self._transport.writelines((opening, first, second))
 
     def close(self) -> None:
         self._transport.close()
@@ -53,11 +68,17 @@ class FrameSocket(asyncio.Protocol):
                 if self._buffered < _SIZES.size:
                     return
                 self._sizes = _SIZES.unpack(self._take(_SIZES.size))
-            number, head, first, second = self._sizes
-            if self._buffered < head + first + second:
+            number, head, first, second, start = self._sizes
+            if self._buffered < head + (0 if start else first + second):
                 return
             self._sizes = None
-            self._on_frame(self, Frame(number, self._take(head), self._take(first), self._take(second)))
+            if self._incoming is None:
+                self._incoming = Incoming(self._take(head))
+            elif start:
+                blobs = self._incoming.take(start, first, second)
+                self._on_frame(self, Frame(number, self._take(head), *blobs))
+            else:
+                self._on_frame(self, Frame(number, self._take(head), self._take(first), self._take(second)))
 
     def _take(self, count: int) -> bytes:
         self._buffered -= count
