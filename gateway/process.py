@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 import msgspec
@@ -35,6 +35,15 @@ def configure_logging(name: str, settings: Settings) -> None:
     logging.basicConfig(
         level=settings.log_level.upper(), format=f"%(asctime)s %(levelname)s {name} %(message)s"
     )
+
+
+_load: Callable[[], Mapping[str, float]] = dict
+
+
+def report_load(measure: Callable[[], Mapping[str, float]]) -> None:
+    """Has a few figures kept with each stall of this process. `measure` runs on the loop at every beat."""
+    global _load
+    _load = measure
 
 
 def run_child(main: Callable[[Launch, asyncio.Event], Coroutine[Any, Any, None]]) -> None:
