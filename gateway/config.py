@@ -57,6 +57,16 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Meta(description="least severity that is logged")
     ] = "info"
+    log_format: Annotated[Literal["text", "json"], Meta(description="text or json, one line an event")] = (
+        "text"
+    )
+    stall_threshold_s: Annotated[
+        float, Meta(ge=0.02, description="event-loop lag that counts as a stall")
+    ] = 0.25
+    stall_cooldown_s: Annotated[float, Meta(ge=0, description="least time between two dumps of stacks")] = (
+        30.0
+    )
+    max_backlog_s: Annotated[float, Meta(gt=0, description="how far the recorder may fall behind")] = 10.0
 
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}

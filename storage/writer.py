@@ -1,6 +1,7 @@
 """The thread that owns the write connection and commits changes in batches."""
 
 import asyncio
+import contextlib
 import logging
 import sqlite3
 import threading
@@ -33,7 +34,10 @@ _PASSING_FAULTS = {
 class Writer:
     def __init__(self, db: sqlite3.Connection) -> None:
         self.fault: str | None = None
+        self.on_checkpoint: Callable[[float], None] = lambda seconds: None
         self._db = db
+        self._checkpointed_at = 0.0
+        db.execute("PRAGMA wal_autocheckpoint = 0")
         self._loop = asyncio.get_running_loop()
         self._jobs: deque[Job] = deque()
         self._has_jobs = threading.Event()
@@ -72,7 +76,15 @@ class Writer:
             self._hurried.clear()
             while self._jobs:
                 self._commit([self._jobs.popleft() for _ in range(min(len(self._jobs), MAX_BATCH))])
+            self._checkpoint_if_due()
         self._db.close()
+
+    def _checkpoint_if_due(self) -> None:
+        if (started := time.monotonic()) - self._checkpointed_at > 1:
+            with contextlib.suppress(sqlite3.Error):
+                self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            self._checkpointed_at = time.monotonic()
+            self.on_checkpoint(self._checkpointed_at - started)
 
     def _commit(self, batch: list[Job]) -> None:
         try:

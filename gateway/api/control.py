@@ -5,17 +5,16 @@ from typing import Annotated, Any
 from urllib.parse import quote
 
 import msgspec
-from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import app_of, body_of, json_reply
+from gateway.api.routing import body_of, json_reply
 from gateway.engine.splice import UNPINNABLE
 from gateway.errors import Refusal
 from gateway.fleet.worker import WorkerSpec
 from gateway.link.calls import SaveSession
-from gateway.relay.context import Relay
+from gateway.relay.context import relay_of
 
 Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
 
@@ -35,11 +34,6 @@ class WeightVersion(msgspec.Struct):
     weight_version: Version
 
 
-def _relay(request: Request) -> Relay:
-    relay: Relay = request.app.state.relay
-    return relay
-
-
 async def create_session(request: Request) -> Response:
     new = await body_of(request, NewSession)
     if reserved := sorted(UNPINNABLE.intersection(new.sampling_params or ())):
@@ -50,61 +44,51 @@ async def create_session(request: Request) -> Response:
         metadata=new.metadata or {},
         sampling_params=new.sampling_params or {},
     )
-    await _relay(request).sessions.create(call)
+    await relay_of(request).sessions.create(call)
     return json_reply({"session_id": call.session_id, "url": f"/sessions/{quote(call.session_id, '/:')}/v1"})
 
 
 async def delete_session(request: Request) -> Response:
-    return json_reply({"deleted": await _relay(request).sessions.delete([request.path_params["session_id"]])})
+    return json_reply(
+        {"deleted": await relay_of(request).sessions.delete([request.path_params["session_id"]])}
+    )
 
 
 async def delete_sessions(request: Request) -> Response:
     chosen = await body_of(request, SessionIds)
-    return json_reply({"deleted": await _relay(request).sessions.delete(chosen.session_ids)})
+    return json_reply({"deleted": await relay_of(request).sessions.delete(chosen.session_ids)})
 
 
 async def list_workers(request: Request) -> Response:
-    return json_reply([worker.describe() for worker in _relay(request).fleet.workers.values()])
+    return json_reply([worker.describe() for worker in relay_of(request).fleet.workers.values()])
 
 
 async def add_worker(request: Request) -> Response:
-    worker = await _relay(request).fleet.add(await body_of(request, WorkerSpec))
+    worker = await relay_of(request).fleet.add(await body_of(request, WorkerSpec))
     return json_reply(worker.describe())
 
 
 async def remove_worker(request: Request) -> Response:
-    await _relay(request).fleet.remove(request.path_params["worker_id"])
+    await relay_of(request).fleet.remove(request.path_params["worker_id"])
     return json_reply({"removed": request.path_params["worker_id"]})
 
 
 async def get_weight_version(request: Request) -> Response:
-    return json_reply(WeightVersion(_relay(request).fleet.weight_version))
+    return json_reply(WeightVersion(relay_of(request).fleet.weight_version))
 
 
 async def set_weight_version(request: Request) -> Response:
     new = await body_of(request, WeightVersion)
-    await _relay(request).fleet.set_weight_version(new.weight_version)
+    await relay_of(request).fleet.set_weight_version(new.weight_version)
     return json_reply(new)
 
 
 async def flush(request: Request) -> Response:
-    await _relay(request).flush()
+    await relay_of(request).flush()
     return json_reply({"status": "flushed"})
 
 
-async def health(request: Request) -> Response:
-    return json_reply({"status": "ok"})
-
-
-async def workers_health(request: Request) -> Response:
-    workers = [worker.describe() for worker in _relay(request).fleet.workers.values()]
-    healthy = sum(worker["healthy"] for worker in workers)
-    return json_reply({"workers": workers, "healthy": healthy, "total": len(workers)})
-
-
 ROUTES = [
-    Route("/health", health),
-    Route("/health/workers", workers_health),
     Route("/sessions", create_session, methods=["POST"]),
     Route("/sessions/batch_delete", delete_sessions, methods=["POST"]),
     Route("/sessions/{session_id:path}", delete_session, methods=["DELETE"]),
@@ -115,9 +99,3 @@ ROUTES = [
     Route("/admin/weight_version", set_weight_version, methods=["POST"]),
     Route("/admin/flush", flush, methods=["POST"]),
 ]
-
-
-def control_app(relay: Relay) -> Starlette:
-    app = app_of(ROUTES)
-    app.state.relay = relay
-    return app

@@ -40,12 +40,17 @@ class Fleet:
         state = msgspec.json.decode(saved or "{}", type=_Saved)
         self.weight_version = state.weight_version
         self.workers: dict[str, Worker] = {}
+        self.held = 0
         self._added: dict[str, WorkerSpec] = {}  # at run time; the settings give the others
         self._tests: set[asyncio.Task[None]] = set()
         for url in settings.workers:
             self._enlist(WorkerSpec(url=url))
         for spec in state.added_workers:
             self._added[self._enlist(spec).id] = spec
+
+    @property
+    def in_flight(self) -> int:
+        return sum(worker.active_requests for worker in self.workers.values())
 
     async def admit(self, session: Session) -> Slot:
         worker = self.workers.get(session.facts.worker_id or "")

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,7 +20,6 @@ _read_answer = msgspec.json.Decoder(Answer).decode
 
 class _Pending(NamedTuple):
     frame: Frame
-    sent_at: float
     answered: "asyncio.Future[Frame] | None"
 
 
@@ -30,6 +30,7 @@ class Caller:
         self._socket: FrameSocket | None = None
         self._numbers = itertools.count()
         self._pending: dict[int, _Pending] = {}
+        self._told_at: OrderedDict[int, float] = OrderedDict()
 
     @property
     def connected(self) -> bool:
@@ -37,9 +38,8 @@ class Caller:
 
     @property
     def backlog_s(self) -> float:
-        """How long the oldest unanswered call has waited."""
-        oldest = next(iter(self._pending.values()), None)
-        return time.monotonic() - oldest.sent_at if oldest else 0.0
+        """How long the oldest record has waited to be committed. Other calls may be waiting on a worker."""
+        return time.monotonic() - next(iter(self._told_at.values())) if self._told_at else 0.0
 
     async def stay_connected(self) -> None:
         loop = asyncio.get_running_loop()
@@ -78,7 +78,9 @@ class Caller:
         self, call: Call, first: bytes, second: bytes, answered: "asyncio.Future[Frame] | None"
     ) -> None:
         frame = Frame(next(self._numbers), msgspec.json.encode(call), first, second)
-        self._pending[frame.number] = _Pending(frame, time.monotonic(), answered)
+        self._pending[frame.number] = _Pending(frame, answered)
+        if answered is None:
+            self._told_at[frame.number] = time.monotonic()
         self.backlog_bytes += frame.size
         if self._socket is not None:
             self._socket.send(frame)
@@ -86,5 +88,6 @@ class Caller:
     def _on_answer(self, _: FrameSocket, frame: Frame) -> None:
         pending = self._pending.pop(frame.number)
         self.backlog_bytes -= pending.frame.size
+        self._told_at.pop(frame.number, None)
         if pending.answered is not None and not pending.answered.done():
             pending.answered.set_result(frame)

@@ -153,6 +153,10 @@ class Flush(Call):
     session_id: str | None = None
 
 
+class Scrape(Call):
+    """Answered with the recorder's metrics as a blob."""
+
+
 AnyCall = (
     Hello
     | Record
@@ -166,6 +170,7 @@ AnyCall = (
     | DeleteSessions
     | SaveFleet
     | Flush
+    | Scrape
 )
 
 

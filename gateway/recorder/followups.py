@@ -20,6 +20,7 @@ from gateway.exact.template import Template
 from gateway.link.calls import Record, SentPrompt
 from gateway.recorder.deltas import ECHO_ALTERED
 from gateway.recorder.forest import Forest
+from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.tree import Node
 from gateway.recorder.verdict import AUDIT_FAILED, INHERITED_AUDIT_FAILURE
 from storage import writing
@@ -34,7 +35,8 @@ MAX_RUNNING = 256
 
 
 class Followups:
-    def __init__(self, forest: Forest, writer: Writer) -> None:
+    def __init__(self, forest: Forest, writer: Writer, metrics: RecorderMetrics) -> None:
+        self._metrics = metrics
         self._forest = forest
         self._writer = writer
         self._running: dict[asyncio.Task[None], tuple[str, float]] = {}
@@ -48,8 +50,8 @@ class Followups:
         elif sent and sent.audit_tail:
             template.audit_due_at.pop(sent.shape, None)  # the turn failed, so the next one is audited
         for node in nodes:
-            if node.turn.prefix_break:
-                self._spawn(record.session_id, self._explain(template, node))
+            if node.turn.prefix_break and not self._spawn(record.session_id, self._explain(template, node)):
+                self._metrics.count_break(node.turn.prefix_break.kind)
 
     async def wait(self, session_id: str | None) -> None:
         """Lets a read see the outcome, unless the worker is slow to give it."""
@@ -57,13 +59,14 @@ class Followups:
         if mine:
             await asyncio.wait(mine, timeout=max(0, max(mine.values()) - time.monotonic()))
 
-    def _spawn(self, session_id: str, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, session_id: str, work: Coroutine[Any, Any, None]) -> bool:
         if len(self._running) >= MAX_RUNNING:
             work.close()
-            return
+            return False
         task = asyncio.create_task(work)
         self._running[task] = (session_id, time.monotonic() + READ_WAIT_S)
         task.add_done_callback(self._running.pop)
+        return True
 
     async def _audit(self, template: Template, record: Record, body: bytes, sent: SentPrompt) -> None:
         parent = self._forest.tree(record.session_id).nodes.get(sent.parent_id)
@@ -94,6 +97,8 @@ class Followups:
             else:
                 return False
             tainted.add(turn.trace_id)
+            if len(turn.problems) == 1:
+                self._metrics.count_untrainable(AUDIT_FAILED)
             return True
 
         self._amend(record.session_id, taint)
@@ -105,6 +110,7 @@ class Followups:
             broken.expected = await rendering.detokenize(template.engine, broken.expected_ids)
             broken.found = await rendering.detokenize(template.engine, broken.found_ids)
         except EngineError:
+            self._metrics.count_break(broken.kind)
             return
         if broken.kind == "unexplained":
             # A window may end inside a character.
@@ -115,6 +121,7 @@ class Followups:
                 broken.kind = "tokenization"
             else:
                 broken.kind = "harness_edit" if ECHO_ALTERED in node.turn.notes else "template"
+        self._metrics.count_break(broken.kind)
 
         def explain(turn: Turn) -> bool:
             if turn.trace_id == node.turn.trace_id:

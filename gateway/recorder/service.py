@@ -18,6 +18,7 @@ from gateway.link.known_ids import KnownIds
 from gateway.recorder.followups import Followups
 from gateway.recorder.forest import Forest
 from gateway.recorder.locator import Locator
+from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.prompts import Prompts
 from gateway.recorder.traces import TraceMaker, read_conversation
 from gateway.recorder.tree import Node
@@ -37,7 +38,9 @@ class Recorder:
         self._forest = Forest(db, settings.tree_cache_bytes)
         self._traces = TraceMaker()
         self._prompts = Prompts(settings)
-        self._followups = Followups(self._forest, writer)
+        self._metrics = RecorderMetrics(lambda: self._forest.size_bytes)
+        self._followups = Followups(self._forest, writer, self._metrics)
+        writer.on_checkpoint = self._metrics.checkpoints.observe
         self._locator = Locator(db, self._forest)
 
     def handle(self, call: calls.AnyCall, first: bytes, second: bytes) -> Any:
@@ -71,6 +74,8 @@ class Recorder:
                 return self._read_body(call, first)
             case calls.SaveFleet():
                 return submit(lambda db: writing.save_state(db, "fleet", call.fleet), hurry=True)
+            case calls.Scrape():
+                return asyncio.ensure_future(self._scrape())
             case calls.Hello():
                 return asyncio.ensure_future(self._welcome())
 
@@ -84,12 +89,15 @@ class Recorder:
             for node, row in self._traces.add_exchange(tree, exchange, body, raw_reply):
                 nodes.append(node)
                 rows.append(row)
+                extended = tree.nodes.get(node.turn.extends_id or "")
+                self._metrics.count_turn(node.turn, extended.turn if extended else None)
 
         try:
             add(record, reply)
         except Exception as error:  # one bad record must neither stop the others nor vanish
             cause = f"{type(error).__name__}: {error}"[:300]
             log.error("exchange %s was set aside unread (%s)", record.exchange_id, type(error).__name__)
+            self._metrics.set_aside.inc()
             unread = (cause, to_json(record), body, reply)
             with contextlib.suppress(Exception):  # if only the reply was at fault, a trace says so
                 add(
@@ -127,6 +135,9 @@ class Recorder:
         except (msgspec.DecodeError, ValueError, RecursionError):
             asked = skim(as_strict_json(body), call.route)
         return WithBlob(calls.BodyRead(asked), b"" if body is sent else body)
+
+    async def _scrape(self) -> WithBlob:
+        return WithBlob(None, await self._metrics.text())
 
     async def _welcome(self) -> WithBlob:
         await self._writer.flush()

@@ -5,7 +5,8 @@ import re
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
-from gateway.api.control import control_app
+from gateway.api import control, health
+from gateway.api.routing import app_of
 from gateway.engine.splice import Route
 from gateway.errors import Refusal
 from gateway.fleet.http import Pool, UpstreamError
@@ -19,27 +20,37 @@ _HARNESS_PATH = re.compile(
     r"(?:/sessions/(?P<id>.+))?/v1/+(?P<route>chat/completions|completions|models(?:/.*)?)/?", re.DOTALL
 )
 _SESSION_READ = re.compile(r"/sessions/(.+)/(?:traces|samples|tree)")
+_NEEDS_NO_STORE = frozenset({"/admin/stalls"})  # wanted most when the recorder is stuck
 _ROUTES: dict[str, Route] = {"chat/completions": "chat", "completions": "completions"}
 
 
 class App:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
-        self._control = control_app(relay)
+        self._control = app_of([*health.ROUTES, *control.ROUTES])
+        self._control.state.relay = relay
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = Client(scope, receive, send)
+        harness = scope["method"] != "DELETE" and _HARNESS_PATH.fullmatch(scope["path"])
         try:
-            if (harness := _HARNESS_PATH.fullmatch(scope["path"])) and scope["method"] != "DELETE":
+            if harness:
                 await self._serve_harness(client, harness["route"], harness["id"])
             elif any(route.matches(scope)[0] is Match.FULL for route in self._control.routes):
-                await self._control(scope, receive, send)
+                await self._control(scope, receive, client.send)
             else:
                 await self._serve_read(client)
         except Refusal as refusal:
             await client.refuse(refusal)
         except ClientGone:
             pass
+        except Exception:
+            client.status = client.status or 500  # which the server now sends
+            raise
+        finally:
+            self._relay.metrics.requests.labels(
+                "harness" if harness else "trainer", client.status or 499
+            ).inc()
 
     async def _serve_harness(self, client: Client, route: str, session_id: str | None) -> None:
         method = "POST" if route in _ROUTES else "GET"
@@ -57,7 +68,8 @@ class App:
     async def _serve_read(self, client: Client) -> None:
         body = await client.read_body(MAX_TRAINER_BODY_BYTES)
         session = _SESSION_READ.fullmatch(client.scope["path"])
-        await self._relay.flush(session[1] if session else None)
+        if client.scope["path"] not in _NEEDS_NO_STORE:
+            await self._relay.flush(session[1] if session else None)
         await _pass_through(client, self._relay.reader, client.scope["raw_path"], body)
 
 

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from gateway.errors import Refusal
 from gateway.fleet.http import Headers, Response
@@ -28,10 +28,14 @@ class Client:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.answered = False  # whether any byte of a reply has gone out
+        self.status = 0  # until a byte of a reply has gone out
         self.may_leave = False  # whether the work goes on if it does
         self.receive = receive
         self._send = send
+
+    @property
+    def answered(self) -> bool:
+        return bool(self.status)
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode(errors="replace")
@@ -77,8 +81,13 @@ class Client:
             pass
         return not self.may_leave and task.cancel()
 
+    async def send(self, message: Message) -> None:
+        """For an ASGI app to answer through."""
+        self.status = message.get("status", self.status)
+        await self._send(message)
+
     async def begin(self, status: int, headers: Headers) -> None:
-        self.answered = True
+        self.status = status
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def write(self, data: bytes, *, last: bool = False) -> None:

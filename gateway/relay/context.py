@@ -5,13 +5,16 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from starlette.requests import Request
+
 from gateway.config import Settings
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.http import Pool
 from gateway.link.caller import Caller
 from gateway.link.calls import Flush, Hello, Welcome
 from gateway.link.known_ids import KnownIds
-from gateway.process import Launch
+from gateway.process import Launch, report_load
+from gateway.relay.metrics import RelayMetrics
 from gateway.relay.sessions import Sessions
 
 
@@ -22,11 +25,17 @@ class Relay:
     reader: Pool
     fleet: Fleet
     sessions: Sessions
+    metrics: RelayMetrics
 
     async def flush(self, session_id: str | None = None) -> None:
         """Returns once every turn that a harness has seen end is in the store."""
         await self.sessions.recorded(None if session_id is None else {session_id})
         await self.recorder.ask(Flush(session_id=session_id), None)
+
+
+def relay_of(request: Request) -> Relay:
+    relay: Relay = request.app.state.relay
+    return relay
 
 
 @contextlib.asynccontextmanager
@@ -41,8 +50,15 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     sessions.restore(welcome.open_sessions, fleet)
     await fleet.check_health()
     tasks += map(asyncio.create_task, (fleet.keep_checking_health(), sessions.keep_forgetting_idle()))
-    relay = Relay(
-        settings, recorder, Pool("http://pane", unix_path=launch.socket_path("api")), fleet, sessions
+    reader = Pool("http://pane", unix_path=launch.socket_path("api"))
+    relay = Relay(settings, recorder, reader, fleet, sessions, RelayMetrics(fleet, recorder))
+    report_load(
+        lambda: {
+            "in_flight": fleet.in_flight,
+            "held": fleet.held,
+            "open_sessions": len(sessions),
+            "backlog_bytes": recorder.backlog_bytes,
+        }
     )
     try:
         yield relay

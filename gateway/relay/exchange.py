@@ -29,8 +29,8 @@ class _Aborted(Exception):
 
 
 async def relay_model_call(relay: Relay, client: Client, route: Route, session_id: str | None) -> None:
-    arrived = time.monotonic()
     body = await client.read_body(relay.settings.max_body_bytes)
+    arrived = time.monotonic()
     body, asked = await _skimmed(relay, body, route, client.header(b"content-encoding"))
     session = await relay.sessions.open(
         session_id or await session_of_unnamed(relay, body, asked.has_replies)
@@ -92,6 +92,7 @@ class Exchange:
             marked_by=marks.source,
         )
         self._received: list[bytes] = []
+        self._first_sent_at: float | None = None
         self._recorded: asyncio.Future[None] | None = None  # set once every choice has finished
 
     async def run(self) -> None:
@@ -168,6 +169,8 @@ class Exchange:
         if self._asked.has_replies and self._relay.settings.exact_tokens != "off":
             prompt_ids = await exact_prompt(self._relay, worker, self._record, self._body)
         body = splice(self._body, self._asked, self._record.overrides, prompt_ids)
+        if self._first_sent_at is None:
+            self._first_sent_at = time.monotonic() - self._record.held_ms / 1000
         try:
             return await worker.pool.request(b"POST", target, self._client.forwarded_headers(), body)
         except Unreachable as error:
@@ -184,7 +187,7 @@ class Exchange:
             await self._pass_stream(response, shown)
             return
         body = await response.read_all()
-        record.first_byte_ms = self._elapsed_ms()
+        heard_at = time.monotonic()
         visible = body
         if response.status == 200:
             visible = shown.whole(body)
@@ -195,12 +198,14 @@ class Exchange:
         self._received.append(body)
         if shown.aborted:
             raise _Aborted
+        self._note_first_byte(heard_at)
         await self._client.reply(response.status, reply_headers(response), visible)
 
     async def _pass_stream(self, response: Response, shown: ReplyFilter) -> None:
         client = self._client
         while chunk := await (_read_tail(response) if self._recorded else response.read_some()):
             self._received.append(chunk)
+            heard_at = 0.0 if client.status else time.monotonic()
             events = shown.events(chunk)
             if shown.aborted:
                 raise _Aborted
@@ -209,7 +214,7 @@ class Exchange:
                 self._recorded = self._relay.sessions.expect_record(self._session.id)
             if events:
                 if not client.answered:
-                    self._record.first_byte_ms = self._elapsed_ms()
+                    self._note_first_byte(heard_at)
                     await client.begin(response.status, reply_headers(response))
                 await client.write(events)
         if shown.ended_early:
@@ -222,6 +227,12 @@ class Exchange:
             await self._client.write(b"data: %s\n\n" % refusal.body())
         else:
             await self._client.refuse(refusal)
+
+    def _note_first_byte(self, heard_at: float) -> None:
+        now, metrics = time.monotonic(), self._relay.metrics
+        self._record.first_byte_ms = self._elapsed_ms()
+        metrics.first_byte.observe(now - self._arrived)
+        metrics.added_latency.observe((self._first_sent_at or now) - self._arrived + now - heard_at)
 
     def _end(self, ending: Ending, error: str) -> None:
         self._record.ending, self._record.error = ending, error

@@ -34,6 +34,9 @@ class Sessions:
         # Turns that the harness has seen finish and that are not yet on their way to the recorder.
         self._finishing: dict[asyncio.Future[None], str] = {}
 
+    def __len__(self) -> int:
+        return len(self._live)
+
     def restore(self, open_sessions: list[SessionFacts], fleet: Fleet) -> None:
         for facts in open_sessions:
             session = self._live[facts.session_id] = Session(facts)

@@ -1,0 +1,56 @@
+"""/health and /metrics. They are served by the relay, and answer whatever else is stuck."""
+
+import asyncio
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from gateway.api.routing import json_reply
+from gateway.fleet.http import UpstreamError
+from gateway.link.calls import Scrape
+from gateway.relay.context import Relay, relay_of
+from probes.metrics import CONTENT_TYPE
+
+SCRAPE_TIMEOUT_S = 2.0
+
+
+async def health(request: Request) -> Response:
+    relay = relay_of(request)
+    fault = None
+    if not relay.recorder.connected:
+        fault = "the recorder is not running"
+    elif (behind_s := relay.recorder.backlog_s) > relay.settings.max_backlog_s:
+        fault = f"the recorder is {behind_s:.0f} s behind"
+    return json_reply({"status": "failing" if fault else "ok", "fault": fault}, 503 if fault else 200)
+
+
+async def workers_health(request: Request) -> Response:
+    workers = [worker.describe() for worker in relay_of(request).fleet.workers.values()]
+    healthy = sum(worker["healthy"] for worker in workers)
+    return json_reply({"workers": workers, "healthy": healthy, "total": len(workers)})
+
+
+async def metrics(request: Request) -> Response:
+    relay = relay_of(request)
+    others = await asyncio.gather(_scrape(relay, "recorder"), _scrape(relay, "api"))
+    relay.metrics.unscraped = others.count(None)
+    text = b"".join([await relay.metrics.text(), *filter(None, others)])
+    return Response(text, headers={"content-type": CONTENT_TYPE})
+
+
+async def _scrape(relay: Relay, process: str) -> bytes | None:
+    try:
+        async with asyncio.timeout(SCRAPE_TIMEOUT_S):
+            if process == "recorder":
+                return (await relay.recorder.ask_with_blob(Scrape(), None))[1]
+            response = await relay.reader.request(b"GET", b"/metrics", [])
+            try:
+                return await response.read_all() if response.status == 200 else None
+            finally:
+                response.close()
+    except (TimeoutError, UpstreamError):
+        return None
+
+
+ROUTES = [Route("/health", health), Route("/health/workers", workers_health), Route("/metrics", metrics)]

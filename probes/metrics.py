@@ -1,0 +1,54 @@
+"""One process's Prometheus metrics, rendered without holding its event loop."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._families: list[CollectorRegistry] = []
+
+    def counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(name, meaning, labels, registry=self._registry())
+
+    def histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
+        return Histogram(name, meaning, buckets=buckets, registry=self._registry())
+
+    def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        """Read at each scrape, so it costs nothing in between and cannot drift."""
+        self._registry().register(_Reading(lambda: GaugeMetricFamily(name, meaning, read())))
+
+    def gauges(self, name: str, meaning: str, label: str, read: Callable[[], Mapping[str, float]]) -> None:
+        def family() -> Metric:
+            gauges = GaugeMetricFamily(name, meaning, labels=[label])
+            for key, value in read().items():
+                gauges.add_metric([key], value)
+            return gauges
+
+        self._registry().register(_Reading(family))
+
+    async def text(self) -> bytes:
+        parts = []
+        for family in self._families:
+            parts.append(generate_latest(family))
+            await asyncio.sleep(0)
+        return b"".join(parts)
+
+    def _registry(self) -> CollectorRegistry:
+        self._families.append(CollectorRegistry())
+        return self._families[-1]
+
+
+class _Reading:
+    def __init__(self, read: Callable[[], Metric]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._read()
