@@ -10,6 +10,8 @@ from gateway.errors import UsageError
 COMMANDS = {
     "serve": "run the gateway",
     "doctor": "say what a worker supports, and which vLLM flag mends each lack",
+    "stalls": "show each time an event loop of a gateway stood still, with its stacks",
+    "profile": "write a flame graph of a gateway that runs on this host",
     "demo": "run rollouts through the gateway on simulated workers",
 }
 

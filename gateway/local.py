@@ -37,19 +37,24 @@ class LocalGateway:
         command = [sys.executable, "-P", "-m", "gateway", "serve", f"--port={self.port}", f"--db={self.db}"]
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen([*command, *self._flags], stderr=log, env=self._env)
+        try:
+            self._wait_until_it_answers()
+        except BaseException:  # also Ctrl-C: the caller has nothing to stop yet
+            self.stop()
+            raise
+        return self
+
+    def _wait_until_it_answers(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
         while not (listening := re.search(r"listening on http://\S+:(\d+)", self.log_path.read_text())):
             if self.process.poll() is not None or time.monotonic() > deadline:
-                self.stop()
                 raise UsageError(f"the gateway did not start:\n{self.log_path.read_text()}")
             time.sleep(0.01)
         self.port = int(listening[1])
         try:
             httpx.get(f"{self.url}/health", timeout=START_TIMEOUT_S, trust_env=False, verify=False)
         except httpx.HTTPError as error:
-            self.stop()
             raise UsageError(f"the gateway does not answer:\n{self.log_path.read_text()}") from error
-        return self
 
     def stop(self) -> None:
         self.process.terminate()

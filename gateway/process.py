@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import signal
 import socket
@@ -14,6 +13,12 @@ import msgspec
 import uvloop
 
 from gateway.config import Settings
+from gateway.logs import configure_logging
+from probes.board import Board
+from probes.heartbeat import beating
+from probes.stacks import allow_dumps
+
+CHILDREN = ("recorder", "api", "relay")  # in the order that they start
 
 
 class Launch(msgspec.Struct):
@@ -23,6 +28,8 @@ class Launch(msgspec.Struct):
     settings: Settings
     run_dir: str
     listener_fd: int
+    board_fd: int
+    stacks_fd: int
 
     def socket_path(self, name: str) -> str:
         return os.path.join(self.run_dir, f"{name}.sock")
@@ -30,11 +37,8 @@ class Launch(msgspec.Struct):
     def listener(self) -> socket.socket:
         return socket.socket(fileno=self.listener_fd)
 
-
-def configure_logging(name: str, settings: Settings) -> None:
-    logging.basicConfig(
-        level=settings.log_level.upper(), format=f"%(asctime)s %(levelname)s {name} %(message)s"
-    )
+    def board(self) -> Board:
+        return Board(self.board_fd, CHILDREN)
 
 
 _load: Callable[[], Mapping[str, float]] = dict
@@ -53,6 +57,8 @@ def run_child(main: Callable[[Launch, asyncio.Event], Coroutine[Any, Any, None]]
     # They stop when their standard input closes, which it also does if the supervisor is killed.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    allow_dumps(os.getppid(), launch.stacks_fd)
+    slot = launch.board().slots[launch.name]
     gc.freeze()
 
     async def run() -> None:
@@ -64,6 +70,7 @@ def run_child(main: Callable[[Launch, asyncio.Event], Coroutine[Any, Any, None]]
             signal.alarm(int(launch.settings.shutdown_timeout_s) + 5)  # ends a child that cannot finish
 
         loop.add_reader(sys.stdin, on_end_of_input)
-        await main(launch, stop)
+        with beating(slot, launch.settings.stall_threshold_s, lambda: _load()):
+            await main(launch, stop)
 
     uvloop.run(run())

@@ -1,4 +1,4 @@
-"""Starts the gateway's processes, restarts one that dies, and stops them in order."""
+"""Starts the gateway's processes, watches them, restarts one that dies, and stops them in order."""
 
 import contextlib
 import errno
@@ -17,8 +17,13 @@ import msgspec
 
 from gateway.config import Settings
 from gateway.errors import UsageError
-from gateway.process import Launch, configure_logging
+from gateway.logs import configure_logging
+from gateway.process import CHILDREN, Launch
 from gateway.serving import BACKLOG
+from probes.board import Board, Slot, create_memory
+from probes.stacks import Dumper
+from probes.stalls import History, history_path
+from probes.watcher import Watcher
 from storage.schema import StoreError, claimed, open_for_writing
 
 log = logging.getLogger(__name__)
@@ -35,9 +40,11 @@ _CHILD_ENVIRONMENT = {
 
 
 class Child:
-    def __init__(self, name: str, settings: Settings, run_dir: str, listener: socket.socket) -> None:
-        self.name = name
-        self._launch = Launch(name, settings, run_dir, listener.fileno())
+    def __init__(self, launch: Launch, slot: Slot, watcher: Watcher) -> None:
+        self.name = launch.name
+        self._launch = launch
+        self._slot = slot
+        self._watcher = watcher
         self._quick_deaths = 0
         self._start()
 
@@ -47,10 +54,11 @@ class Child:
             # -P: a folder named `gateway` or `storage` in the working directory must not shadow ours.
             [sys.executable, "-P", "-m", f"gateway.{self.name}"],
             stdin=subprocess.PIPE,
-            pass_fds=[self._launch.listener_fd],
+            pass_fds=[self._launch.listener_fd, self._launch.board_fd, self._launch.stacks_fd],
             env=_CHILD_ENVIRONMENT | dict(os.environ),
             bufsize=0,
         )
+        self._slot.pid = self.process.pid
         assert self.process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(msgspec.json.encode(self._launch) + b"\n")
@@ -59,6 +67,7 @@ class Child:
         status = self.process.poll()
         if status is None:
             return
+        self._watcher.process_died(self.name)
         failed_quickly = status >= 0 and time.monotonic() - self._started_at < QUICK_DEATH_S
         self._quick_deaths = self._quick_deaths + 1 if failed_quickly else 0
         if self._quick_deaths >= MAX_QUICK_DEATHS:
@@ -93,10 +102,16 @@ def supervise(settings: Settings) -> None:
         except StoreError as error:
             raise UsageError(str(error)) from error
         run_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="pane-"))
+        board_fd, dumper = create_memory(), Dumper()
+        board = Board(board_fd, CHILDREN)
+        history = History(history_path(settings.db), board.post_history)
+        watcher = Watcher(board, history, dumper, settings.stall_threshold_s, settings.stall_cooldown_s)
+        stack.callback(watcher.close)
         children = []
-        for name in ("recorder", "api", "relay"):
+        for name in CHILDREN:
             listener = front if name == "relay" else stack.enter_context(_listen_unix(run_dir, name))
-            children.append(Child(name, settings, run_dir, listener))
+            launch = Launch(name, settings, run_dir, listener.fileno(), board_fd, dumper.pipe_fd)
+            children.append(Child(launch, board.slots[name], watcher))
             stack.callback(children[-1].stop)
         stack.callback(front.close)
         host, port = front.getsockname()[:2]
@@ -112,7 +127,7 @@ def supervise(settings: Settings) -> None:
         while not signals:
             for child in children:
                 child.restart_if_dead()
-            time.sleep(0.05)
+            time.sleep(watcher.look())
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,0 +1,116 @@
+"""Routes on the gateway's own processes: their stalls, their pids and their share of the metrics."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from gateway.api.routing import json_reply
+from gateway.api.store import Store, store_of
+from gateway.errors import Refusal
+from probes.board import LAG_BUCKETS_S, Board
+from probes.kernel import identity_of, status_of
+from probes.stalls import KINDS
+
+
+async def list_stalls(request: Request) -> Response:
+    for _ in range(100):
+        if history := _board_of(request).history():
+            return Response(history, media_type="application/json")
+        await asyncio.sleep(0.01)
+    raise Refusal(500, "internal_error", "The supervisor stopped while it was writing the stall history.")
+
+
+async def list_processes(request: Request) -> Response:
+    slots = _board_of(request).slots
+    return json_reply(
+        [
+            {"process": name, "pid": slot.pid, "identity": identity_of(slot.pid)}
+            for name, slot in slots.items()
+        ]
+    )
+
+
+def metrics(request: Request) -> Response:
+    collector = _Collector(_board_of(request), store_of(request))
+    return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
+
+
+def _board_of(request: Request) -> Board:
+    board: Board = request.app.state.board
+    return board
+
+
+@dataclass(slots=True)
+class _Collector:
+    board: Board
+    store: Store
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _loop_metrics(self.board)
+        yield from _process_metrics(self.board)
+        yield from _database_metrics(self.store)
+
+
+def _loop_metrics(board: Board) -> Iterator[Metric]:
+    lag = HistogramMetricFamily("pane_event_loop_lag_seconds", "How late a timer fired", labels=["process"])
+    overdue = GaugeMetricFamily(
+        "pane_event_loop_overdue_seconds", "How late the loop is right now", labels=["process"]
+    )
+    stalls = CounterMetricFamily("pane_stalls", "Stalls that have ended", labels=["process", "kind"])
+    for name, slot in board.slots.items():
+        buckets = zip(map(floatToGoString, LAG_BUCKETS_S), itertools.accumulate(slot.lag_counts), strict=True)
+        lag.add_metric([name], list(buckets), slot.lag_sum_s)
+        due = slot.due
+        overdue.add_metric([name], max(0.0, time.monotonic() - due) if due else 0.0)
+        for kind, count in zip(KINDS, slot.stall_counts, strict=True):
+            stalls.add_metric([name, kind], count)
+    yield from (lag, overdue, stalls)
+
+
+def _process_metrics(board: Board) -> Iterator[Metric]:
+    restarts = CounterMetricFamily("pane_process_restarts", "Times a process died", labels=["process"])
+    cpu = CounterMetricFamily("pane_process_cpu_seconds", "User and kernel CPU time", labels=["process"])
+    memory = GaugeMetricFamily("pane_process_resident_memory_bytes", "Resident memory", labels=["process"])
+    pids = {"supervisor": os.getppid()}
+    for name, slot in board.slots.items():
+        restarts.add_metric([name], slot.restarts)
+        pids[name] = slot.pid
+    for name, pid in pids.items():
+        if status := status_of(pid):
+            cpu.add_metric([name], status.cpu_s)
+            memory.add_metric([name], status.resident_bytes)
+    yield from (restarts, cpu, memory)
+
+
+def _database_metrics(store: Store) -> Iterator[Metric]:
+    [(path, free_bytes)] = store.db.execute(
+        """SELECT file, freelist_count * page_size
+           FROM pragma_database_list, pragma_freelist_count, pragma_page_size WHERE name = 'main'"""
+    ).fetchall()
+    yield GaugeMetricFamily("pane_database_bytes", "Size of the SQLite file", _size_of(path))
+    yield GaugeMetricFamily("pane_wal_bytes", "Size of its write-ahead log", _size_of(f"{path}-wal"))
+    yield GaugeMetricFamily("pane_free_page_bytes", "Unused space inside the SQLite file", free_bytes)
+
+
+def _size_of(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except FileNotFoundError:
+        return 0
+
+
+ROUTES = [
+    Route("/admin/stalls", list_stalls),
+    Route("/admin/processes", list_processes),
+    Route("/metrics", metrics),
+]

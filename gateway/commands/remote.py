@@ -1,0 +1,49 @@
+"""What the commands that talk to a running gateway share."""
+
+import argparse
+import os
+from typing import TypeVar
+
+import httpx
+import msgspec
+
+from gateway.errors import UsageError
+
+T = TypeVar("T")
+
+DEFAULT_URL = "http://127.0.0.1:8090"
+TIMEOUT_S = 30.0
+
+
+def add_url(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url",
+        default=os.environ.get("PANE_URL", "").strip() or DEFAULT_URL,
+        help=f"the gateway (default: PANE_URL, or {DEFAULT_URL}); PANE_ADMIN_KEY holds its key, if any",
+    )
+
+
+def fetch(url: str, path: str, shape: type[T]) -> T:
+    key = os.environ.get("PANE_ADMIN_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError("bad value for PANE_ADMIN_KEY: it must be printable ASCII")
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    try:
+        reply = httpx.get(url.rstrip("/") + path, headers=headers, timeout=TIMEOUT_S, trust_env=False)
+    except httpx.ReadTimeout as error:
+        raise UsageError(f"the gateway at {url} did not answer within {TIMEOUT_S:g} s") from error
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise UsageError(f"cannot reach a gateway at {url}: {error}; set --url or PANE_URL") from error
+    if reply.status_code in (401, 403):
+        raise UsageError(f"the gateway at {url} refused the request; set PANE_ADMIN_KEY to its admin key")
+    if not reply.is_success:
+        raise UsageError(f"{url} answered {path} with {reply.status_code}: {printable(reply.text[:300])}")
+    try:
+        return msgspec.json.decode(reply.content, type=shape)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise UsageError(f"{url} did not answer {path} as Pane does: {printable(str(error))}") from error
+
+
+def printable(text: str) -> str:
+    """Recorded text must not steer the terminal. Line breaks are escaped too, so split first to keep them."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -1,0 +1,90 @@
+"""The memory that the watched processes, their watcher and the reader of both share.
+
+Each field has one writer and fits one machine word, so nobody takes a lock that a stalled process could hold.
+Times are `time.monotonic()`, which all processes of a host share.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+import tempfile
+import zlib
+from collections.abc import Sequence
+from ctypes import c_char, c_double, c_int64
+
+from probes.stalls import KINDS, MAX_HISTORY_BYTES
+
+LAG_BUCKETS_S = (
+    *(0.0005, 0.001, 0.0015, 0.002, 0.003, 0.004, 0.005, 0.006, 0.008, 0.01),
+    *(0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, float("inf")),
+)
+MAX_LOAD_BYTES = 512
+LATE_BEATS_KEPT = 64
+
+
+class LateBeat(ctypes.Structure):
+    """A stall that is over, as the process itself measured it."""
+
+    _fields_ = [
+        ("due", c_double),
+        ("lag_s", c_double),
+        ("gc_s", c_double),
+        ("cpu_s", c_double),
+        ("cpu_wait_s", c_double),
+        ("load", c_char * MAX_LOAD_BYTES),
+    ]
+
+
+class Slot(ctypes.Structure):
+    """One process's place. Its counts outlive the process."""
+
+    _fields_ = [
+        # Written by the heartbeat.
+        ("due", c_double),  # of the next beat; 0 while no loop is running
+        ("load", c_char * MAX_LOAD_BYTES),  # JSON
+        ("cpu_wait_total_s", c_double),
+        ("lag_counts", c_int64 * len(LAG_BUCKETS_S)),
+        ("lag_sum_s", c_double),
+        ("late_count", c_int64),
+        ("late", LateBeat * LATE_BEATS_KEPT),
+        # Written by the watcher.
+        ("pid", c_int64),
+        ("restarts", c_int64),
+        ("stall_counts", c_int64 * len(KINDS)),
+    ]
+
+
+class _Notice(ctypes.Structure):
+    _fields_ = [("length", c_int64), ("checksum", c_int64)]
+
+
+def create_memory() -> int:
+    """A descriptor to hand to each process. On Linux no disk stands behind it."""
+    if sys.platform == "linux":
+        return os.memfd_create("pane-heartbeats")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Board:
+    def __init__(self, fd: int, names: Sequence[str]) -> None:
+        slots_end = ctypes.sizeof(Slot) * len(names)
+        self._history_at = slots_end + ctypes.sizeof(_Notice)
+        size = self._history_at + MAX_HISTORY_BYTES
+        if os.fstat(fd).st_size < size:
+            os.ftruncate(fd, size)
+        self._memory = mmap.mmap(fd, size)
+        self._notice = _Notice.from_buffer(self._memory, slots_end)
+        self.slots = {
+            name: Slot.from_buffer(self._memory, ctypes.sizeof(Slot) * n) for n, name in enumerate(names)
+        }
+
+    def post_history(self, text: bytes) -> None:
+        self._memory[self._history_at : self._history_at + len(text)] = text
+        self._notice.length, self._notice.checksum = len(text), zlib.crc32(text)
+
+    def history(self) -> bytes | None:
+        """None if it was caught while being rewritten."""
+        text = self._memory[self._history_at : self._history_at + self._notice.length]
+        return text if text and zlib.crc32(text) == self._notice.checksum else None
