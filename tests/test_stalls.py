@@ -61,9 +61,9 @@ def metric(gateway, name, **labels):
 
 
 def beating(gateway, name):
-    """The process, once its loop has beaten twice more."""
+    """The process, once its loop has beaten again."""
     beats = metric(gateway, "pane_event_loop_lag_seconds_count", process=name)
-    eventually(lambda: metric(gateway, "pane_event_loop_lag_seconds_count", process=name) > beats + 1)
+    eventually(lambda: metric(gateway, "pane_event_loop_lag_seconds_count", process=name) > beats)
     return gateway.child(name)
 
 
@@ -116,6 +116,7 @@ def test_py_spy_names_the_guilty_function(gateway, name, function, capsys):
     assert "libc" in stall["stacks"]
     assert "secret" not in stall["stacks"]
     assert stall["lag_s"] > 0.25
+    assert name != "relay" or stall["load"]["in_flight"] == 0
     assert stall in gateway.get("/admin/stalls")
     assert metric(gateway, "pane_stalls_total", process=name, kind="blocked") > before
     eventually(lambda: f"the {name} process was blocked for" in gateway.log_path.read_text())
@@ -191,7 +192,7 @@ def test_a_process_that_gets_no_core_is_starved(gateway):
     try:
         gateway.db.with_name("order").write_text("brief_work")
         watch.process.send_signal(signal.SIGUSR1)
-        until = time.monotonic() + 0.8
+        until = time.monotonic() + 1
         while time.monotonic() < until:
             pass
     finally:
