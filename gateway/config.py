@@ -63,9 +63,9 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     stall_threshold_s: Annotated[
         float, Meta(ge=0.02, description="event-loop lag that counts as a stall")
     ] = 0.25
-    stall_cooldown_s: Annotated[float, Meta(ge=0, description="least time between two dumps of stacks")] = (
-        30.0
-    )
+    stall_cooldown_s: Annotated[
+        float, Meta(ge=0, description="least time between two dumps of a process")
+    ] = 30.0
     max_backlog_s: Annotated[float, Meta(gt=0, description="how far the recorder may fall behind")] = 10.0
 
 

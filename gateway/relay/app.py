@@ -20,7 +20,7 @@ _HARNESS_PATH = re.compile(
     r"(?:/sessions/(?P<id>.+))?/v1/+(?P<route>chat/completions|completions|models(?:/.*)?)/?", re.DOTALL
 )
 _SESSION_READ = re.compile(r"/sessions/(.+)/(?:traces|samples|tree)")
-_NEEDS_NO_STORE = frozenset({"/admin/stalls"})  # wanted most when the recorder is stuck
+_NEEDS_NO_STORE = frozenset({"/admin/stalls", "/admin/processes"})  # wanted most when the recorder is stuck
 _ROUTES: dict[str, Route] = {"chat/completions": "chat", "completions": "completions"}
 
 
