@@ -18,6 +18,7 @@ from probes.board import Board
 from probes.heartbeat import beating
 from probes.stacks import allow_dumps
 
+BACKLOG = 8192  # connections that wait to be accepted
 CHILDREN = ("recorder", "api", "relay")  # in the order that they start
 
 

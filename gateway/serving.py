@@ -9,9 +9,10 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
+from gateway.process import BACKLOG
+
 # Longer than any client keeps an idle connection, so that the client is the one to close it.
 KEEP_ALIVE_S = 3600
-BACKLOG = 8192
 
 
 class _Server(uvicorn.Server):

@@ -18,8 +18,7 @@ import msgspec
 from gateway.config import Settings
 from gateway.errors import UsageError
 from gateway.logs import configure_logging
-from gateway.process import CHILDREN, Launch
-from gateway.serving import BACKLOG
+from gateway.process import BACKLOG, CHILDREN, Launch
 from probes.board import Board, Slot, create_memory
 from probes.stacks import Dumper
 from probes.stalls import History, history_path
@@ -73,18 +72,28 @@ class Child:
         if self._quick_deaths >= MAX_QUICK_DEATHS:
             raise UsageError(f"the {self.name} process keeps failing at start; its errors are logged above")
         log.error("the %s process ended with status %d; starting another", self.name, status)
-        self.stop()
+        self._close_input()
         self._start()
 
-    def stop(self) -> None:
+    def stop(self, still_needed: "list[Child]") -> None:
+        """A draining relay still needs a recorder, and a stall that hangs the drain still needs its stacks."""
+        self._close_input()
+        deadline = time.monotonic() + self._launch.settings.shutdown_timeout_s + 6
+        while self.process.poll() is None:
+            if time.monotonic() > deadline:
+                log.error("the %s process did not stop in time and was killed", self.name)
+                self.process.kill()
+                self.process.wait()
+            for child in still_needed:
+                with contextlib.suppress(UsageError):
+                    child.restart_if_dead()
+            time.sleep(min(0.01, self._watcher.look()))
+        if self.process.returncode:
+            self._watcher.process_died(self.name)
+
+    def _close_input(self) -> None:
         assert self.process.stdin is not None
         self.process.stdin.close()
-        try:
-            self.process.wait(self._launch.settings.shutdown_timeout_s + 6)
-        except subprocess.TimeoutExpired:
-            log.error("the %s process did not stop in time and was killed", self.name)
-            self.process.kill()
-            self.process.wait()
 
 
 def supervise(settings: Settings) -> None:
@@ -107,12 +116,13 @@ def supervise(settings: Settings) -> None:
         history = History(history_path(settings.db), board.post_history)
         watcher = Watcher(board, history, dumper, settings.stall_threshold_s, settings.stall_cooldown_s)
         stack.callback(watcher.close)
-        children = []
+        children: list[Child] = []
         for name in CHILDREN:
             listener = front if name == "relay" else stack.enter_context(_listen_unix(run_dir, name))
             launch = Launch(name, settings, run_dir, listener.fileno(), board_fd, dumper.pipe_fd)
-            children.append(Child(launch, board.slots[name], watcher))
-            stack.callback(children[-1].stop)
+            child = Child(launch, board.slots[name], watcher)
+            stack.callback(child.stop, still_needed=children.copy())
+            children.append(child)
         stack.callback(front.close)
         host, port = front.getsockname()[:2]
         log.log(

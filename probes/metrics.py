@@ -1,7 +1,7 @@
 """One process's Prometheus metrics, rendered without holding its event loop."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -23,16 +23,19 @@ class Metrics:
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         """Read at each scrape, so it costs nothing in between and cannot drift."""
-        self._registry().register(_Reading(lambda: GaugeMetricFamily(name, meaning, read())))
+        self.include(lambda: [GaugeMetricFamily(name, meaning, read())])
 
     def gauges(self, name: str, meaning: str, label: str, read: Callable[[], Mapping[str, float]]) -> None:
-        def family() -> Metric:
+        def family() -> list[Metric]:
             gauges = GaugeMetricFamily(name, meaning, labels=[label])
             for key, value in read().items():
                 gauges.add_metric([key], value)
-            return gauges
+            return [gauges]
 
-        self._registry().register(_Reading(family))
+        self.include(family)
+
+    def include(self, read: Callable[[], Iterable[Metric]]) -> None:
+        self._registry().register(_Reading(read))
 
     async def text(self) -> bytes:
         parts = []
@@ -47,8 +50,8 @@ class Metrics:
 
 
 class _Reading:
-    def __init__(self, read: Callable[[], Metric]) -> None:
+    def __init__(self, read: Callable[[], Iterable[Metric]]) -> None:
         self._read = read
 
-    def collect(self) -> Iterator[Metric]:
-        yield self._read()
+    def collect(self) -> Iterable[Metric]:
+        return self._read()

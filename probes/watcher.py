@@ -26,6 +26,7 @@ class _Watched:
     slot: Slot
     stall: Stall | None = None  # the one going on
     stall_due: float = 0.0  # the beat that the latest stall made late
+    stopped_s: float = 0.0  # of that stall, by a signal or a debugger
     late_seen: int = 0
     dumped: Stall | None = None
     dumped_at: float = -math.inf
@@ -101,12 +102,13 @@ class Watcher:
             stall.load = msgspec.json.decode(load or b"{}", type=dict[str, float | None])
         except msgspec.DecodeError:  # read while the process was writing it
             log.warning("the load of the %s process could not be read", watched.name)
-        watched.stall_due = due
+        watched.stall_due, watched.stopped_s = due, 0.0
         self._history.add(stall)
         self._changed = True
         return stall
 
     def _follow(self, watched: _Watched, stall: Stall, now: float) -> None:
+        since_last_look_s = now - watched.stall_due - stall.lag_s
         stall.lag_s = now - watched.stall_due
         self._changed |= now - self._published_at > _REFRESH_S
         if self._dumping and self._dumping[0].pid == stall.pid:
@@ -114,8 +116,8 @@ class Watcher:
         with closing(CpuWait(stall.pid)) as cpu_wait:
             stall.cpu_wait_s = max(0.0, cpu_wait.total_s() - watched.slot.cpu_wait_total_s)
         if (status := status_of(stall.pid)) and status.stopped:
-            stall.kind = "frozen"
-        self._classify(stall, watched.stall_due)
+            watched.stopped_s += since_last_look_s
+        self._classify(watched, stall)
         if (
             watched.dumped is stall or self._absence[1] == now
         ):  # what thawed with the watcher is about to beat
@@ -158,20 +160,21 @@ class Watcher:
             stall = watched.stall or self._begin(watched, late.due, late.load)
             stall.lag_s, stall.outcome = late.lag_s, "recovered"
             stall.gc_s, stall.cpu_s, stall.cpu_wait_s = late.gc_s, late.cpu_s, late.cpu_wait_s
-            self._classify(stall, late.due)
+            self._classify(watched, stall)
             self._end(watched, stall)
         watched.late_seen = count
 
-    def _classify(self, stall: Stall, due: float) -> None:
+    def _classify(self, watched: _Watched, stall: Stall) -> None:
         """Whatever accounts for over half of the lag names it."""
-        half_s = stall.lag_s / 2
+        half_s, due = stall.lag_s / 2, watched.stall_due
         absent_s = min(self._absence[1], due + stall.lag_s) - max(self._absence[0], due)
-        if stall.kind == "frozen":
-            return
-        if stall.cpu_wait_s > half_s:
+        if watched.stopped_s > half_s:
+            stall.kind = "frozen"
+        elif stall.cpu_wait_s > half_s:
             stall.kind = "starved"
         elif absent_s > half_s and stall.cpu_s is not None and stall.cpu_s < half_s:
             stall.kind = "frozen"  # together with the watcher: a paused container or machine
+            stall.stacks_note = "the supervisor was not running either, so the kind is inferred"
         else:
             stall.kind = "blocked"
 

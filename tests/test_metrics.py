@@ -37,7 +37,9 @@ def test_counters_follow_the_traffic(gateway, sim):
     assert after("pane_database_bytes") > 0
     assert eventually(lambda: Scrape(gateway)("pane_checkpoint_seconds_count"))
     for process in ("relay", "recorder", "api"):
-        assert after("pane_event_loop_lag_seconds_count", process=process) > 0
+        assert eventually(
+            lambda name=process: Scrape(gateway)("pane_event_loop_lag_seconds_count", process=name)
+        )
 
 
 def test_a_running_request_is_in_flight(gateway, sim, session_id):

@@ -1,15 +1,12 @@
 """Routes on the gateway's own processes: their stalls, their pids and their share of the metrics."""
 
 import asyncio
-import itertools
 import os
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.utils import floatToGoString
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -17,9 +14,8 @@ from starlette.routing import Route
 from gateway.api.routing import json_reply
 from gateway.api.store import Store, store_of
 from gateway.errors import Refusal
-from probes.board import LAG_BUCKETS_S, Board
+from probes.board import Board
 from probes.kernel import identity_of, status_of
-from probes.stalls import KINDS
 
 
 async def list_stalls(request: Request) -> Response:
@@ -56,25 +52,8 @@ class _Collector:
     store: Store
 
     def collect(self) -> Iterator[Metric]:
-        yield from _loop_metrics(self.board)
         yield from _process_metrics(self.board)
         yield from _database_metrics(self.store)
-
-
-def _loop_metrics(board: Board) -> Iterator[Metric]:
-    lag = HistogramMetricFamily("pane_event_loop_lag_seconds", "How late a timer fired", labels=["process"])
-    overdue = GaugeMetricFamily(
-        "pane_event_loop_overdue_seconds", "How late the loop is right now", labels=["process"]
-    )
-    stalls = CounterMetricFamily("pane_stalls", "Stalls that have ended", labels=["process", "kind"])
-    for name, slot in board.slots.items():
-        buckets = zip(map(floatToGoString, LAG_BUCKETS_S), itertools.accumulate(slot.lag_counts), strict=True)
-        lag.add_metric([name], list(buckets), slot.lag_sum_s)
-        due = slot.due
-        overdue.add_metric([name], max(0.0, time.monotonic() - due) if due else 0.0)
-        for kind, count in zip(KINDS, slot.stall_counts, strict=True):
-            stalls.add_metric([name, kind], count)
-    yield from (lag, overdue, stalls)
 
 
 def _process_metrics(board: Board) -> Iterator[Metric]:

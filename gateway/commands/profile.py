@@ -9,6 +9,7 @@ import msgspec
 
 from gateway.commands import remote
 from gateway.errors import UsageError
+from gateway.logs import printable
 from gateway.process import CHILDREN
 from probes.kernel import command_of, identity_of
 from probes.stacks import find_py_spy, is_denial
@@ -75,4 +76,4 @@ def _record(pid: int, seconds: int) -> bytes:
             return graph.read_bytes()
     if is_denial(done.stderr):
         raise UsageError("py-spy is denied ptrace; run this as root, and in a container add SYS_PTRACE")
-    raise UsageError(f"py-spy drew no graph: {remote.printable(done.stderr.strip()[:300])}")
+    raise UsageError(f"py-spy drew no graph: {printable(done.stderr.strip()[:300])}")

@@ -8,6 +8,7 @@ import httpx
 import msgspec
 
 from gateway.errors import UsageError
+from gateway.logs import printable
 
 T = TypeVar("T")
 
@@ -42,8 +43,3 @@ def fetch(url: str, path: str, shape: type[T]) -> T:
         return msgspec.json.decode(reply.content, type=shape)
     except (msgspec.DecodeError, ValueError) as error:
         raise UsageError(f"{url} did not answer {path} as Pane does: {printable(str(error))}") from error
-
-
-def printable(text: str) -> str:
-    """Recorded text must not steer the terminal. Line breaks are escaped too, so split first to keep them."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -9,6 +9,7 @@ import msgspec
 
 from gateway.commands import remote
 from gateway.errors import UsageError
+from gateway.logs import printable
 from probes.stalls import Stall, history_path
 
 
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     shown = stalls[: arguments.limit]
     for stall in shown:
-        print(*map(remote.printable, _describe(stall)), sep="\n", end="\n\n")
+        print(*map(printable, _describe(stall)), sep="\n", end="\n\n")
     print(f"{len(shown)} of {len(stalls)} stalls, newest first." if stalls else "No stalls.")
 
 

@@ -30,16 +30,16 @@ class Caller:
         self._socket: FrameSocket | None = None
         self._numbers = itertools.count()
         self._pending: dict[int, _Pending] = {}
-        self._told_at: OrderedDict[int, float] = OrderedDict()
+        self._sent_at: OrderedDict[int, float] = OrderedDict()
 
     @property
     def connected(self) -> bool:
-        return self._socket is not None
+        return self._socket is not None and self._socket.greeted
 
     @property
     def backlog_s(self) -> float:
-        """How long the oldest record has waited to be committed. Other calls may be waiting on a worker."""
-        return time.monotonic() - next(iter(self._told_at.values())) if self._told_at else 0.0
+        """How long the oldest unanswered call has waited, of those that wait for no worker."""
+        return time.monotonic() - next(iter(self._sent_at.values())) if self._sent_at else 0.0
 
     async def stay_connected(self) -> None:
         loop = asyncio.get_running_loop()
@@ -79,8 +79,8 @@ class Caller:
     ) -> None:
         frame = Frame(next(self._numbers), msgspec.json.encode(call), first, second)
         self._pending[frame.number] = _Pending(frame, answered)
-        if answered is None:
-            self._told_at[frame.number] = time.monotonic()
+        if not call.may_wait_on_worker:
+            self._sent_at[frame.number] = time.monotonic()
         self.backlog_bytes += frame.size
         if self._socket is not None:
             self._socket.send(frame)
@@ -88,6 +88,6 @@ class Caller:
     def _on_answer(self, _: FrameSocket, frame: Frame) -> None:
         pending = self._pending.pop(frame.number)
         self.backlog_bytes -= pending.frame.size
-        self._told_at.pop(frame.number, None)
+        self._sent_at.pop(frame.number, None)
         if pending.answered is not None and not pending.answered.done():
             pending.answered.set_result(frame)

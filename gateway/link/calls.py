@@ -3,7 +3,7 @@
 An unanswered call is sent again after the recorder restarts, so each must be safe to repeat.
 """
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
@@ -13,7 +13,7 @@ Ending = Literal["answered", "client_gone", "broken", "cut", "refused"]
 
 
 class Call(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
-    pass
+    may_wait_on_worker: ClassVar[bool] = False
 
 
 class SessionFacts(msgspec.Struct, omit_defaults=True):
@@ -94,6 +94,7 @@ class BodyRead(msgspec.Struct):
 class Prepare(Call):
     """Build the exact prompt for this request body. Answered with a Prepared and the key to splice in."""
 
+    may_wait_on_worker = True
     session_id: str
     worker: WorkerAddress
     overrides: dict[str, Any] = {}
@@ -112,6 +113,7 @@ class Prepared(msgspec.Struct, omit_defaults=True):
 class TestWorker(Call):
     """Answered with why the worker cannot be given exact tokens, or with None."""
 
+    may_wait_on_worker = True
     worker: WorkerAddress
     trust_again: bool = False
 
@@ -150,6 +152,7 @@ class SaveFleet(Call):
 class Flush(Call):
     """Answered once every earlier call is committed, and the audits of this session, or of all, are in."""
 
+    may_wait_on_worker = True
     session_id: str | None = None
 
 

@@ -35,6 +35,11 @@ class FrameSocket(asyncio.Protocol):
         self._outgoing = Outgoing()
         self._incoming: Incoming | None = None
 
+    @property
+    def greeted(self) -> bool:
+        """A connection can be made while nobody is there to accept it."""
+        return self._incoming is not None
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)

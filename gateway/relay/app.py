@@ -33,6 +33,7 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = Client(scope, receive, send)
         harness = scope["method"] != "DELETE" and _HARNESS_PATH.fullmatch(scope["path"])
+        self._relay.metrics.open_requests += 1
         try:
             if harness:
                 await self._serve_harness(client, harness["route"], harness["id"])
@@ -48,6 +49,7 @@ class App:
             client.status = client.status or 500  # which the server now sends
             raise
         finally:
+            self._relay.metrics.open_requests -= 1
             self._relay.metrics.requests.labels(
                 "harness" if harness else "trainer", client.status or 499
             ).inc()

@@ -51,7 +51,7 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     await fleet.check_health()
     tasks += map(asyncio.create_task, (fleet.keep_checking_health(), sessions.keep_forgetting_idle()))
     reader = Pool("http://pane", unix_path=launch.socket_path("api"))
-    relay = Relay(settings, recorder, reader, fleet, sessions, RelayMetrics(fleet, recorder))
+    relay = Relay(settings, recorder, reader, fleet, sessions, RelayMetrics(fleet, recorder, launch.board()))
     report_load(
         lambda: {
             "in_flight": fleet.in_flight,

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
 from gateway.link.caller import Caller
+from probes.board import Board
+from probes.loop_metrics import loop_metrics
 from probes.metrics import Metrics
 
 _WAITS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -12,8 +14,13 @@ _OVERHEADS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05
 
 
 class RelayMetrics(Metrics):
-    def __init__(self, fleet: Fleet, recorder: Caller) -> None:
+    def __init__(self, fleet: Fleet, recorder: Caller, board: Board) -> None:
         super().__init__()
+        self.include(lambda: loop_metrics(board))
+        self.open_requests = 0
+        self.gauge(
+            "pane_requests_open", "Requests not yet answered, of any kind.", lambda: self.open_requests
+        )
         self.requests = self.counter(
             "pane_requests_total", "Requests by HTTP status; 499 if the client left first.", "side", "status"
         )
