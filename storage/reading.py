@@ -71,4 +71,5 @@ def _session_from(row: tuple[Any, ...]) -> Session:
     session.metadata = msgspec.json.decode(str(session.metadata))
     session.sampling_params = msgspec.json.decode(str(session.sampling_params))
     session.may_lack_turns = bool(session.may_lack_turns)
+    session.live = bool(session.live)
     return session

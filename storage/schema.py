@@ -17,7 +17,7 @@ MIGRATIONS = [
         group_id        TEXT,
         metadata        TEXT NOT NULL DEFAULT '{}',
         sampling_params TEXT NOT NULL DEFAULT '{}',
-        key_hash        TEXT,
+        key_nonce       TEXT,
         worker_id       TEXT,
         last_turn_at    REAL,
         trace_count     INTEGER NOT NULL DEFAULT 0,
@@ -25,9 +25,11 @@ MIGRATIONS = [
         context_tokens  INTEGER NOT NULL DEFAULT 0,
         finished_at     REAL,
         reward          REAL,
-        may_lack_turns  INTEGER NOT NULL DEFAULT 0
+        may_lack_turns  INTEGER NOT NULL DEFAULT 0,
+        live            INTEGER NOT NULL DEFAULT 0
     );
     CREATE INDEX sessions_by_age ON sessions (created_at);
+    CREATE INDEX live_sessions ON sessions (live) WHERE live;
 
     CREATE TABLE turns (
         seq          INTEGER PRIMARY KEY,

@@ -14,17 +14,17 @@ def save_session(db: Connection, new: Session) -> None:
     """Creates the session. If it exists, what `new` leaves out is kept and metadata is merged."""
     old = find_session(db, new.session_id) or new
     db.execute(
-        """INSERT INTO sessions (session_id, created_at, group_id, metadata, sampling_params, key_hash)
+        """INSERT INTO sessions (session_id, created_at, group_id, metadata, sampling_params, key_nonce)
            VALUES (?1, ?2, ?3, ?4, ?5, ?6)
            ON CONFLICT (session_id) DO UPDATE SET
-               group_id = ?3, metadata = ?4, sampling_params = ?5, key_hash = ?6""",
+               group_id = ?3, metadata = ?4, sampling_params = ?5, key_nonce = ?6""",
         (
             new.session_id,
             new.created_at,
             old.group if new.group is None else new.group,
             to_json(old.metadata | new.metadata),
             to_json(new.sampling_params or old.sampling_params),
-            new.key_hash or old.key_hash,
+            new.key_nonce or old.key_nonce,
         ),
     )
 

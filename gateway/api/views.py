@@ -20,7 +20,7 @@ _PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status tr
 
 def session_view(session: Session) -> dict[str, Any]:
     view = msgspec.structs.asdict(session)
-    del view["key_hash"]
+    del view["key_nonce"]
     return view
 
 

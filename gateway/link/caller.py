@@ -38,7 +38,7 @@ class Caller:
 
     @property
     def backlog_s(self) -> float:
-        """How long the oldest unanswered call has waited, of those that wait for no worker."""
+        """How long the oldest unanswered call has waited, of those that should be quick."""
         return time.monotonic() - next(iter(self._sent_at.values())) if self._sent_at else 0.0
 
     async def stay_connected(self) -> None:
@@ -79,7 +79,7 @@ class Caller:
     ) -> None:
         frame = Frame(next(self._numbers), msgspec.json.encode(call), first, second)
         self._pending[frame.number] = _Pending(frame, answered)
-        if not call.may_wait_on_worker:
+        if not call.may_take_long:
             self._sent_at[frame.number] = time.monotonic()
         self.backlog_bytes += frame.size
         if self._socket is not None:

@@ -13,7 +13,7 @@ Ending = Literal["answered", "client_gone", "broken", "cut", "refused"]
 
 
 class Call(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
-    may_wait_on_worker: ClassVar[bool] = False
+    may_take_long: ClassVar[bool] = False
 
 
 class SessionFacts(msgspec.Struct, omit_defaults=True):
@@ -22,7 +22,7 @@ class SessionFacts(msgspec.Struct, omit_defaults=True):
     session_id: str
     group: str | None = None
     sampling_params: dict[str, Any] = {}
-    key_hash: str | None = None
+    key_nonce: str | None = None
     worker_id: str | None = None
     last_turn_at: float | None = None
     context_tokens: int = 0
@@ -94,7 +94,7 @@ class BodyRead(msgspec.Struct):
 class Prepare(Call):
     """Build the exact prompt for this request body. Answered with a Prepared and the key to splice in."""
 
-    may_wait_on_worker = True
+    may_take_long = True
     session_id: str
     worker: WorkerAddress
     overrides: dict[str, Any] = {}
@@ -113,7 +113,7 @@ class Prepared(msgspec.Struct, omit_defaults=True):
 class TestWorker(Call):
     """Answered with why the worker cannot be given exact tokens, or with None."""
 
-    may_wait_on_worker = True
+    may_take_long = True
     worker: WorkerAddress
     trust_again: bool = False
 
@@ -133,7 +133,7 @@ class SaveSession(Call):
     group: str | None = None
     metadata: dict[str, Any] = {}
     sampling_params: dict[str, Any] = {}
-    key_hash: str | None = None
+    key_nonce: str | None = None
 
 
 class PlaceSession(Call):
@@ -152,8 +152,14 @@ class SaveFleet(Call):
 class Flush(Call):
     """Answered once every earlier call is committed, and the audits of this session, or of all, are in."""
 
-    may_wait_on_worker = True
+    may_take_long = True
     session_id: str | None = None
+
+
+class Reclaim(Call):
+    """Answered with the sizes before and after, once free pages are given back and the WAL is empty."""
+
+    may_take_long = True
 
 
 class Scrape(Call):
@@ -173,6 +179,7 @@ AnyCall = (
     | DeleteSessions
     | SaveFleet
     | Flush
+    | Reclaim
     | Scrape
 )
 

@@ -58,7 +58,7 @@ class Sessions:
         facts = (await self.open(call.session_id)).facts
         facts.group = facts.group if call.group is None else call.group
         facts.sampling_params = call.sampling_params or facts.sampling_params
-        facts.key_hash = call.key_hash or facts.key_hash
+        facts.key_nonce = call.key_nonce or facts.key_nonce
         await self._recorder.ask(call, None)
 
     async def delete(self, session_ids: list[str]) -> int:
