@@ -15,6 +15,7 @@ from gateway.errors import UsageError
 from gateway.fleet.address import split_worker_url
 
 MIB = 1 << 20
+Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 
@@ -27,6 +28,11 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     logprobs_mode: Annotated[
         LogprobsMode | None, Meta(description="the workers' --logprobs-mode, recorded with each turn")
     ] = None
+
+    admin_key: Annotated[Key | None, Meta(description="opens the trainer's routes")] = None
+    api_key: Annotated[Key | None, Meta(description="opens the model routes of every session")] = None
+    worker_key: Annotated[Key | None, Meta(description="is sent to the workers")] = None
+    insecure: Annotated[bool, Meta(description="listen beyond loopback without PANE_ADMIN_KEY")] = False
 
     exact_tokens: Annotated[
         Literal["auto", "require", "off"],
@@ -57,6 +63,15 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     max_body_bytes: Annotated[int, Meta(gt=0, description="largest request, also once decompressed")] = (
         128 * MIB
     )
+    max_buffered_bytes: Annotated[int, Meta(gt=0, description="all request bodies in memory together")] = (
+        2048 * MIB
+    )
+    max_backlog_bytes: Annotated[int, Meta(gt=0, description="records that may wait for the disk")] = (
+        256 * MIB
+    )
+    overload_wait_s: Annotated[float, Meta(gt=0, description="wait for the recorder before a 503")] = 30.0
+    max_connections: Annotated[int, Meta(gt=0, description="open client connections")] = 16_384
+    request_timeout_s: Annotated[float, Meta(gt=0, description="time for a request to arrive whole")] = 60.0
     tree_cache_bytes: Annotated[
         int, Meta(ge=0, description="memory for live sessions' tokens; the rest is reloaded from the store")
     ] = 1280 * MIB
@@ -79,6 +94,11 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 
 
+def is_key(name: str) -> bool:
+    """Keys have no flag, which every user of the machine could read."""
+    return name.endswith("_key")
+
+
 def flag_of(name: str) -> str:
     return "--worker" if name == "workers" else "--" + name.replace("_", "-")
 
@@ -88,6 +108,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for name, field in _FIELDS.items():
         kind, meta = get_args(field.type)
         text = meta.description
+        if is_key(name):
+            continue
         if name == "workers":
             parser.add_argument("--worker", dest=name, action="extend", nargs="+", metavar="URL", help=text)
         elif kind is bool:
@@ -108,7 +130,12 @@ def load_settings(flags: argparse.Namespace, environ: Mapping[str, str]) -> Sett
                 values[name] = _checked(name, text, variable)
         if (value := getattr(flags, name, None)) is not None:
             values[name] = _checked(name, value, flag_of(name))
-    return Settings(**values)
+    settings = Settings(**values)
+    if settings.api_key and settings.admin_key in (None, settings.api_key):
+        raise UsageError(
+            "PANE_API_KEY needs a PANE_ADMIN_KEY that differs from it, or agents could read the store"
+        )
+    return settings
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -137,6 +164,6 @@ def _checked(name: str, value: Any, source: str) -> Any:
             for url in checked:
                 split_worker_url(url)
     except (msgspec.ValidationError, ValueError) as error:
-        shown = "" if name == "workers" or name.endswith("_key") else f" ({value!r})"
+        shown = "" if name == "workers" or is_key(name) else f" ({value!r})"
         raise UsageError(f"bad value for {source}{shown}: {error}") from error
     return checked

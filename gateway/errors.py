@@ -25,6 +25,8 @@ class Refusal(Exception):
         headers = [(b"content-type", b"application/json")]
         if self.status == 503:
             headers.append((b"retry-after", b"%d" % RETRY_AFTER_S))
+        elif self.status == 401:
+            headers.append((b"www-authenticate", b"Bearer"))
         return headers
 
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -21,11 +22,13 @@ class _Server(uvicorn.Server):
         yield  # the process decides when to stop
 
 
-async def serve(app: ASGIApp, listener: socket.socket, stop: asyncio.Event, drain_s: float) -> None:
+async def serve(
+    app: ASGIApp, listener: socket.socket, stop: asyncio.Event, drain_s: float, protocol: Any = "httptools"
+) -> None:
     """Serves until `stop`, then gives running requests `drain_s` to finish."""
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=protocol,
         ws="none",
         interface="asgi3",
         lifespan="off",

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import ipaddress
 import logging
 import os
 import resource
@@ -105,6 +106,14 @@ def supervise(settings: Settings) -> None:
     with contextlib.ExitStack() as stack:
         # The sockets outlive the children, so a connection made during a restart waits instead of failing.
         front = stack.enter_context(_listen(settings.host, settings.port))
+        if not (
+            ipaddress.ip_address(front.getsockname()[0]).is_loopback
+            or settings.admin_key
+            or settings.insecure
+        ):
+            raise UsageError(
+                f"{settings.host or 'that address'} is reachable from other machines; set PANE_ADMIN_KEY, or give --insecure"
+            )
         try:
             stack.enter_context(claimed(Path(settings.db)))
             open_for_writing(Path(settings.db)).close()

@@ -38,9 +38,8 @@ def newest_sessions(db: Connection, since: float | None = None) -> Iterator[Sess
         before = (page[-1].created_at, page[-1].session_id)
 
 
-def open_sessions(db: Connection, active_since: float) -> list[Session]:
-    clause = "WHERE finished_at IS NULL AND coalesce(last_turn_at, created_at) >= ?"
-    return select_sessions(db, clause, active_since)
+def live_sessions(db: Connection) -> list[Session]:
+    return select_sessions(db, "WHERE live")
 
 
 def session_ids(db: Connection) -> Iterator[str]:

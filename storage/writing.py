@@ -4,37 +4,66 @@ import json
 import time
 from collections.abc import Sequence
 from sqlite3 import Connection
+from typing import Any
 
 from storage.codec import EncodedTurn, to_json
-from storage.reading import find_session
+from storage.reading import find_session, load_state
 from storage.rows import Session
+
+MAX_METADATA_BYTES = 256 << 10
+
+
+class TooLarge(Exception):
+    pass
 
 
 def save_session(db: Connection, new: Session) -> None:
     """Creates the session. If it exists, what `new` leaves out is kept and metadata is merged."""
     old = find_session(db, new.session_id) or new
     db.execute(
-        """INSERT INTO sessions (session_id, created_at, group_id, metadata, sampling_params, key_nonce)
-           VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+        """INSERT INTO sessions (session_id, created_at, group_id, metadata, sampling_params, key_nonce, live)
+           VALUES (?1, ?2, ?3, ?4, ?5, ?6, 1)
            ON CONFLICT (session_id) DO UPDATE SET
-               group_id = ?3, metadata = ?4, sampling_params = ?5, key_nonce = ?6""",
+               group_id = ?3, metadata = ?4, sampling_params = ?5, key_nonce = ?6, live = 1""",
         (
             new.session_id,
             new.created_at,
             old.group if new.group is None else new.group,
-            to_json(old.metadata | new.metadata),
+            _merged(old.metadata, new.metadata),
             to_json(new.sampling_params or old.sampling_params),
             new.key_nonce or old.key_nonce,
         ),
     )
 
 
+def _merged(old: dict[str, Any], new: dict[str, Any]) -> str:
+    merged = to_json(old | new)
+    if len(merged.encode()) > MAX_METADATA_BYTES:
+        raise TooLarge(f"The session's metadata would be over the limit of {MAX_METADATA_BYTES} bytes.")
+    return merged
+
+
 def place_session(db: Connection, session_id: str, worker_id: str, at: float) -> None:
     db.execute(
-        """INSERT INTO sessions (session_id, worker_id, created_at) VALUES (?1, ?2, ?3)
-           ON CONFLICT (session_id) DO UPDATE SET worker_id = ?2""",
+        """INSERT INTO sessions (session_id, worker_id, created_at, live) VALUES (?1, ?2, ?3, 1)
+           ON CONFLICT (session_id) DO UPDATE SET worker_id = ?2, live = 1""",
         (session_id, worker_id, at),
     )
+
+
+def release_session(db: Connection, session_id: str) -> None:
+    db.execute("UPDATE sessions SET live = 0 WHERE session_id = ?", (session_id,))
+
+
+def begin_run(db: Connection, run_id: str) -> int:
+    """If the run before never ended, its last turns may be lost. Returns how many sessions now say so."""
+    crashed = load_state(db, "run") not in (None, "", run_id)
+    save_state(db, "run", run_id)
+    return db.execute("UPDATE sessions SET may_lack_turns = 1 WHERE live").rowcount if crashed else 0
+
+
+def end_run(db: Connection) -> None:
+    save_state(db, "run", "")
 
 
 def add_turn(db: Connection, row: EncodedTurn) -> None:

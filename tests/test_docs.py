@@ -11,7 +11,7 @@ import pytest
 
 from gateway.api import control, health, monitoring, reads
 from gateway.cli import COMMANDS
-from gateway.config import Settings, flag_of
+from gateway.config import Settings, flag_of, is_key
 from gateway.engine.splice import PATHS
 from storage.rows import Status
 
@@ -34,7 +34,7 @@ def test_the_reference_lists_each_setting_with_its_flag_and_default():
     documented = rows("reference.md", "Settings")
     assert set(documented) == set(Settings.__struct_fields__)
     for field in msgspec.structs.fields(Settings):
-        assert f"`{flag_of(field.name)}`" in documented[field.name]
+        assert is_key(field.name) or f"`{flag_of(field.name)}`" in documented[field.name]
         if type(field.default) in (str, int, float):
             assert f"`{str(field.default).removesuffix('.0')}`" in documented[field.name]
 

@@ -9,12 +9,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import body_of, json_reply
+from gateway.api.routing import MAX_IDS, body_of, json_reply
 from gateway.engine.splice import UNPINNABLE
 from gateway.errors import Refusal
 from gateway.fleet.worker import WorkerSpec
-from gateway.link.calls import SaveSession
+from gateway.link.calls import Reclaim, SaveSession
 from gateway.relay.context import relay_of
+from gateway.relay.sessions import MAX_ID_CHARS
 
 Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
 
@@ -23,11 +24,11 @@ class NewSession(msgspec.Struct, forbid_unknown_fields=True):  # a misspelt key 
     session_id: str | None = None
     metadata: dict[str, Any] | None = None
     sampling_params: dict[str, Any] | None = None
-    group: str | int | None = None
+    group: Annotated[str, msgspec.Meta(max_length=MAX_ID_CHARS)] | int | None = None
 
 
 class SessionIds(msgspec.Struct):
-    session_ids: list[str]
+    session_ids: Annotated[list[str], msgspec.Meta(max_length=MAX_IDS)]
 
 
 class WeightVersion(msgspec.Struct):
@@ -44,8 +45,10 @@ async def create_session(request: Request) -> Response:
         metadata=new.metadata or {},
         sampling_params=new.sampling_params or {},
     )
-    await relay_of(request).sessions.create(call)
-    return json_reply({"session_id": call.session_id, "url": f"/sessions/{quote(call.session_id, '/:')}/v1"})
+    relay = relay_of(request)
+    key = relay.access.key_for(await relay.sessions.create(call))
+    url = f"/sessions/{quote(call.session_id, '/:')}/v1"
+    return json_reply({"session_id": call.session_id, "url": url, "api_key": key})
 
 
 async def delete_session(request: Request) -> Response:
@@ -88,6 +91,10 @@ async def flush(request: Request) -> Response:
     return json_reply({"status": "flushed"})
 
 
+async def reclaim(request: Request) -> Response:
+    return json_reply(await relay_of(request).recorder.ask(Reclaim(), dict))
+
+
 ROUTES = [
     Route("/sessions", create_session, methods=["POST"]),
     Route("/sessions/batch_delete", delete_sessions, methods=["POST"]),
@@ -98,4 +105,5 @@ ROUTES = [
     Route("/admin/weight_version", get_weight_version),
     Route("/admin/weight_version", set_weight_version, methods=["POST"]),
     Route("/admin/flush", flush, methods=["POST"]),
+    Route("/admin/reclaim", reclaim, methods=["POST"]),
 ]

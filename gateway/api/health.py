@@ -17,11 +17,7 @@ SCRAPE_TIMEOUT_S = 2.0
 
 async def health(request: Request) -> Response:
     relay = relay_of(request)
-    fault = None
-    if not relay.recorder.connected:
-        fault = "the recorder is not running"
-    elif (behind_s := relay.recorder.backlog_s) > relay.settings.max_backlog_s:
-        fault = f"the recorder is {behind_s:.0f} s behind"
+    fault = relay.intake.fault if relay.recorder.connected else "the recorder is not running"
     return json_reply({"status": "failing" if fault else "ok", "fault": fault}, 503 if fault else 200)
 
 

@@ -10,11 +10,14 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import BaseRoute
 
+from gateway.engine.body import as_utf8
 from gateway.errors import Refusal
 
 T = TypeVar("T")
 
 MAX_CONTROL_BODY_BYTES = 1 << 20  # these bodies are parsed on the relay's loop
+MAX_IDS = 10_000  # in one request
+MAX_NESTING = 100  # of a trainer's body: what is stored must be readable again from deep in a call stack
 _CHUNK_BYTES = 256 << 10
 
 
@@ -52,9 +55,23 @@ async def body_of(request: Request, shape: type[T], max_bytes: int = MAX_CONTROL
         if len(body) > max_bytes:
             raise Refusal(413, "body_too_large", f"The body is over this route's limit of {max_bytes} bytes.")
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf").strip() or b"{}", type=shape)
+        document = as_utf8(bytes(body)).removeprefix(b"\xef\xbb\xbf").strip() or b"{}"
+        value = msgspec.json.decode(document, type=shape)
+        if document.count(b"{") + document.count(b"[") > MAX_NESTING:
+            _check_nesting(value, MAX_NESTING)
+        return value
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Refusal(400, "bad_request", f"Bad request body: {error}") from error
+
+
+def _check_nesting(value: Any, levels_left: int) -> None:
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, dict | list):
+        if not levels_left:
+            raise ValueError(f"it is nested over {MAX_NESTING} deep")
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_nesting(item, levels_left - 1)
 
 
 def query_of(request: Request, shape: type[T]) -> T:

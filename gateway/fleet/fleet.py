@@ -56,9 +56,9 @@ class Fleet:
         worker = self.workers.get(session.facts.worker_id or "")
         if worker is None or not worker.healthy:
             worker = self.least_loaded()
+        if session.seat is not worker:
             session.facts.worker_id = worker.id
             self._recorder.tell(PlaceSession(session_id=session.id, worker_id=worker.id))
-        if session.seat is not worker:
             session.sit_on(worker)
         worker.active_requests += 1
         session.active_requests += 1
@@ -124,7 +124,7 @@ class Fleet:
         """Adding a worker twice changes its description and keeps its sessions."""
         # On a copy: a default saved with the worker would outlive a change of the setting.
         spec = msgspec.structs.replace(spec, logprobs_mode=spec.logprobs_mode or self._settings.logprobs_mode)
-        new = Worker(spec, self.weight_version)
+        new = Worker(spec, self.weight_version, self._settings.worker_key)
         for known in self.workers.values():
             if known.url == new.url and spec.worker_id in (None, "", known.id):
                 known.spec = msgspec.structs.replace(spec, worker_id=known.id)

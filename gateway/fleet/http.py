@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 import ssl
 import time
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ Headers = list[tuple[bytes, bytes]]
 
 CONNECT_TIMEOUT_S = 5.0
 IDLE_S = 3.0  # vLLM closes an idle connection at 5 s; leaving first avoids sending into its close
+MAX_REPLY_BYTES = 1 << 30  # a reply is kept whole until it is recorded
 _READ_AHEAD_BYTES = 4 << 20
 
 
@@ -31,7 +33,8 @@ class Response(asyncio.Protocol):
     status: int
     headers: Headers
 
-    def __init__(self, idle: list["Response"]) -> None:
+    def __init__(self, idle: list["Response"], max_bytes: float) -> None:
+        self._max_bytes = max_bytes
         self.idle_since = 0.0
         self.usable = True
         self._idle = idle
@@ -42,9 +45,9 @@ class Response(asyncio.Protocol):
 
     def _reset(self) -> None:
         self.status, self.headers = 0, []
-        self.heard = self._complete = self._keep_alive = self._paused = False
+        self._complete = self._keep_alive = self._paused = False
         self._chunks: list[bytes] = []
-        self._buffered = 0
+        self._buffered = self._received = 0
         self._fault: str | None = None
 
     async def start(self, pieces: Sequence[bytes | memoryview]) -> None:
@@ -54,6 +57,10 @@ class Response(asyncio.Protocol):
         self._transport.writelines(pieces)
         while not self.status:
             await self._more()
+
+    @property
+    def heard(self) -> bool:
+        return self._received > 0
 
     def header(self, name: bytes) -> bytes:
         return next((value for key, value in self.headers if key == name), b"")
@@ -117,7 +124,11 @@ class Response(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self.heard = True
+        self._received += len(data)
+        if self._received > self._max_bytes:
+            self._fault = f"the reply is over the limit of {self._max_bytes} bytes"
+            self.hang_up()
+            return
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -204,7 +215,7 @@ class Pool:
 
     async def _connect(self) -> Response:
         loop, url = asyncio.get_running_loop(), self._url
-        factory = functools.partial(Response, self._idle)
+        factory = functools.partial(Response, self._idle, math.inf if self._unix_path else MAX_REPLY_BYTES)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 if self._unix_path:
@@ -214,6 +225,10 @@ class Pool:
                 return (await loop.create_connection(factory, url.hostname or "", port, ssl=tls))[1]
         except OSError as error:
             raise Unreachable(f"cannot connect ({str(error) or 'timed out'})") from error
+
+
+def bearer(key: str | None) -> Headers:
+    return [(b"authorization", f"Bearer {key}".encode())] if key else []
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import xxhash
 from gateway.config import LogprobsMode
 from gateway.engine.control import Engine, EngineError
 from gateway.fleet.address import split_worker_url
-from gateway.fleet.http import Pool
+from gateway.fleet.http import Pool, bearer
 from gateway.link.calls import WorkerAddress
 
 log = logging.getLogger(__name__)
@@ -30,15 +30,15 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
 
 
 class Worker:
-    def __init__(self, spec: WorkerSpec, weight_version: int) -> None:
+    def __init__(self, spec: WorkerSpec, weight_version: int, key: str | None) -> None:
         self.spec = spec
         self.url, api_path = split_worker_url(spec.url)
         self.api_path = api_path if spec.api_path is None else spec.api_path.rstrip("/")
         # Derived from the address, so that stored sessions find their worker after a restart.
         self.id = spec.worker_id or "w-" + xxhash.xxh3_64_hexdigest(self.url.encode())[:10]
         self.weight_version = weight_version
-        self.pool = Pool(self.url)
-        self.engine = Engine(self.url, self.api_path)
+        self.pool = Pool(self.url, bearer(key))
+        self.engine = Engine(self.url, self.api_path, bearer(key))
         self.address = WorkerAddress(self.url, self.api_path)
         self.exact_tokens_fault: str | None = "not tested"
         self.healthy = False

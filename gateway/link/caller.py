@@ -24,7 +24,9 @@ class _Pending(NamedTuple):
 
 
 class Caller:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, patience_s: float, max_bytes: int) -> None:
+        self._patience_s = patience_s
+        self._max_bytes = max_bytes
         self.backlog_bytes = 0
         self._path = path
         self._socket: FrameSocket | None = None
@@ -60,6 +62,7 @@ class Caller:
             log.warning("lost the recorder; %d calls wait for its return", len(self._pending))
 
     def tell(self, call: Call, first: bytes = b"", second: bytes = b"") -> None:
+        """Never refuses: a turn that has run must be recorded. The intake stops new ones instead."""
         self._send(call, first, second, None)
 
     async def ask(self, call: Call, answer_type: Any, blob: bytes = b"") -> Any:
@@ -67,8 +70,17 @@ class Caller:
 
     async def ask_with_blob(self, call: Call, answer_type: Any, blob: bytes = b"") -> tuple[Any, bytes]:
         answered: asyncio.Future[Frame] = asyncio.get_running_loop().create_future()
+        if self.backlog_bytes > self._max_bytes:
+            raise Refusal(503, "overloaded", f"The recorder is {self.backlog_bytes} bytes behind.")
         self._send(call, blob, b"", answered)
-        frame = await answered
+        try:
+            async with asyncio.timeout(self._patience_s if call.has_deadline else None):
+                frame = await answered
+        except TimeoutError:
+            message = (
+                f"The store did not answer within {self._patience_s:g} s; a change may still take effect."
+            )
+            raise Refusal(503, "overloaded", message) from None
         answer = _read_answer(frame.head)
         if answer.refusal:
             raise Refusal(*answer.refusal)

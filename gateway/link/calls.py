@@ -13,7 +13,8 @@ Ending = Literal["answered", "client_gone", "broken", "cut", "refused"]
 
 
 class Call(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
-    may_take_long: ClassVar[bool] = False
+    may_take_long: ClassVar[bool] = False  # so that its age says nothing of the recorder
+    has_deadline: ClassVar[bool] = True
 
 
 class SessionFacts(msgspec.Struct, omit_defaults=True):
@@ -26,6 +27,7 @@ class SessionFacts(msgspec.Struct, omit_defaults=True):
     worker_id: str | None = None
     last_turn_at: float | None = None
     context_tokens: int = 0
+    created_at: float = 0.0
     finished_at: float | None = None
 
 
@@ -44,6 +46,16 @@ class SentPrompt(msgspec.Struct):
 
 class Hello(Call):
     """The relay's first call. Answered with a Welcome and the filter of stored session ids."""
+
+    has_deadline = False
+
+    run_id: str
+
+
+class Goodbye(Call):
+    """The relay's last call. Without it, the next Hello marks the open sessions as perhaps lacking a turn."""
+
+    has_deadline = False
 
 
 class Welcome(msgspec.Struct):
@@ -114,6 +126,7 @@ class TestWorker(Call):
     """Answered with why the worker cannot be given exact tokens, or with None."""
 
     may_take_long = True
+    has_deadline = False
     worker: WorkerAddress
     trust_again: bool = False
 
@@ -141,6 +154,12 @@ class PlaceSession(Call):
     worker_id: str
 
 
+class ReleaseSession(Call):
+    """The relay no longer counts it as open."""
+
+    session_id: str
+
+
 class DeleteSessions(Call):
     session_ids: list[str]
 
@@ -160,6 +179,7 @@ class Reclaim(Call):
     """Answered with the sizes before and after, once free pages are given back and the WAL is empty."""
 
     may_take_long = True
+    has_deadline = False
 
 
 class Scrape(Call):
@@ -168,6 +188,7 @@ class Scrape(Call):
 
 AnyCall = (
     Hello
+    | Goodbye
     | Record
     | Prepare
     | TestWorker
@@ -176,6 +197,7 @@ AnyCall = (
     | FindSession
     | SaveSession
     | PlaceSession
+    | ReleaseSession
     | DeleteSessions
     | SaveFleet
     | Flush

@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 from gateway.link.hatch import Incoming, Outgoing
 
 _SIZES = struct.Struct("<QIQQI")  # the number, three lengths, and where in the hatch the blobs lie, or 0
+_OVERHEAD_BYTES = 512  # of the objects that keep a frame
 _HATCH_FROM_BYTES = 16 << 10
 _SEND_BUFFER_BYTES = 4 << 20  # a long turn then crosses in one write, as far as the kernel allows
 
@@ -22,7 +23,7 @@ class Frame(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.head) + len(self.first) + len(self.second)
+        return _OVERHEAD_BYTES + len(self.head) + len(self.first) + len(self.second)
 
 
 class FrameSocket(asyncio.Protocol):

@@ -13,6 +13,7 @@ from gateway.engine.request import Request
 from gateway.exact import bridge
 from gateway.exact.seam import Declined
 from gateway.exact.template import Template
+from gateway.fleet.http import bearer
 from gateway.link import calls
 from gateway.link.answerer import WithBlob
 from gateway.recorder import id_text, lineage
@@ -39,7 +40,9 @@ class Prompts:
 
     def template(self, worker: calls.WorkerAddress) -> Template:
         if worker.url not in self._templates:
-            self._templates[worker.url] = Template(Engine(worker.url, worker.api_path))
+            self._templates[worker.url] = Template(
+                Engine(worker.url, worker.api_path, bearer(self._settings.worker_key))
+            )
         return self._templates[worker.url]
 
     async def test_worker(self, call: calls.TestWorker) -> str | None:

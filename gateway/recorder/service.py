@@ -12,6 +12,7 @@ import msgspec
 from gateway.config import Settings
 from gateway.engine.body import as_strict_json, as_utf8, decompress
 from gateway.engine.splice import skim
+from gateway.errors import Refusal
 from gateway.link import calls
 from gateway.link.answerer import WithBlob
 from gateway.link.known_ids import KnownIds
@@ -22,6 +23,7 @@ from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.prompts import Prompts
 from gateway.recorder.traces import TraceMaker, read_conversation
 from gateway.recorder.tree import Node
+from gateway.recorder.upkeep import Upkeep
 from storage import reading, writing
 from storage.codec import EncodedTurn, to_json
 from storage.rows import Session
@@ -42,6 +44,8 @@ class Recorder:
         self._followups = Followups(self._forest, writer, self._metrics)
         writer.on_checkpoint = self._metrics.checkpoints.observe
         self._locator = Locator(db, self._forest)
+        self._upkeep = Upkeep(settings, db, writer, self._metrics, self._delete)
+        self._tending = asyncio.create_task(self._upkeep.run())
 
     def handle(self, call: calls.AnyCall, first: bytes, second: bytes) -> Any:
         submit = self._writer.submit
@@ -60,6 +64,8 @@ class Recorder:
                 return submit(
                     lambda db: writing.place_session(db, call.session_id, call.worker_id, time.time())
                 )
+            case calls.ReleaseSession():
+                return submit(lambda db: writing.release_session(db, call.session_id))
             case calls.Flush():
                 return asyncio.ensure_future(self._flush(call.session_id))
             case calls.FindSession():
@@ -67,7 +73,9 @@ class Recorder:
                 return session and _facts_of(session)
             case calls.SaveSession():
                 new = Session(created_at=time.time(), **msgspec.structs.asdict(call))
-                return submit(lambda db: writing.save_session(db, new), hurry=True)
+                return asyncio.ensure_future(
+                    _within_limits(submit(lambda db: writing.save_session(db, new), hurry=True))
+                )
             case calls.DeleteSessions():
                 return self._delete(call.session_ids)
             case calls.ReadBody():
@@ -76,8 +84,12 @@ class Recorder:
                 return submit(lambda db: writing.save_state(db, "fleet", call.fleet), hurry=True)
             case calls.Scrape():
                 return asyncio.ensure_future(self._scrape())
+            case calls.Reclaim():
+                return asyncio.ensure_future(self._upkeep.reclaim())
             case calls.Hello():
-                return asyncio.ensure_future(self._welcome())
+                return asyncio.ensure_future(self._welcome(call.run_id))
+            case calls.Goodbye():
+                return submit(writing.end_run, hurry=True)
 
     def _record(self, record: calls.Record, body: bytes, reply: bytes) -> "asyncio.Future[None]":
         nodes: list[Node] = []
@@ -139,16 +151,24 @@ class Recorder:
     async def _scrape(self) -> WithBlob:
         return WithBlob(None, await self._metrics.text())
 
-    async def _welcome(self) -> WithBlob:
-        await self._writer.flush()
+    async def _welcome(self, run_id: str) -> WithBlob:
+        if marked := await self._writer.submit(lambda db: writing.begin_run(db, run_id), hurry=True):
+            log.warning("the relay did not stop cleanly; %d open sessions are marked may_lack_turns", marked)
         known = KnownIds()
         for session_id in reading.session_ids(self._db):
             known.add(session_id)
-        recent = reading.open_sessions(self._db, time.time() - self._settings.session_idle_s)
+        recent = reading.live_sessions(self._db)
         welcome = calls.Welcome(
             reading.load_state(self._db, "fleet"), [_facts_of(session) for session in recent]
         )
         return WithBlob(welcome, bytes(known.bits))
+
+
+async def _within_limits(committed: "asyncio.Future[Any]") -> Any:
+    try:
+        return await committed
+    except writing.TooLarge as error:
+        raise Refusal(413, "body_too_large", str(error)) from error
 
 
 def _facts_of(session: Session) -> calls.SessionFacts:

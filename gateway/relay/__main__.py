@@ -2,13 +2,18 @@ import asyncio
 
 from gateway.process import Launch, run_child
 from gateway.relay.app import App
+from gateway.relay.connections import Connections
 from gateway.relay.context import running_relay
 from gateway.serving import serve
 
 
 async def main(launch: Launch, stop: asyncio.Event) -> None:
+    connections = Connections(launch.settings)
+    sweeping = asyncio.create_task(connections.keep_closing_slow())
     async with running_relay(launch) as relay:
-        await serve(App(relay), launch.listener(), stop, launch.settings.shutdown_timeout_s)
+        drain_s = launch.settings.shutdown_timeout_s
+        await serve(App(relay), launch.listener(), stop, drain_s, connections.accept)
+    sweeping.cancel()
 
 
 run_child(main)

@@ -20,6 +20,7 @@ _HARNESS_PATH = re.compile(
     r"(?:/sessions/(?P<id>.+))?/v1/+(?P<route>chat/completions|completions|models(?:/.*)?)/?", re.DOTALL
 )
 _SESSION_READ = re.compile(r"/sessions/(.+)/(?:traces|samples|tree)")
+_PUBLIC = frozenset({"/health"})
 _NEEDS_NO_STORE = frozenset({"/admin/stalls", "/admin/processes"})  # wanted most when the recorder is stuck
 _ROUTES: dict[str, Route] = {"chat/completions": "chat", "completions": "completions"}
 
@@ -31,16 +32,14 @@ class App:
         self._control.state.relay = relay
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        client = Client(scope, receive, send)
+        client = Client(scope, receive, send, self._relay.intake)
         harness = scope["method"] != "DELETE" and _HARNESS_PATH.fullmatch(scope["path"])
         self._relay.metrics.open_requests += 1
         try:
             if harness:
                 await self._serve_harness(client, harness["route"], harness["id"])
-            elif any(route.matches(scope)[0] is Match.FULL for route in self._control.routes):
-                await self._control(scope, receive, client.send)
             else:
-                await self._serve_read(client)
+                await self._serve_trainer(client)
         except Refusal as refusal:
             await client.refuse(refusal)
         except ClientGone:
@@ -49,23 +48,35 @@ class App:
             client.status = client.status or 500  # which the server now sends
             raise
         finally:
+            client.close()
             self._relay.metrics.open_requests -= 1
             self._relay.metrics.requests.labels(
                 "harness" if harness else "trainer", client.status or 499
             ).inc()
 
     async def _serve_harness(self, client: Client, route: str, session_id: str | None) -> None:
+        key = self._relay.access.check_harness(client)
         method = "POST" if route in _ROUTES else "GET"
         if client.scope["method"] != method:
             raise Refusal(405, "method_not_allowed", f"/v1/{route} takes {method} requests only.")
+        session_id = session_id or client.header(b"x-session-id") or None
+        if key:
+            session_id = await self._relay.sessions.confined_to(key, session_id)
         if route in _ROUTES:
-            session_id = session_id or client.header(b"x-session-id") or None
             await relay_model_call(self._relay, client, _ROUTES[route], session_id)
         elif route.rstrip("/") == "models":
             worker = self._relay.fleet.least_loaded()
             await _pass_through(client, worker.pool, f"{worker.api_path}/models".encode(), b"")
         else:
             raise Refusal(404, "unknown_route", f"/v1/{route} is not a route that Pane relays.")
+
+    async def _serve_trainer(self, client: Client) -> None:
+        if client.scope["path"] not in _PUBLIC:
+            self._relay.access.check_trainer(client)
+        if any(route.matches(client.scope)[0] is Match.FULL for route in self._control.routes):
+            await self._control(client.scope, client.receive, client.send)
+        else:
+            await self._serve_read(client)
 
     async def _serve_read(self, client: Client) -> None:
         body = await client.read_body(MAX_TRAINER_BODY_BYTES)

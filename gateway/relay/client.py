@@ -9,6 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gateway.errors import Refusal
 from gateway.fleet.http import Headers, Response
+from gateway.relay.intake import Intake
 
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
@@ -16,7 +17,7 @@ _HOP_BY_HOP = frozenset(
 )
 # The harness's key is not the worker's business, and replies must come uncompressed to be searched.
 _NOT_FORWARDED = _HOP_BY_HOP | frozenset(
-    b"host expect authorization x-api-key cookie accept-encoding content-encoding content-type".split()
+    b"host expect authorization x-api-key api-key cookie accept-encoding content-encoding content-type".split()
 )
 
 
@@ -25,8 +26,10 @@ class ClientGone(Exception):
 
 
 class Client:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, intake: Intake) -> None:
         self.scope = scope
+        self._intake = intake
+        self._held_bytes = 0
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.status = 0  # until a byte of a reply has gone out
         self.may_leave = False  # whether the work goes on if it does
@@ -57,9 +60,18 @@ class Client:
                 raise ClientGone
             chunks.append(message.get("body", b""))
             size += len(chunks[-1])
+            self.hold(len(chunks[-1]))
             if not message.get("more_body") and size <= max_bytes:
                 return b"".join(chunks)
         raise Refusal(413, "body_too_large", f"The body is over the limit of {max_bytes} bytes.")
+
+    def hold(self, size: int) -> None:
+        """Counts memory that this request keeps until `close`."""
+        self._intake.take(size)
+        self._held_bytes += size
+
+    def close(self) -> None:
+        self._intake.give_back(self._held_bytes)
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -11,9 +12,11 @@ from gateway.config import Settings
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.http import Pool
 from gateway.link.caller import Caller
-from gateway.link.calls import Flush, Hello, Welcome
+from gateway.link.calls import Flush, Goodbye, Hello, Welcome
 from gateway.link.known_ids import KnownIds
 from gateway.process import Launch, report_load
+from gateway.relay.access import Access
+from gateway.relay.intake import Intake
 from gateway.relay.metrics import RelayMetrics
 from gateway.relay.sessions import Sessions
 
@@ -25,6 +28,8 @@ class Relay:
     reader: Pool
     fleet: Fleet
     sessions: Sessions
+    intake: Intake
+    access: Access
     metrics: RelayMetrics
 
     async def flush(self, session_id: str | None = None) -> None:
@@ -41,27 +46,34 @@ def relay_of(request: Request) -> Relay:
 @contextlib.asynccontextmanager
 async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     settings = launch.settings
-    recorder = Caller(launch.socket_path("recorder"))
+    recorder = Caller(
+        launch.socket_path("recorder"),
+        settings.overload_wait_s,
+        2 * settings.max_backlog_bytes + settings.max_buffered_bytes,
+    )
     tasks = [asyncio.create_task(recorder.stay_connected())]
     welcome: Welcome
-    welcome, known = await recorder.ask_with_blob(Hello(), Welcome)
+    welcome, known = await recorder.ask_with_blob(Hello(run_id=os.urandom(8).hex()), Welcome)
     fleet = Fleet(settings, recorder, welcome.fleet)
     sessions = Sessions(recorder, KnownIds(known), settings.session_idle_s)
     sessions.restore(welcome.open_sessions, fleet)
     await fleet.check_health()
     tasks += map(asyncio.create_task, (fleet.keep_checking_health(), sessions.keep_forgetting_idle()))
     reader = Pool("http://pane", unix_path=launch.socket_path("api"))
-    relay = Relay(settings, recorder, reader, fleet, sessions, RelayMetrics(fleet, recorder, launch.board()))
+    intake = Intake(settings, recorder)
+    metrics = RelayMetrics(fleet, recorder, intake, launch.board())
+    relay = Relay(settings, recorder, reader, fleet, sessions, intake, Access(settings), metrics)
     report_load(
         lambda: {
             "in_flight": fleet.in_flight,
-            "held": fleet.held,
+            "held": fleet.held + intake.waiting,
             "open_sessions": len(sessions),
             "backlog_bytes": recorder.backlog_bytes,
         }
     )
     try:
         yield relay
+        await recorder.ask(Goodbye(), None)
         await relay.flush()
     finally:
         for task in tasks:

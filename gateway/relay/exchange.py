@@ -29,16 +29,18 @@ class _Aborted(Exception):
 
 
 async def relay_model_call(relay: Relay, client: Client, route: Route, session_id: str | None) -> None:
+    await relay.intake.wait_for_recorder()
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
-    body, asked = await _skimmed(relay, body, route, client.header(b"content-encoding"))
+    body, asked = await _skimmed(relay, client, body, route)
     session = await relay.sessions.open(
         session_id or await session_of_unnamed(relay, body, asked.has_replies)
     )
     await Exchange(relay, client, session, route, body, asked, arrived).run()
 
 
-async def _skimmed(relay: Relay, body: bytes, route: Route, encoding: str) -> tuple[bytes, Asked]:
+async def _skimmed(relay: Relay, client: Client, body: bytes, route: Route) -> tuple[bytes, Asked]:
+    encoding = client.header(b"content-encoding")
     if not encoding and len(body) <= SKIM_LIMIT_BYTES:
         try:
             return body, skim(body, route)
@@ -48,6 +50,7 @@ async def _skimmed(relay: Relay, body: bytes, route: Route, encoding: str) -> tu
     read, changed = await relay.recorder.ask_with_blob(
         ReadBody(route=route, encoding=encoding), BodyRead, body
     )
+    client.hold(len(changed))
     return changed or body, read.asked
 
 

@@ -1,6 +1,7 @@
 """The sessions that the relay has in mind. The store has the rest."""
 
 import asyncio
+import os
 import re
 import time
 
@@ -8,8 +9,9 @@ from gateway.errors import Refusal
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.session import Session
 from gateway.link.caller import Caller
-from gateway.link.calls import DeleteSessions, FindSession, SaveSession, SessionFacts
+from gateway.link.calls import DeleteSessions, FindSession, ReleaseSession, SaveSession, SessionFacts
 from gateway.link.known_ids import KnownIds
+from gateway.relay.access import SessionKey
 
 MAX_ID_CHARS = 512
 # In a URL, such an id would be read as another session's route, or be rewritten by the client.
@@ -43,23 +45,37 @@ class Sessions:
             session.last_seen -= time.time() - (facts.last_turn_at or time.time())
             session.sit_on(fleet.workers.get(facts.worker_id or ""))
 
+    async def find(self, session_id: str) -> Session | None:
+        if session_id not in self._live and self._known.may_hold(checked_id(session_id)):
+            call = FindSession(session_id=session_id)
+            if facts := await self._recorder.ask(call, SessionFacts | None):
+                self._live.setdefault(session_id, Session(facts))
+        return self._live.get(session_id)
+
     async def open(self, session_id: str) -> Session:
         """The session of that id, new if there is none."""
-        if (session := self._live.get(session_id)) is None:
-            facts: SessionFacts | None = None
-            if self._known.may_hold(checked_id(session_id)):
-                facts = await self._recorder.ask(FindSession(session_id=session_id), SessionFacts | None)
+        if (session := self._live.get(session_id) or await self.find(session_id)) is None:
             self._known.add(session_id)
-            session = self._live.setdefault(session_id, Session(facts or SessionFacts(session_id)))
+            session = self._live[session_id] = Session(SessionFacts(session_id, created_at=time.time()))
         session.last_seen = time.monotonic()
         return session
 
-    async def create(self, call: SaveSession) -> None:
+    async def create(self, call: SaveSession) -> SessionKey:
         facts = (await self.open(call.session_id)).facts
+        facts.key_nonce = call.key_nonce = facts.key_nonce or os.urandom(6).hex()
+        await self._recorder.ask(call, None)
         facts.group = facts.group if call.group is None else call.group
         facts.sampling_params = call.sampling_params or facts.sampling_params
-        facts.key_nonce = call.key_nonce or facts.key_nonce
-        await self._recorder.ask(call, None)
+        return SessionKey(call.session_id, call.key_nonce)
+
+    async def confined_to(self, key: SessionKey, named: str | None) -> str:
+        """The id of the key's session, if the key is still good and the request names no other."""
+        if named not in (None, key.session_id):
+            raise Refusal(403, "wrong_session", "This key belongs to another session.")
+        session = await self.find(key.session_id)
+        if session is None or session.facts.key_nonce != key.nonce:
+            raise Refusal(401, "unauthorized", "This key's session has been deleted.")
+        return key.session_id
 
     async def delete(self, session_ids: list[str]) -> int:
         await self.recorded(set(session_ids))
@@ -91,6 +107,7 @@ class Sessions:
             for count, session in enumerate(list(self._live.values())):
                 if not session.active_requests and session.last_seen < time.monotonic() - self._idle_s:
                     self._forget(session.id)
+                    self._recorder.tell(ReleaseSession(session_id=session.id))
                 if count % 1000 == 999:
                     await asyncio.sleep(0)
 

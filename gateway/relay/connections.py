@@ -1,0 +1,107 @@
+"""Limits on client connections that uvicorn lacks: their number, their headers and their patience."""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from gateway.config import Settings
+from gateway.errors import Refusal
+
+MAX_HEAD_BYTES = 64 << 10
+MAX_PIPELINED = 16
+UNREAD_TIMEOUTS = 10  # a reply may go unread for this many request timeouts: a trainer reads at its own pace
+_LINGER_S = 1.0
+
+
+class Connections:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.open: set[_Connection] = set()
+
+    def accept(self, **arguments: Any) -> asyncio.Protocol:
+        return _Connection(self, **arguments)
+
+    async def keep_closing_slow(self) -> None:
+        """One sweep for all costs less than a timer for each request."""
+        timeout_s = self.settings.request_timeout_s
+        step_s = min(timeout_s / 4, 2.0)
+        while True:
+            await asyncio.sleep(step_s)
+            for count, connection in enumerate(list(self.open), 1):
+                connection.age(step_s, timeout_s)
+                if count % 2000 == 0:
+                    await asyncio.sleep(0)
+
+
+class _Connection(HttpToolsProtocol):
+    def __init__(self, connections: Connections, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._all = connections
+        self._head_bytes: int | None = 0  # None while a body is arriving
+        self._arriving_s: float | None = 0.0  # None between requests
+        self._unread_s = 0.0
+        self._refused = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if len(self._all.open) < (limit := self._all.settings.max_connections):
+            self._all.open.add(self)
+        else:
+            self._refuse(Refusal(503, "overloaded", f"{limit} connections are open (max_connections)."))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._all.open.discard(self)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
+        if self._head_bytes is not None:
+            room = MAX_HEAD_BYTES - self._head_bytes
+            self._head_bytes += len(data)
+            if len(data) > room and b"\n\r\n" not in data[:room]:
+                message = f"The URL and headers are over the limit of {MAX_HEAD_BYTES} bytes."
+                self._refuse(Refusal(431, "headers_too_large", message))
+                return
+        super().data_received(data)
+        if len(self.pipeline) > MAX_PIPELINED:
+            self.transport.abort()
+
+    def on_message_begin(self) -> None:
+        self._arriving_s = 0.0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes, self._arriving_s = 0, None
+        super().on_message_complete()
+
+    def age(self, step_s: float, timeout_s: float) -> None:
+        self._unread_s = self._unread_s + step_s if self.flow.write_paused else 0.0
+        if self._unread_s > UNREAD_TIMEOUTS * timeout_s:
+            self.transport.abort()
+        elif self._arriving_s is not None and not (self.flow.read_paused or self._refused):
+            self._arriving_s += step_s
+            if self._arriving_s > timeout_s:
+                message = f"The request did not arrive within {timeout_s:g} s (request_timeout_s)."
+                self._refuse(Refusal(408, "request_timeout", message))
+
+    def _refuse(self, refusal: Refusal) -> None:
+        self._refused = True
+        if self.transport.is_closing():
+            return
+        if self.cycle is not None and not self.cycle.response_complete:
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        if self.cycle is None or not self.cycle.response_started or self._head_bytes is not None:
+            body = refusal.body()
+            headers = [*refusal.headers(), (b"content-length", b"%d" % len(body)), (b"connection", b"close")]
+            status = b"HTTP/1.1 %d %s\r\n" % (refusal.status, HTTPStatus(refusal.status).phrase.encode())
+            self.transport.write(status + b"".join(b"%s: %s\r\n" % each for each in headers) + b"\r\n" + body)
+        # Closing on unread bytes would send a reset, which may overtake the refusal.
+        self.loop.call_later(_LINGER_S, self.transport.close)

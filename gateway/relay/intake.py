@@ -1,0 +1,47 @@
+"""Keeping the relay's memory bounded: by not taking on what cannot be recorded, and by counting bodies."""
+
+import asyncio
+import time
+
+from gateway.config import Settings
+from gateway.errors import Refusal
+from gateway.link.caller import Caller
+
+_POLL_S = 0.1
+
+
+class Intake:
+    def __init__(self, settings: Settings, recorder: Caller) -> None:
+        self.waiting = 0
+        self.buffered_bytes = 0
+        self._settings = settings
+        self._recorder = recorder
+
+    @property
+    def fault(self) -> str | None:
+        """Why new turns must wait, if they must."""
+        if (behind_s := self._recorder.backlog_s) > self._settings.max_backlog_s:
+            return f"the recorder is {behind_s:.0f} s behind"
+        if self._recorder.backlog_bytes > self._settings.max_backlog_bytes:
+            return f"the recorder is {self._recorder.backlog_bytes} bytes behind"
+        return None
+
+    async def wait_for_recorder(self) -> None:
+        """Comes before reading the body, which meanwhile stays with its sender."""
+        deadline = time.monotonic() + self._settings.overload_wait_s
+        self.waiting += 1
+        try:
+            while fault := self.fault:
+                if time.monotonic() >= deadline:
+                    raise Refusal(503, "overloaded", f"No turn can be recorded now: {fault}.")
+                await asyncio.sleep(_POLL_S)
+        finally:
+            self.waiting -= 1
+
+    def take(self, size: int) -> None:
+        if self.buffered_bytes + size > (limit := self._settings.max_buffered_bytes):
+            raise Refusal(503, "overloaded", f"Open requests fill the {limit} bytes of max_buffered_bytes.")
+        self.buffered_bytes += size
+
+    def give_back(self, size: int) -> None:
+        self.buffered_bytes -= size
