@@ -53,11 +53,11 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ] = 600.0
     max_attempts: Annotated[int, Meta(ge=1, description="tries at a turn that the harness has not seen")] = 4
 
-    retention_s: Annotated[float | None, Meta(gt=0, description="delete sessions unused for this long")] = (
-        None
-    )
+    retention_s: Annotated[
+        Annotated[float, Meta(gt=0)] | None, Meta(description="delete sessions unused for this long")
+    ] = None
     retention_bytes: Annotated[
-        int | None, Meta(gt=0, description="delete sessions to stay under this size")
+        Annotated[int, Meta(gt=0)] | None, Meta(description="delete sessions to stay under this size")
     ] = None
 
     max_body_bytes: Annotated[int, Meta(gt=0, description="largest request, also once decompressed")] = (

@@ -112,7 +112,7 @@ def supervise(settings: Settings) -> None:
             or settings.insecure
         ):
             raise UsageError(
-                f"{settings.host or 'that address'} is reachable from other machines; set PANE_ADMIN_KEY, or give --insecure"
+                f"other machines could reach {settings.host!r}; set PANE_ADMIN_KEY, or give --insecure"
             )
         try:
             stack.enter_context(claimed(Path(settings.db)))
