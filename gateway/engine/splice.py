@@ -81,7 +81,7 @@ def skim(body: bytes, route: Route) -> Asked:
     )
     if route == "chat":
         _capture_chat(keys, asked)
-        asked.has_replies = b'"assistant"' in body
+        asked.has_replies = b'"assistant"' in body or b"\\u006" in body or b"\\u007" in body  # or escaped
     else:
         _capture_completions(keys, asked)
     options = keys.stream_options or {}

@@ -14,6 +14,8 @@ class Gateway(LocalGateway):
     def start(self):
         super().start()
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
+        if key := self._env.get("PANE_ADMIN_KEY"):
+            self.http.headers["authorization"] = f"Bearer {key}"
         return self
 
     def stop(self):
