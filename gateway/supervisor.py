@@ -86,8 +86,13 @@ class Child:
                 self.process.kill()
                 self.process.wait()
             for child in still_needed:
-                with contextlib.suppress(UsageError):
+                try:
                     child.restart_if_dead()
+                except UsageError:  # it will not come back, and the drain would wait for it in vain
+                    log.error("the %s process was killed: the %s process cannot start", self.name, child.name)
+                    self.process.kill()
+                    self.process.wait()
+                    break
             time.sleep(min(0.01, self._watcher.look()))
         if self.process.returncode:
             self._watcher.process_died(self.name)
@@ -147,6 +152,10 @@ def supervise(settings: Settings) -> None:
             for child in children:
                 child.restart_if_dead()
             time.sleep(watcher.look())
+    if unclean := [child.name for child in children if child.process.returncode]:
+        raise UsageError(
+            f"the {' and the '.join(unclean)} did not stop cleanly; the last turns may be missing"
+        )
 
 
 def _listen(host: str, port: int) -> socket.socket:
