@@ -12,6 +12,7 @@ COMMANDS = {
     "doctor": "say what a worker supports, and which vLLM flag mends each lack",
     "stalls": "show each time an event loop of a gateway stood still, with its stacks",
     "profile": "write a flame graph of a gateway that runs on this host",
+    "db": "check, measure or back up a database, also while a gateway uses it",
     "demo": "run rollouts through the gateway on simulated workers",
 }
 

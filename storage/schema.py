@@ -6,6 +6,9 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
+from storage.mounts import network_file_system
+from storage.upkeep import size_of
+
 APPLICATION_ID = 0x50414E45  # "PANE"
 
 # Entry n takes a database from version n to n + 1. Released entries never change.
@@ -54,6 +57,16 @@ MIGRATIONS = [
     );
     CREATE INDEX set_aside_by_session ON set_aside (session_id);
 
+    CREATE TABLE removed_sessions (
+        seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, removed_at REAL NOT NULL, rule TEXT NOT NULL
+    );
+    CREATE TABLE removed_traces (
+        seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, removed_at REAL NOT NULL, rule TEXT NOT NULL
+    );
+    CREATE TRIGGER id_used_again AFTER INSERT ON sessions BEGIN
+        DELETE FROM removed_sessions WHERE id = new.session_id;
+    END;
+
     CREATE TABLE state (name TEXT PRIMARY KEY, value TEXT NOT NULL)
     """
 ]
@@ -64,9 +77,24 @@ class StoreError(Exception):
     """The database cannot be used. The message says why."""
 
 
+def is_corruption(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def explain(error: sqlite3.Error, path: Path | str) -> str:
+    if is_corruption(error):
+        return f"the database {path} is corrupt or cut short ({error}); restore a backup, or use a new file"
+    return f"cannot use the database {path}: {error}"
+
+
 @contextlib.contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Keeps a second gateway out: it could delete turns that the first one's next deltas lean on."""
+    if kind := network_file_system(path):
+        raise StoreError(
+            f"the database {path} is on a network file system ({kind}), where SQLite's WAL is unsafe; "
+            "give Pane a file on a local disk"
+        )
     with contextlib.ExitStack() as stack:
         try:
             lock = stack.enter_context(open(f"{path.resolve()}-lock", "a"))
@@ -86,6 +114,7 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
         raise StoreError(f"cannot open the database {path}: {error}") from error
     try:
         version = _version_of(db, path)
+        _probe(db, path)
         if version == 0:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # takes effect only before the first table
         if db.execute("PRAGMA journal_mode = WAL").fetchone()[0] != "wal":
@@ -96,7 +125,19 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
         db.close()
         if isinstance(error, StoreError):
             raise
-        raise StoreError(f"cannot use the database {path}: {error}") from error
+        raise StoreError(explain(error, path)) from error
+    return db
+
+
+def open_for_inspection(path: Path) -> sqlite3.Connection:
+    """A read connection to a file that nothing has vouched for."""
+    if not path.is_file():
+        raise StoreError(f"there is no database at {path}")
+    with contextlib.ExitStack() as on_failure:
+        db = on_failure.enter_context(contextlib.closing(open_for_reading(path)))
+        if _version_of(db, path) == 0:
+            raise StoreError(f"the database {path} is empty")
+        on_failure.pop_all()
     return db
 
 
@@ -117,9 +158,28 @@ def _version_of(db: sqlite3.Connection, path: Path) -> int:
     return version
 
 
+def _probe(db: sqlite3.Connection, path: Path) -> None:
+    """Finds gross damage in constant time. A full check would hold up every start."""
+    if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0] and not _has_wal(path):
+        raise StoreError(f"the database {path} is corrupt or cut short (it ends in the middle of a page)")
+    for (table,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
+        db.execute(f'SELECT 1 FROM "{table}" NOT INDEXED LIMIT 1').fetchall()
+
+
+def _has_wal(path: Path) -> bool:
+    """A checkpoint that met a full disk leaves part of a page, and the WAL has the whole."""
+    return size_of(f"{path.resolve()}-wal") > 0
+
+
 def _migrate(db: sqlite3.Connection, version: int) -> None:
     if version == VERSION:
         return
     steps = ";".join(MIGRATIONS[version:])
     stamps = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}"
-    db.executescript(f"BEGIN IMMEDIATE; {steps}; {stamps}; COMMIT")
+    try:
+        db.executescript(f"BEGIN IMMEDIATE; {steps}; {stamps}; COMMIT")
+    except sqlite3.Error as error:
+        db.rollback()
+        raise StoreError(
+            f"cannot upgrade the database from schema version {version} to {VERSION}, so it is unchanged: {error}"
+        ) from error

@@ -1,7 +1,6 @@
 """The thread that owns the write connection and commits changes in batches."""
 
 import asyncio
-import contextlib
 import logging
 import sqlite3
 import threading
@@ -10,6 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from storage.schema import explain, is_corruption
+from storage.upkeep import Housekeeper, path_of
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -17,6 +19,7 @@ Job = tuple[Callable[[sqlite3.Connection], Any], "asyncio.Future[Any]"]
 
 LINGER_S = 0.02  # long enough to share a commit, short against the 100 ms that a crash may cost
 RETRY_S = 0.25
+UPKEEP_RETRY_S = 1.0
 MAX_BATCH = 256
 
 # The disk's trouble, not the change's: waiting may mend it, and giving up would drop a turn.
@@ -36,8 +39,10 @@ class Writer:
         self.fault: str | None = None
         self.on_checkpoint: Callable[[float], None] = lambda seconds: None
         self._db = db
-        self._checkpointed_at = 0.0
-        db.execute("PRAGMA wal_autocheckpoint = 0")
+        self._path = path_of(db)
+        self._housekeeper = Housekeeper(db, lambda seconds: self.on_checkpoint(seconds))
+        self._upkeep_fault: str | None = None
+        self._reclaims: deque[asyncio.Future[bool]] = deque()
         self._loop = asyncio.get_running_loop()
         self._jobs: deque[Job] = deque()
         self._has_jobs = threading.Event()
@@ -61,6 +66,14 @@ class Writer:
     async def flush(self) -> None:
         await self.submit(lambda _: None, hurry=True)
 
+    async def reclaim(self) -> bool:
+        """Gives every free page back. Returns whether readers let the WAL be truncated too."""
+        await self.flush()
+        done: asyncio.Future[bool] = self._loop.create_future()
+        self._reclaims.append(done)
+        self._has_jobs.set()
+        return await done
+
     async def close(self) -> None:
         await self.flush()
         self._closing = True
@@ -69,22 +82,40 @@ class Writer:
         await asyncio.to_thread(self._thread.join)
 
     def _run(self) -> None:
+        rest_s: float | None = 0  # the run before may have left free pages
         while not self._closing:
-            self._has_jobs.wait()
-            self._hurried.wait(LINGER_S)
+            if self._has_jobs.wait(rest_s) and rest_s != 0:
+                self._hurried.wait(LINGER_S)
             self._has_jobs.clear()
             self._hurried.clear()
-            while self._jobs:
+            if self._jobs:
+                changes = self._db.total_changes
                 self._commit([self._jobs.popleft() for _ in range(min(len(self._jobs), MAX_BATCH))])
-            self._checkpoint_if_due()
+                if self._db.total_changes != changes:
+                    self._housekeeper.wrote()
+            rest_s = self._keep_house()
+            if self._jobs:
+                rest_s = 0
         self._db.close()
 
-    def _checkpoint_if_due(self) -> None:
-        if (started := time.monotonic()) - self._checkpointed_at > 1:
-            with contextlib.suppress(sqlite3.Error):
-                self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-            self._checkpointed_at = time.monotonic()
-            self.on_checkpoint(self._checkpointed_at - started)
+    def _keep_house(self) -> float | None:
+        """One short step. Returns how long the next can wait."""
+        reclaims = len(self._reclaims)
+        outcome: bool | sqlite3.Error = False
+        try:
+            self._housekeeper.step(every_free_page=reclaims > 0)
+            if reclaims and self._housekeeper.vacuum_can_go_on:
+                return 0
+            if reclaims:
+                outcome = self._housekeeper.truncate_wal()
+            self._upkeep_fault, rest_s = None, self._housekeeper.rest_s()
+        except sqlite3.Error as error:
+            if self._upkeep_fault != str(error):
+                log.error("upkeep failed, and will try again: %s", explain(error, self._path))
+            self._upkeep_fault, outcome, rest_s = str(error), error, UPKEEP_RETRY_S
+        for _ in range(reclaims):
+            self._loop.call_soon_threadsafe(_resolve, self._reclaims.popleft(), outcome)
+        return rest_s
 
     def _commit(self, batch: list[Job]) -> None:
         try:
@@ -104,12 +135,18 @@ class Writer:
                 with self._db:
                     self._db.execute("BEGIN IMMEDIATE")
                     results = [change(self._db) for change, _ in batch]
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF not in _PASSING_FAULTS:
+            except sqlite3.DatabaseError as error:
+                # Corruption does not pass, but holding on turns new requests away instead of losing them.
+                if is_corruption(error):
+                    fault = explain(error, self._path)
+                elif getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING_FAULTS:
+                    fault = str(error)
+                else:
                     raise
                 if self.fault is None:
-                    log.error("cannot write to the database, and will keep trying: %s", error)
-                self.fault = str(error)
+                    log.error("cannot write to the database, and will keep trying: %s", fault)
+                self.fault = fault
+                self._keep_house()  # on a full disk, a checkpoint may be what makes room
                 time.sleep(RETRY_S)
             else:
                 if self.fault is not None:
@@ -120,9 +157,13 @@ class Writer:
 
 def _settle(batch: list[Job], results: list[Any]) -> None:
     for (_, done), result in zip(batch, results, strict=True):
-        if done.cancelled():
-            continue
-        if isinstance(result, Exception):
-            done.set_exception(result)
-        else:
-            done.set_result(result)
+        _resolve(done, result)
+
+
+def _resolve(done: "asyncio.Future[Any]", result: Any) -> None:
+    if done.cancelled():
+        return
+    if isinstance(result, Exception):
+        done.set_exception(result)
+    else:
+        done.set_result(result)

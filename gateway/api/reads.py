@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -35,7 +36,7 @@ class SampleOptions(msgspec.Struct, forbid_unknown_fields=True):
 def list_sessions(request: Request) -> Response:
     page = query_of(request, Page)
     sessions = store_of(request).newest_sessions(page.since)
-    return json_list(map(session_view, itertools.islice(sessions, page.limit)))
+    return _listed(map(session_view, itertools.islice(sessions, page.limit)))
 
 
 def get_session(request: Request) -> Response:
@@ -43,17 +44,27 @@ def get_session(request: Request) -> Response:
 
 
 def session_traces(request: Request) -> Response:
-    return json_list(_traces(store_of(request), [request.path_params["session_id"]], query_of(request, Page)))
+    return _listed(_traces(store_of(request), [request.path_params["session_id"]], query_of(request, Page)))
 
 
 async def query_traces(request: Request) -> Response:
     query = await body_of(request, TraceQuery)
-    return json_list(_traces(store_of(request), query.session_ids, query))
+    return await run_in_threadpool(_listed, _traces(store_of(request), query.session_ids, query))
+
+
+def _listed(items: Iterator[Any]) -> Response:
+    """Reads the first item now, while a failure can still be answered with a status and its cause."""
+    return json_list(itertools.chain(list(itertools.islice(items, 1)), items))
 
 
 def _traces(store: Store, session_ids: list[str], page: Page) -> Iterator[dict[str, Any]]:
     for session_id in session_ids:
+        if reading.find_session(store.db, session_id) is None:
+            store.refuse_if_removed("session", session_id)
+    for session_id in session_ids:
         history = History(store.db, session_id)
+        if not history.turns and reading.find_session(store.db, session_id) is None:
+            store.refuse_if_removed("session", session_id)  # just now: better a broken answer than a gap
         turns = [turn for turn in history.turns.values() if turn.timestamp >= (page.since or 0)]
         yield from trace_views(history, reading.find_session(store.db, session_id), turns[: page.limit])
 
@@ -63,6 +74,7 @@ def get_trace(request: Request) -> Response:
     session_id = reading.session_of_trace(db, trace_id) or ""
     history = History(db, session_id)
     if trace_id not in history.turns:
+        store_of(request).refuse_if_removed("trace", trace_id)
         raise Refusal(404, "trace_not_found", f"No trace has the id {trace_id!r}.")
     return json_reply(
         next(trace_views(history, reading.find_session(db, session_id), [history.turns[trace_id]]))
@@ -76,7 +88,7 @@ def session_samples(request: Request) -> Response:
     left_out = set() if options.include_superseded else superseded(history.turns.values())
     chosen = [turn for turn in history.turns.values() if turn.trainable and turn.trace_id not in left_out]
     paths = each_turn_once(paths_through(history.turns, chosen))
-    return json_list(pack(path, history, session.reward) for path in paths)
+    return _listed(pack(path, history, session.reward) for path in paths)
 
 
 def session_tree(request: Request) -> Response:

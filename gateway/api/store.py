@@ -1,15 +1,18 @@
 """The reading process's way into the database."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from sqlite3 import Connection
+from typing import Literal
 
 from starlette.requests import Request
 
 from gateway.errors import Refusal
 from storage import reading
+from storage.retention import find_tombstone
 from storage.rows import Session
 from storage.schema import open_for_reading
 
@@ -24,8 +27,15 @@ class Store(threading.local):
     def session(self, session_id: str) -> Session:
         session = reading.find_session(self.db, session_id)
         if session is None:
+            self.refuse_if_removed("session", session_id)
             raise Refusal(404, "session_not_found", f"No session has the id {session_id!r}.")
         return session
+
+    def refuse_if_removed(self, kind: Literal["session", "trace"], name: str) -> None:
+        if tombstone := find_tombstone(self.db, kind, name):
+            when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(tombstone.removed_at))
+            message = f"The {kind} {name!r} was removed by retention ({tombstone.rule}) at {when}."
+            raise Refusal(410, "removed_by_retention", message)
 
     def newest_sessions(self, since: float | None) -> Iterator[Session]:
         """A streamed answer moves between threads, so it cannot borrow one thread's connection."""

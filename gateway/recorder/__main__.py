@@ -1,16 +1,21 @@
 import asyncio
+import logging
 from pathlib import Path
 
 from gateway.link.answerer import Answerer
 from gateway.process import Launch, run_child
 from gateway.recorder.service import Recorder
-from storage.schema import open_for_reading, open_for_writing
+from storage.schema import StoreError, open_for_reading, open_for_writing
 from storage.writer import Writer
 
 
 async def main(launch: Launch, stop: asyncio.Event) -> None:
     path = Path(launch.settings.db)
-    writer = Writer(open_for_writing(path))
+    try:
+        writer = Writer(open_for_writing(path))
+    except StoreError as error:
+        logging.getLogger(__name__).error("%s", error)
+        raise SystemExit(1) from error
     db = open_for_reading(path)
     await Answerer(Recorder(launch.settings, db, writer).handle).serve(launch.listener(), stop)
     db.close()  # the last connection to close folds the WAL into the file, and only a writer can

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import get_args
 
 from probes.metrics import Metrics
+from storage.retention import Rule
 from storage.rows import BreakKind, Status, Turn
 
 _DISK_WAITS_S = (0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 30)
@@ -25,6 +26,9 @@ class RecorderMetrics(Metrics):
         )
         self.set_aside = self.counter("pane_set_aside_total", "Exchanges that could not be read.")
         self.checkpoints = self.histogram("pane_checkpoint_seconds", "WAL checkpoints.", _DISK_WAITS_S)
+        self.retired = self.counter("pane_retention_removed_total", "Sessions removed, by rule.", "rule")
+        for rule in get_args(Rule):
+            self.retired.labels(rule)
         self.gauge("pane_tree_cache_bytes", "Memory held by live sessions' trees.", tree_bytes)
         for kind in get_args(BreakKind):
             self._breaks.labels(kind)  # a rate needs the zero before the first break

@@ -1,0 +1,135 @@
+"""Retention, large deletes and reclaiming space, each in steps short enough for records to pass between."""
+
+import asyncio
+import logging
+import math
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gateway.config import Settings
+from gateway.recorder.metrics import RecorderMetrics
+from storage import retention
+from storage.schema import explain, open_for_reading
+from storage.upkeep import sizes
+from storage.writer import Writer
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+SIZE_LOOK_S = 1.0  # reads the file's header only
+AGE_LOOK_S = 60.0  # scans the sessions
+CANDIDATES = 2000  # per scan
+MAX_TOMBSTONES = 100_000
+BYTES_PER_TOMBSTONE = 4000  # of retention_bytes, so that tombstones take about a twentieth of it
+
+
+class Upkeep:
+    def __init__(
+        self,
+        settings: Settings,
+        db: sqlite3.Connection,
+        writer: Writer,
+        metrics: RecorderMetrics,
+        delete: "Callable[[list[str]], asyncio.Future[int]]",
+    ) -> None:
+        self._settings = settings
+        self._db = db
+        self._writer = writer
+        self._metrics = metrics
+        self._delete = delete
+        self._spared: set[str] | None = None
+        self._unmet_bytes = 0
+        affordable = (settings.retention_bytes or math.inf) / BYTES_PER_TOMBSTONE
+        self._tombstones = int(max(retention.BATCH_SESSIONS, min(MAX_TOMBSTONES, affordable)))
+        metrics.gauges("pane_store_bytes", "The database: file, wal, live or free.", "part", self._parts)
+        metrics.gauge(
+            "pane_retention_unmet_bytes",
+            "Data over retention_bytes that retention may not remove.",
+            lambda: self._unmet_bytes,
+        )
+
+    async def run(self) -> None:
+        age_s, size = self._settings.retention_s, self._settings.retention_bytes
+        age_look_s = min(AGE_LOOK_S, max(0.1, age_s / 4)) if age_s else math.inf
+        age_due = 0.0
+        while age_s or size:
+            await asyncio.sleep(min(age_look_s, SIZE_LOOK_S if size else math.inf))
+            try:
+                if age_s and time.monotonic() >= age_due:
+                    age_due = time.monotonic() + age_look_s / 2
+                    await self._remove("retention_s", time.time() - age_s, lambda: retention.BATCH_BYTES)
+                if size:
+                    await self._meet_size(size)
+            except sqlite3.Error as error:
+                log.error("retention failed, and will try again: %s", explain(error, self._settings.db))
+
+    def spare(self, session_id: str) -> None:
+        """The relay is using this session, which the store may not show yet."""
+        if self._spared is not None:
+            self._spared.add(session_id)
+
+    async def delete_in_batches(self, session_ids: list[str]) -> int:
+        turns = 0
+        while session_ids:
+            batch = await self._read(partial(retention.first_batch, session_ids=session_ids))
+            turns += await self._delete(batch)
+            session_ids = session_ids[len(batch) :]
+        return turns
+
+    async def reclaim(self) -> dict[str, Any]:
+        before = sizes(self._db)
+        truncated = await self._writer.reclaim()
+        return {"before": before._asdict(), "after": sizes(self._db)._asdict(), "wal_truncated": truncated}
+
+    async def _meet_size(self, size: int) -> None:
+        def excess() -> int:
+            return max(0, sizes(self._db).live_bytes - size)
+
+        unmet = 0 if await self._remove("retention_bytes", math.inf, excess) else excess()
+        if unmet and not self._unmet_bytes:
+            log.warning("retention_bytes cannot be met: open sessions keep the data %d bytes over", unmet)
+        self._unmet_bytes = unmet
+
+    async def _remove(self, rule: retention.Rule, unused_since: float, wanted: Callable[[], int]) -> bool:
+        """Removes sessions while bytes are `wanted`. False if it ran out of sessions first."""
+        try:
+            while wanted():
+                self._spared = spared = set()
+                await self._writer.flush()  # from here on, a session in use is in the store or is spared
+                ids = await self._read(
+                    partial(retention.removable, unused_since=unused_since, limit=CANDIDATES)
+                )
+                if spared.issuperset(ids):
+                    return False
+                while ids and (enough := wanted()):
+                    batch = await self._read(
+                        partial(retention.first_batch, session_ids=ids, enough_bytes=enough)
+                    )
+                    ids = ids[len(batch) :]
+                    if unused := [session_id for session_id in batch if session_id not in spared]:
+                        await self._remove_batch(rule, unused)
+            return True
+        finally:
+            self._spared = None
+
+    async def _remove_batch(self, rule: retention.Rule, session_ids: list[str]) -> None:
+        mark = partial(retention.leave_tombstones, session_ids=session_ids, rule=rule, keep=self._tombstones)
+        _, turns = await asyncio.gather(self._writer.submit(mark), self._delete(session_ids))
+        self._metrics.retired.labels(rule).inc(len(session_ids))
+        log.info("%s removed %d sessions with %d turns: %r", rule, len(session_ids), turns, session_ids)
+
+    async def _read(self, query: Callable[[sqlite3.Connection], T]) -> T:
+        def read() -> T:
+            with closing(open_for_reading(Path(self._settings.db))) as db:
+                return query(db)
+
+        return await asyncio.to_thread(read)
+
+    def _parts(self) -> dict[str, float]:
+        return {name.removesuffix("_bytes"): size for name, size in sizes(self._db)._asdict().items()}

@@ -1,0 +1,60 @@
+"""Which sessions retention takes, and the tombstones that they leave."""
+
+import json
+import time
+from collections.abc import Sequence
+from sqlite3 import Connection
+from typing import Literal, NamedTuple
+
+Rule = Literal["retention_s", "retention_bytes"]
+
+BATCH_BYTES = 2 << 20  # one transaction's deletes: records wait behind it, and the WAL takes it whole
+BATCH_SESSIONS = 100
+_ROW_BYTES = 200  # a session's own row and its index entries, roughly
+_LAST_USE = "max(created_at, ifnull(last_turn_at, 0), ifnull(finished_at, 0))"
+
+
+class Tombstone(NamedTuple):
+    removed_at: float
+    rule: Rule
+
+
+def removable(db: Connection, unused_since: float, limit: int) -> list[str]:
+    """In the order that they should go."""
+    query = f"""SELECT session_id FROM sessions WHERE NOT live AND {_LAST_USE} < ?
+                ORDER BY finished_at IS NULL, {_LAST_USE} LIMIT ?"""
+    return [session_id for (session_id,) in db.execute(query, (unused_since, limit)).fetchall()]
+
+
+def first_batch(db: Connection, session_ids: Sequence[str], enough_bytes: int = BATCH_BYTES) -> list[str]:
+    """The leading sessions that one short transaction can delete; at least one."""
+    query = """SELECT
+        (SELECT total(length(facts) + length(tokens) + length(text)) FROM turns WHERE session_id = ?1)
+        + (SELECT total(length(request) + length(reply)) FROM set_aside WHERE session_id = ?1)
+        + (SELECT total(length(metadata)) FROM sessions WHERE session_id = ?1)"""
+    batch, left = [], min(enough_bytes, BATCH_BYTES)
+    for session_id in session_ids[:BATCH_SESSIONS]:
+        batch.append(session_id)
+        left -= db.execute(query, (session_id,)).fetchall()[0][0] + _ROW_BYTES
+        if left <= 0:
+            break
+    return batch
+
+
+def leave_tombstones(db: Connection, session_ids: Sequence[str], rule: Rule, keep: int) -> None:
+    """For these sessions and their traces. Only the newest `keep` of each kind stay."""
+    for table, column, source in (
+        ("removed_sessions", "session_id", "sessions"),
+        ("removed_traces", "trace_id", "turns"),
+    ):
+        db.execute(
+            f"""INSERT OR REPLACE INTO {table} (id, removed_at, rule) SELECT {column}, ?, ? FROM {source}
+                WHERE session_id IN (SELECT value FROM json_each(?))""",
+            (time.time(), rule, json.dumps(session_ids)),
+        )
+        db.execute(f"DELETE FROM {table} WHERE seq <= (SELECT max(seq) FROM {table}) - ?", (keep,))
+
+
+def find_tombstone(db: Connection, kind: Literal["session", "trace"], name: str) -> Tombstone | None:
+    rows = db.execute(f"SELECT removed_at, rule FROM removed_{kind}s WHERE id = ?", (name,)).fetchall()
+    return Tombstone(*rows[0]) if rows else None
