@@ -68,6 +68,9 @@ def end_run(db: Connection) -> None:
 
 def add_turn(db: Connection, row: EncodedTurn) -> None:
     turn = row.turn
+    for base in {turn.token_base_id, turn.message_base_id, turn.preamble_base_id, turn.parent_id} - {None}:
+        if not db.execute("SELECT 1 FROM turns WHERE trace_id = ?", (base,)).fetchall():
+            raise LookupError(f"the turn {base}, on which this one leans, is not stored")
     added = db.execute(
         """INSERT OR IGNORE INTO turns (trace_id, session_id, continuation, facts, tokens, text)
            VALUES (?, ?, ?, ?, ?, ?)""",

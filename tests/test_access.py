@@ -56,12 +56,12 @@ def test_a_session_key_opens_its_own_model_routes_alone(locked, session_id):
     assert chat(locked, f"/sessions/{session_id}", bearer(key)).status_code == 200
     assert chat(locked, "", {"x-api-key": key}).status_code == 200
     assert chat(locked, "/sessions/other", bearer(key)).status_code == 403
-    assert chat(locked, "", bearer(key) | {"x-session-id": "other"}).status_code == 403
+    assert chat(locked, "", bearer(key) | {"x-session-id": "other"}).status_code == 200
     forged = other.rpartition(".")[0] + "." + key.rpartition(".")[2]
     for headers in ({}, bearer(forged), bearer("pane-..."), bearer(KEYS["PANE_ADMIN_KEY"])):
         assert chat(locked, "/sessions/other", headers).status_code == 401
     assert httpx.get(f"{locked.url}/v1/models", verify=False).status_code == 401
-    assert (len(locked.traces(session_id)), locked.traces("other")) == (2, [])
+    assert (len(locked.traces(session_id)), locked.traces("other")) == (3, [])
 
 
 def test_a_key_does_not_follow_a_quoted_turn_into_another_session(locked, session_id):

@@ -324,3 +324,16 @@ def test_sigterm_cuts_what_overruns_the_deadline_and_records_that(sim, pool, tmp
         assert b"[DONE]" not in running.result().content
         ((facts,),) = on_disk(gateway, "SELECT facts FROM turns WHERE session_id = ?", session_id)
     assert "the gateway shut down" in facts
+
+
+def test_a_turn_that_the_store_rejects_is_set_aside_or_else_stops_the_gateway(tmp_path, sim):
+    reject = "CREATE TRIGGER no_{0} BEFORE INSERT ON {0} BEGIN SELECT RAISE(ABORT, 'no'); END"
+    hello = [{"role": "user", "content": "Hello"}]
+    with Gateway(tmp_path, [sim.url]) as gateway, contextlib.closing(sqlite3.connect(gateway.db)) as db:
+        db.execute(reject.format("turns"))
+        gateway.chat("s", hello).raise_for_status()
+        eventually(lambda: gateway.get("/sessions/s")["may_lack_turns"])
+        assert db.execute("SELECT cause FROM set_aside").fetchall() == [("IntegrityError: no",)]
+        db.execute(reject.format("set_aside"))
+        gateway.chat("s", hello).raise_for_status()
+        eventually(lambda: gateway.http.get("/health").status_code == 503)

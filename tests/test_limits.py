@@ -48,6 +48,24 @@ def test_endless_headers_are_refused(tight):
     assert answer_to(tight, b"GET /health HTTP/1.1\r\nx: " + b"a" * 70_000)[0] == 431
 
 
+def test_endless_trailers_are_refused(tight):
+    head = b"POST %s HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\nx: " % CHAT.encode()
+    assert answer_to(tight, head + b"a" * 2_000_000)[0] == 431
+
+
+def test_an_upgrade_is_refused_rather_than_losing_the_body(tight):
+    head = b"POST /sessions HTTP/1.1\r\nconnection: upgrade\r\nupgrade: h2c\r\ncontent-length: 2\r\n\r\n"
+    assert "Upgrade" in answer_to(tight, head + b"{}")[1]
+
+
+def test_idle_connections_make_way(tight):
+    with contextlib.ExitStack() as stack:
+        for _ in range(12):
+            connection = stack.enter_context(connect(tight))
+            connection.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            assert connection.recv(1000).startswith(b"HTTP/1.1 200")
+
+
 def test_a_connection_too_many_is_told_so_and_its_place_comes_back(tight):
     with contextlib.ExitStack() as stack:
         for _ in range(8):

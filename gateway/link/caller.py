@@ -28,6 +28,7 @@ class Caller:
         self._patience_s = patience_s
         self._max_bytes = max_bytes
         self.backlog_bytes = 0
+        self.lost: str | None = None  # why something that it was told could not be kept
         self._path = path
         self._socket: FrameSocket | None = None
         self._numbers = itertools.count()
@@ -101,5 +102,8 @@ class Caller:
         pending = self._pending.pop(frame.number)
         self.backlog_bytes -= pending.frame.size
         self._sent_at.pop(frame.number, None)
-        if pending.answered is not None and not pending.answered.done():
+        if pending.answered is None:
+            if refusal := _read_answer(frame.head).refusal:
+                self.lost = refusal[2]
+        elif not pending.answered.done():
             pending.answered.set_result(frame)

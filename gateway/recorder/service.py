@@ -107,9 +107,7 @@ class Recorder:
         try:
             add(record, reply)
         except Exception as error:  # one bad record must neither stop the others nor vanish
-            cause = f"{type(error).__name__}: {error}"[:300]
-            log.error("exchange %s was set aside unread (%s)", record.exchange_id, type(error).__name__)
-            self._metrics.set_aside.inc()
+            cause = self._cause_of(record, error)
             unread = (cause, to_json(record), body, reply)
             with contextlib.suppress(Exception):  # if only the reply was at fault, a trace says so
                 add(
@@ -128,7 +126,23 @@ class Recorder:
         self._locator.expect(record.session_id, [row.continuation for row in rows], committed)
         if nodes and record.worker:
             self._followups.start(self._prompts.template(record.worker), record, body, nodes)
-        return committed
+        return asyncio.ensure_future(self._stored_or_set_aside(committed, record, body, reply))
+
+    async def _stored_or_set_aside(
+        self, committed: "asyncio.Future[None]", record: calls.Record, body: bytes, reply: bytes
+    ) -> None:
+        try:
+            await committed
+        except Exception as error:
+            refused = (self._cause_of(record, error), to_json(record), body, reply)
+            await self._writer.submit(
+                lambda db: writing.set_aside(db, record.exchange_id, record.session_id, *refused), hurry=True
+            )
+
+    def _cause_of(self, record: calls.Record, error: Exception) -> str:
+        log.error("exchange %s is set aside (%s)", record.exchange_id, type(error).__name__)
+        self._metrics.set_aside.inc()
+        return f"{type(error).__name__}: {error}"[:300]
 
     async def _flush(self, session_id: str | None) -> None:
         await self._followups.wait(session_id)

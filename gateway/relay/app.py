@@ -14,8 +14,6 @@ from gateway.relay.client import Client, ClientGone, reply_headers
 from gateway.relay.context import Relay
 from gateway.relay.exchange import relay_model_call
 
-MAX_TRAINER_BODY_BYTES = 256 << 20
-
 _HARNESS_PATH = re.compile(
     r"(?:/sessions/(?P<id>.+))?/v1/+(?P<route>chat/completions|completions|models(?:/.*)?)/?", re.DOTALL
 )
@@ -59,11 +57,11 @@ class App:
         method = "POST" if route in _ROUTES else "GET"
         if client.scope["method"] != method:
             raise Refusal(405, "method_not_allowed", f"/v1/{route} takes {method} requests only.")
-        session_id = session_id or client.header(b"x-session-id") or None
-        if key:
+        if key:  # it outranks X-Session-ID, which some harnesses fill with an id of their own
             session_id = await self._relay.sessions.confined_to(key, session_id)
+        session_id = session_id or client.header(b"x-session-id") or None
         if route in _ROUTES:
-            await relay_model_call(self._relay, client, _ROUTES[route], session_id)
+            await relay_model_call(self._relay, client, _ROUTES[route], session_id, key)
         elif route.rstrip("/") == "models":
             worker = self._relay.fleet.least_loaded()
             await _pass_through(client, worker.pool, f"{worker.api_path}/models".encode(), b"")
@@ -79,7 +77,7 @@ class App:
             await self._serve_read(client)
 
     async def _serve_read(self, client: Client) -> None:
-        body = await client.read_body(MAX_TRAINER_BODY_BYTES)
+        body = await client.read_body(self._relay.settings.max_body_bytes)
         session = _SESSION_READ.fullmatch(client.scope["path"])
         if client.scope["path"] not in _NEEDS_NO_STORE:
             await self._relay.flush(session[1] if session else None)

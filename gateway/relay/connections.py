@@ -23,6 +23,14 @@ class Connections:
     def accept(self, **arguments: Any) -> asyncio.Protocol:
         return _Connection(self, **arguments)
 
+    def make_room(self) -> bool:
+        if len(self.open) < self.settings.max_connections:
+            return True
+        if idle := next((connection for connection in self.open if connection.idle), None):
+            self.open.remove(idle)
+            idle.transport.close()
+        return idle is not None
+
     async def keep_closing_slow(self) -> None:
         """One sweep for all costs less than a timer for each request."""
         timeout_s = self.settings.request_timeout_s
@@ -39,17 +47,26 @@ class _Connection(HttpToolsProtocol):
     def __init__(self, connections: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._all = connections
-        self._head_bytes: int | None = 0  # None while a body is arriving
+        self._head_bytes = 0  # since the last byte of a body, so trailers count too
+        self._in_body = False
         self._arriving_s: float | None = 0.0  # None between requests
         self._unread_s = 0.0
         self._refused = False
 
+    @property
+    def idle(self) -> bool:
+        return (
+            self._arriving_s is None
+            and self.cycle.response_complete
+            and not self.transport.get_write_buffer_size()
+        )
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if len(self._all.open) < (limit := self._all.settings.max_connections):
+        if self._all.make_room():
             self._all.open.add(self)
         else:
-            self._refuse(Refusal(503, "overloaded", f"{limit} connections are open (max_connections)."))
+            self._refuse(Refusal(503, "overloaded", "All connections are busy (max_connections)."))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._all.open.discard(self)
@@ -58,13 +75,12 @@ class _Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
-        if self._head_bytes is not None:
-            room = MAX_HEAD_BYTES - self._head_bytes
-            self._head_bytes += len(data)
-            if len(data) > room and b"\n\r\n" not in data[:room]:
-                message = f"The URL and headers are over the limit of {MAX_HEAD_BYTES} bytes."
-                self._refuse(Refusal(431, "headers_too_large", message))
-                return
+        room = MAX_HEAD_BYTES - self._head_bytes
+        self._head_bytes += len(data)
+        if room < 0 or (len(data) > room and not self._in_body and data.find(b"\n\r\n", 0, room) < 0):
+            message = f"The URL and headers are over the limit of {MAX_HEAD_BYTES} bytes."
+            self._refuse(Refusal(431, "headers_too_large", message))
+            return
         super().data_received(data)
         if len(self.pipeline) > MAX_PIPELINED:
             self.transport.abort()
@@ -74,12 +90,21 @@ class _Connection(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
+        framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
+        if self.parser.should_upgrade() and framed:  # the parser would skip the body
+            self._refuse(Refusal(400, "bad_header", "Pane speaks HTTP/1.1 only; send no Upgrade header."))
+        else:
+            self._head_bytes, self._in_body = 0, True
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._head_bytes, self._arriving_s = 0, None
-        super().on_message_complete()
+        if not self._refused:
+            self._head_bytes, self._in_body, self._arriving_s = 0, False, None
+            super().on_message_complete()
 
     def age(self, step_s: float, timeout_s: float) -> None:
         self._unread_s = self._unread_s + step_s if self.flow.write_paused else 0.0
@@ -98,7 +123,7 @@ class _Connection(HttpToolsProtocol):
         if self.cycle is not None and not self.cycle.response_complete:
             self.cycle.disconnected = True
             self.cycle.message_event.set()
-        if self.cycle is None or not self.cycle.response_started or self._head_bytes is not None:
+        if self.cycle is None or not self.cycle.response_started or not self._in_body:
             body = refusal.body()
             headers = [*refusal.headers(), (b"content-length", b"%d" % len(body)), (b"connection", b"close")]
             status = b"HTTP/1.1 %d %s\r\n" % (refusal.status, HTTPStatus(refusal.status).phrase.encode())

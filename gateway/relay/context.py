@@ -73,7 +73,8 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     )
     try:
         yield relay
-        await recorder.ask(Goodbye(), None)
+        if not recorder.lost:
+            await recorder.ask(Goodbye(), None)
         await relay.flush()
     finally:
         for task in tasks:

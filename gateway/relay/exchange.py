@@ -15,6 +15,7 @@ from gateway.fleet.fleet import Slot
 from gateway.fleet.http import Response, Unreachable, UpstreamError
 from gateway.fleet.session import Session
 from gateway.link.calls import BodyRead, Ending, ReadBody, Record
+from gateway.relay.access import SessionKey
 from gateway.relay.client import Client, ClientGone, reply_headers
 from gateway.relay.context import Relay
 from gateway.relay.exact import exact_prompt, session_of_unnamed
@@ -28,11 +29,15 @@ class _Aborted(Exception):
     """The engine gave the turn up, though it answered 200."""
 
 
-async def relay_model_call(relay: Relay, client: Client, route: Route, session_id: str | None) -> None:
+async def relay_model_call(
+    relay: Relay, client: Client, route: Route, session_id: str | None, key: SessionKey | None
+) -> None:
     await relay.intake.wait_for_recorder()
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
     body, asked = await _skimmed(relay, client, body, route)
+    if key:  # it may have been revoked while the body arrived
+        await relay.sessions.confined_to(key, session_id)
     session = await relay.sessions.open(
         session_id or await session_of_unnamed(relay, body, asked.has_replies)
     )

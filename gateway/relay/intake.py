@@ -20,6 +20,8 @@ class Intake:
     @property
     def fault(self) -> str | None:
         """Why new turns must wait, if they must."""
+        if self._recorder.lost:
+            return "the store refused a record; see the log, run `pane db check`, and restart Pane"
         if (behind_s := self._recorder.backlog_s) > self._settings.max_backlog_s:
             return f"the recorder is {behind_s:.0f} s behind"
         if self._recorder.backlog_bytes > self._settings.max_backlog_bytes:

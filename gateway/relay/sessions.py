@@ -15,7 +15,9 @@ from gateway.relay.access import SessionKey
 
 MAX_ID_CHARS = 512
 # In a URL, such an id would be read as another session's route, or be rewritten by the client.
-_UNREACHABLE_ID = re.compile(r"/(?:traces|samples|tree)$|(?:^|/)\.\.?(?:/|$)")
+_UNREACHABLE_ID = re.compile(
+    r"/(?:traces|samples|tree)$|/v1/+(?:models(?:/|$)|(?:chat/)?completions/?$)|(?:^|/)\.\.?(?:/|$)"
+)
 
 
 def checked_id(session_id: str) -> str:
