@@ -111,8 +111,8 @@ class Housekeeper:
                     self._log_bytes >> 20,
                 )
         elif self._log_bytes >= NUDGE_BYTES and now >= self._nudge_at:
-            if not self._checkpoint("TRUNCATE", NUDGE_WAIT_S):
-                self._nudge_at = now + NUDGE_EVERY_S
+            truncated = self._checkpoint("TRUNCATE", NUDGE_WAIT_S)
+            self._nudge_at = 0.0 if truncated else now + NUDGE_EVERY_S
 
     def _checkpoint(self, mode: str, wait_s: float) -> bool:
         """Whether all of the log reached the file. Until it has, another try stays due."""

@@ -100,7 +100,7 @@ class Upkeep:
         """Removes sessions while bytes are `wanted`. False if it ran out of sessions first."""
         try:
             while wanted():
-                self._spared = spared = set()
+                spared = self._spared = set[str]()
                 await self._writer.flush()  # from here on, a session in use is in the store or is spared
                 ids = await self._read(
                     partial(retention.removable, unused_since=unused_since, limit=CANDIDATES)

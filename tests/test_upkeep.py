@@ -1,0 +1,151 @@
+"""The file and its WAL stay small, and retention says what it removes."""
+
+import base64
+import random
+import sqlite3
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import httpx
+
+from storage import schema
+from storage.upkeep import sizes
+from tests.support.gateway import Gateway, eventually
+from tests.support.metrics import Scrape
+
+MB = 1 << 20
+HELLO = [{"role": "user", "content": "Hello"}]
+BALLAST = base64.b64encode(random.Random(0).randbytes(150_000)).decode()  # 200 kB
+
+
+def fill(gateway, prefix, count):
+    names = [f"{prefix}-{number}" for number in range(count)]
+    for name in names:
+        gateway.post("/sessions", session_id=name, metadata={"ballast": BALLAST})
+    return names
+
+
+def measure(gateway):
+    with closing(schema.open_for_reading(gateway.db)) as db:
+        return sizes(db)
+
+
+@contextmanager
+def held_read(gateway):
+    with closing(schema.open_for_reading(gateway.db)) as db:
+        db.execute("BEGIN")
+        db.execute("SELECT count(*) FROM sessions").fetchall()
+        yield
+
+
+def test_the_wal_stays_bounded_under_readers_and_the_file_shrinks_after_deletes(gateway, session_id):
+    gateway.chat(session_id, HELLO)
+    kept, stop = gateway.traces(session_id), threading.Event()
+
+    def read_without_a_gap(hold_s):
+        peak = 0
+        while not stop.is_set():
+            with held_read(gateway):
+                stop.wait(hold_s)
+                peak = max(peak, measure(gateway).wal_bytes)
+        return peak
+
+    names = fill(gateway, "early", 50)
+    with ThreadPoolExecutor() as pool, httpx.stream("GET", f"{gateway.url}/sessions", trust_env=False):
+        readers = [pool.submit(read_without_a_gap, hold_s) for hold_s in (0.07, 0.11)]
+        try:
+            names += fill(gateway, "late", 400)
+            assert measure(gateway).live_bytes > 80 * MB
+            gateway.post("/sessions/batch_delete", session_ids=names[:-100])
+            eventually(lambda: (now := measure(gateway)).file_bytes <= 1.3 * now.live_bytes < 30 * MB)
+        finally:
+            stop.set()
+        assert 4 * MB < max(reader.result() for reader in readers) < 64_000_000
+    assert gateway.traces(session_id) == kept
+    gateway.post("/sessions/batch_delete", session_ids=names)
+
+
+def test_reclaim_frees_what_vacuum_would_leave_and_says_if_a_reader_was_in_the_way(gateway):
+    names = fill(gateway, "reclaim", 30)
+    gateway.post("/admin/reclaim")
+    with held_read(gateway):
+        gateway.http.delete(f"/sessions/{names[0]}").raise_for_status()
+        blocked = gateway.post("/admin/reclaim")
+    assert blocked["before"]["free_bytes"] > 0
+    assert not blocked["wal_truncated"] and blocked["after"]["wal_bytes"] > 0
+    done = gateway.post("/admin/reclaim")
+    assert done["wal_truncated"] and done["after"]["wal_bytes"] == done["after"]["free_bytes"] == 0
+    assert gateway.db.stat().st_size == done["after"]["live_bytes"] < blocked["before"]["file_bytes"]
+
+
+def test_the_last_commit_before_a_silence_reaches_the_file(gateway, session_id):
+    gateway.post("/sessions", session_id=session_id)
+    eventually(lambda: session_id.encode() in gateway.db.read_bytes())
+
+
+def test_retention_by_age_leaves_a_log_line_a_metric_and_a_tombstone(sim, tmp_path):
+    with Gateway(tmp_path, [sim.url], "--retention-s=0.4", "--session-idle-s=0.4") as gateway:
+        gateway.chat("old", HELLO)
+        [trace] = gateway.traces("old")
+        eventually(lambda: gateway.http.get("/sessions/old").status_code != 200)
+        paths = [f"/sessions/old{part}" for part in ("", "/traces", "/samples", "/tree")]
+        answers = [gateway.http.get(path) for path in (*paths, f"/traces/{trace['trace_id']}")]
+        answers.append(gateway.http.post("/traces/query", json={"session_ids": ["never", "old"]}))
+        for answer in answers:
+            assert answer.status_code == 410 and "retention_s" in answer.json()["error"]["message"]
+        assert gateway.http.get("/sessions/never").status_code == 404
+        eventually(lambda: "removed 1 sessions with 1 turns" in gateway.log_path.read_text())
+        assert Scrape(gateway)("pane_retention_removed_total", rule="retention_s") == 1
+
+        gateway.chat("old", [*HELLO, trace["response_message"], *HELLO])
+        [again] = gateway.traces("old")
+        assert again["parent_id"] is None and len(again["messages"]) == 3
+        gateway.http.delete("/sessions/old")
+        assert gateway.http.get("/sessions/old").status_code == 404
+
+
+def seed(folder, sessions):
+    """Each session is (id, age in seconds, finished, open, metadata)."""
+    with closing(schema.open_for_writing(folder / "pane.db")) as db:
+        for name, age_s, finished, live, metadata in sessions:
+            at = time.time() - age_s
+            db.execute(
+                "INSERT INTO sessions (session_id, created_at, finished_at, live, metadata) VALUES (?,?,?,?,?)",
+                (name, at, at if finished else None, live, f'{{"ballast": "{metadata}"}}'),
+            )
+
+
+def test_retention_by_size_takes_finished_sessions_first_and_never_an_open_one(sim, tmp_path):
+    seed(
+        tmp_path,
+        [
+            ("open", 90, True, True, BALLAST),
+            ("older", 80, False, False, BALLAST),
+            ("newer", 70, False, False, BALLAST),
+            ("finished", 10, True, False, BALLAST),
+        ],
+    )
+    with Gateway(tmp_path, [sim.url], "--retention-bytes=600000") as gateway:
+
+        def left():
+            return {session["session_id"] for session in gateway.get("/sessions")}
+
+        eventually(lambda: measure(gateway).live_bytes <= 600_000)
+        assert left() == {"open", "newer"}
+        assert "retention_bytes" in gateway.http.get("/sessions/finished").text
+        names = fill(gateway, "open", 3)
+        eventually(lambda: "retention_bytes cannot be met" in gateway.log_path.read_text())
+        assert left() == {"open", *names}
+        assert Scrape(gateway)("pane_retention_unmet_bytes") > 0
+
+
+def test_tombstones_are_bounded(sim, tmp_path):
+    seed(tmp_path, [(f"s{number}", 9000 - number, False, False, "") for number in range(450)])
+    with Gateway(tmp_path, [sim.url], "--retention-s=1", "--retention-bytes=800000") as gateway:
+        eventually(lambda: gateway.http.get("/sessions/s449").status_code == 410)
+        eventually(lambda: gateway.get("/sessions") == [])
+        assert gateway.http.get("/sessions/s0").status_code == 404
+    with closing(sqlite3.connect(gateway.db)) as db:
+        assert db.execute("SELECT count(*) FROM removed_sessions").fetchall() == [(200,)]
