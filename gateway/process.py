@@ -31,6 +31,11 @@ class Launch(msgspec.Struct):
     listener_fd: int
     board_fd: int
     stacks_fd: int
+    claim_fd: int  # keeps the database claimed while a child outlives the supervisor
+
+    @property
+    def descriptors(self) -> tuple[int, ...]:
+        return self.listener_fd, self.board_fd, self.stacks_fd, self.claim_fd
 
     def socket_path(self, name: str) -> str:
         return os.path.join(self.run_dir, f"{name}.sock")

@@ -54,7 +54,7 @@ class Child:
             # -P: a folder named `gateway` or `storage` in the working directory must not shadow ours.
             [sys.executable, "-P", "-m", f"gateway.{self.name}"],
             stdin=subprocess.PIPE,
-            pass_fds=[self._launch.listener_fd, self._launch.board_fd, self._launch.stacks_fd],
+            pass_fds=self._launch.descriptors,
             env=_CHILD_ENVIRONMENT | dict(os.environ),
             bufsize=0,
         )
@@ -120,7 +120,7 @@ def supervise(settings: Settings) -> None:
                 f"other machines could reach {settings.host!r}; set PANE_ADMIN_KEY, or give --insecure"
             )
         try:
-            stack.enter_context(claimed(Path(settings.db)))
+            claim_fd = stack.enter_context(claimed(Path(settings.db)))
             open_for_writing(Path(settings.db)).close()
         except StoreError as error:
             raise UsageError(str(error)) from error
@@ -133,7 +133,7 @@ def supervise(settings: Settings) -> None:
         children: list[Child] = []
         for name in CHILDREN:
             listener = front if name == "relay" else stack.enter_context(_listen_unix(run_dir, name))
-            launch = Launch(name, settings, run_dir, listener.fileno(), board_fd, dumper.pipe_fd)
+            launch = Launch(name, settings, run_dir, listener.fileno(), board_fd, dumper.pipe_fd, claim_fd)
             child = Child(launch, board.slots[name], watcher)
             stack.callback(child.stop, still_needed=children.copy())
             children.append(child)

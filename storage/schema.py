@@ -88,8 +88,11 @@ def explain(error: sqlite3.Error, path: Path | str) -> str:
 
 
 @contextlib.contextmanager
-def claimed(path: Path) -> Iterator[None]:
-    """Keeps a second gateway out: it could delete turns that the first one's next deltas lean on."""
+def claimed(path: Path) -> Iterator[int]:
+    """Keeps a second gateway out: it could delete turns that the first one's next deltas lean on.
+
+    The claim lasts while any process holds the descriptor that this gives.
+    """
     if kind := network_file_system(path):
         raise StoreError(
             f"the database {path} is on a network file system ({kind}), where SQLite's WAL is unsafe; "
@@ -103,7 +106,7 @@ def claimed(path: Path) -> Iterator[None]:
             raise StoreError(f"the database {path} is in use by another gateway") from error
         except OSError as error:
             raise StoreError(f"cannot lock the database {path}: {error}") from error
-        yield
+        yield lock.fileno()
 
 
 def open_for_writing(path: Path) -> sqlite3.Connection:

@@ -26,7 +26,7 @@ def rows(page, heading):
         name: row
         for row in section.splitlines()
         if row.startswith("| `")
-        for name in re.findall(r"`([^`]+)`", row.split("|")[1])
+        for name in re.findall(r"`([^`]+)`", re.split(r"(?<!\\)\|", row)[1])
     }
 
 

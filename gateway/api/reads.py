@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import body_of, json_list, json_reply, query_of
+from gateway.api.routing import MAX_IDS, body_of, json_list, json_reply, query_of
 from gateway.api.store import Store, store_of
 from gateway.api.views import session_view, trace_views, tree_view
 from gateway.errors import Refusal
@@ -26,7 +26,7 @@ class Page(msgspec.Struct, kw_only=True):
 
 
 class TraceQuery(Page):
-    session_ids: list[str] = []
+    session_ids: Annotated[list[str], msgspec.Meta(max_length=MAX_IDS)] = []
 
 
 class SampleOptions(msgspec.Struct, forbid_unknown_fields=True):

@@ -17,7 +17,9 @@ async def main(launch: Launch, stop: asyncio.Event) -> None:
         logging.getLogger(__name__).error("%s", error)
         raise SystemExit(1) from error
     db = open_for_reading(path)
-    await Answerer(Recorder(launch.settings, db, writer).handle).serve(launch.listener(), stop)
+    recorder = Recorder(launch.settings, db, writer)
+    await Answerer(recorder.handle).serve(launch.listener(), stop)
+    recorder.close()
     db.close()  # the last connection to close folds the WAL into the file, and only a writer can
     await writer.close()
 

@@ -47,8 +47,13 @@ class Recorder:
         self._upkeep = Upkeep(settings, db, writer, self._metrics, self._delete)
         self._tending = asyncio.create_task(self._upkeep.run())
 
+    def close(self) -> None:
+        self._tending.cancel()
+
     def handle(self, call: calls.AnyCall, first: bytes, second: bytes) -> Any:
         submit = self._writer.submit
+        if session_id := getattr(call, "session_id", None):
+            self._upkeep.spare(session_id)
         match call:
             case calls.Record():
                 return self._record(call, first, second)
@@ -77,7 +82,9 @@ class Recorder:
                     _within_limits(submit(lambda db: writing.save_session(db, new), hurry=True))
                 )
             case calls.DeleteSessions():
-                return self._delete(call.session_ids)
+                if len(call.session_ids) == 1:
+                    return self._delete(call.session_ids)
+                return asyncio.ensure_future(self._upkeep.delete_in_batches(call.session_ids))
             case calls.ReadBody():
                 return self._read_body(call, first)
             case calls.SaveFleet():

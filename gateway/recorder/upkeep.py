@@ -47,7 +47,6 @@ class Upkeep:
         self._unmet_bytes = 0
         affordable = (settings.retention_bytes or math.inf) / BYTES_PER_TOMBSTONE
         self._tombstones = int(max(retention.BATCH_SESSIONS, min(MAX_TOMBSTONES, affordable)))
-        metrics.gauges("pane_store_bytes", "The database: file, wal, live or free.", "part", self._parts)
         metrics.gauge(
             "pane_retention_unmet_bytes",
             "Data over retention_bytes that retention may not remove.",
@@ -130,6 +129,3 @@ class Upkeep:
                 return query(db)
 
         return await asyncio.to_thread(read)
-
-    def _parts(self) -> dict[str, float]:
-        return {name.removesuffix("_bytes"): size for name, size in sizes(self._db)._asdict().items()}
