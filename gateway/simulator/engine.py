@@ -48,6 +48,7 @@ class Generation:
     choices: list[Choice]
     weights: str
     weight_version: str
+    rank: int
     cached_tokens: int = 0
     created_cache_tokens: int = 0
     aborted: bool = False

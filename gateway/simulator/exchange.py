@@ -23,6 +23,8 @@ class Exchange:
     def __init__(self, engine: Engine, request: Request, body: bytes, reset: ResetConnection) -> None:
         self._engine, self._body, self._reset_connection = engine, body, reset
         self._path, self._headers = request.scope["path"], dict(request.headers)
+        rank = self._headers.get("x-data-parallel-rank", "")
+        self._rank = int(rank) if rank.isdecimal() else None
         self._chat = self._path == "/v1/chat/completions"
         self._generation: Generation | None = None
         self._pretokenized = False
@@ -33,7 +35,6 @@ class Exchange:
 
     def tapped(self) -> Json:
         generation = self._generation
-        rank = self._headers.get("x-data-parallel-rank", "")
         return {
             "path": self._path,
             "headers": self._headers,
@@ -46,7 +47,7 @@ class Exchange:
             "cached_tokens": generation and generation.cached_tokens,
             "cache_salt": generation and generation.call.cache_salt,
             "max_tokens": generation and generation.call.token_limit,
-            "data_parallel_rank": int(rank) if rank.isdecimal() else None,
+            "data_parallel_rank": self._rank,
             "status": self._status,
             "cancelled": self._cancelled,
             "running": self._running,
@@ -113,7 +114,9 @@ class Exchange:
             for index, prompt in enumerate(prompt for prompt in ids for _ in range(call.n or 1))
         ]
         call.messages = call.kv_transfer_params = None  # the tap keeps the raw body, and needs no second copy
-        return Generation(call, script, ids, choices, options.weights, options.weight_version)
+        return Generation(
+            call, script, ids, choices, options.weights, options.weight_version, self._rank or 0
+        )
 
     async def _whole(self, reply: Reply, scope: Scope, send: Send) -> None:
         async with aclosing(self._engine.generate(reply.generation)) as steps:

@@ -27,6 +27,8 @@ class Options:
     prefill_s_per_token: float = 0.0
     token_delay_s: float = 0.0
     keep_alive_s: int = 5
+    ranks: int = 1  # data-parallel ranks in /metrics, each with its own requests; behind them is one engine
+    started_at: float = 0.0  # process_start_time_seconds; 0 is when the simulator started
 
     api_key: str | None = None  # guards /v1 alone, as in vLLM
     healthy: bool = True
@@ -38,7 +40,7 @@ class Options:
     return_weight_versions: bool = False  # True honours the request key, as vLLM 0.35 does
 
     def __post_init__(self) -> None:
-        for name in ("max_model_len", "block_size", "kv_blocks", "reply_words"):
+        for name in ("max_model_len", "block_size", "kv_blocks", "ranks", "reply_words"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1")
         if not 0 <= self.noncanonical <= 1:

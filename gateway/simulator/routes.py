@@ -35,6 +35,7 @@ class Routes:
         self.engine = engine
         self.tap: list[Exchange] = []
         self._reset_connection = reset_connection
+        self._started_at = round(time.time(), 2)
         self._routes: dict[str, tuple[str, Handler]] = {
             "/v1/chat/completions": ("POST", self._model_call),
             "/v1/completions": ("POST", self._model_call),
@@ -146,27 +147,30 @@ class Routes:
         return _json({"version": VERSION})
 
     async def _metrics(self, request: Request) -> Response:
-        options, state = self.engine.options, self.engine.state()
-        model = f'engine="0",model_name="{options.model}"'
+        options = self.engine.options
+        started_at = float(options.started_at or self._started_at)
+        lines = ["# TYPE process_start_time_seconds gauge", f"process_start_time_seconds {started_at}"]
+        for family in zip(*map(self._series, range(options.ranks)), strict=True):
+            lines.append(f"# TYPE vllm:{family[0][0]} {family[0][1]}")
+            lines += [f"vllm:{name}{{{labels}}} {float(value)}" for name, _, labels, value in family]
+        return PlainTextResponse("\n".join(lines) + "\n")
+
+    def _series(self, rank: int) -> list[tuple[str, str, str, float]]:
+        engine, options = self.engine, self.engine.options
+        model = f'engine="{rank}",model_name="{options.model}"'
         cache = (
-            f'block_size="{options.block_size}",enable_prefix_caching="True",engine="0",'
+            f'block_size="{options.block_size}",enable_prefix_caching="True",engine="{rank}",'
             f'kv_cache_size_tokens="{options.block_size * options.kv_blocks}",'
             f'num_gpu_blocks="{options.kv_blocks}"'
         )
-        series = (
-            ("num_requests_running", "gauge", model, state["running"]),
-            ("num_requests_waiting", "gauge", model, state["waiting"]),
-            ("kv_cache_usage_perc", "gauge", model, state["kv_usage"]),
-            ("prefix_cache_queries_total", "counter", model, state["prompt_tokens"]),
-            ("prefix_cache_hits_total", "counter", model, state["cached_tokens"]),
+        return [
+            ("num_requests_running", "gauge", model, sum(each.rank == rank for each in engine.running)),
+            ("num_requests_waiting", "gauge", model, sum(each.rank == rank for each in engine.waiting)),
+            ("kv_cache_usage_perc", "gauge", model, engine.cache.usage),
+            ("prefix_cache_queries_total", "counter", model, 0 if rank else engine.counts["prompt_tokens"]),
+            ("prefix_cache_hits_total", "counter", model, 0 if rank else engine.counts["cached_tokens"]),
             ("cache_config_info", "gauge", cache, 1),
-        )
-        return PlainTextResponse(
-            "".join(
-                f"# TYPE vllm:{name} {kind}\nvllm:{name}{{{labels}}} {float(value)}\n"
-                for name, kind, labels, value in series
-            )
-        )
+        ]
 
     async def _pause(self, request: Request) -> Response:
         mode = request.query_params.get("mode", "abort")
