@@ -51,6 +51,18 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     session_idle_s: Annotated[
         float, Meta(gt=0, description="silence after which a session stops counting as load")
     ] = 600.0
+    kv_share: Annotated[
+        float, Meta(ge=0, le=16, description="share of each worker's KV cache to fill; 0 holds nothing back")
+    ] = 1.0
+    hold_timeout_s: Annotated[float, Meta(gt=0, description="longest wait at the gate")] = 240.0
+    pause_alarm_s: Annotated[float, Meta(gt=0, description="a pause longer than this raises an alarm")] = (
+        180.0
+    )
+    stream: Annotated[
+        Literal["live", "whole"],
+        Meta(description="live: pass events on at once; whole: when the turn is complete"),
+    ] = "live"
+    keepalive_s: Annotated[float, Meta(gt=0, description="time between keep-alives of a held stream")] = 20.0
     max_attempts: Annotated[int, Meta(ge=1, description="tries at a turn that the harness has not seen")] = 4
 
     retention_s: Annotated[

@@ -12,6 +12,8 @@ Route = Literal["chat", "completions"]
 Status = Literal["complete", "truncated", "aborted", "failed", "client_gone"]
 BreakKind = Literal["template", "tokenization", "harness_edit", "tools_changed", "compaction", "unexplained"]
 
+MIXED = "mixed_versions"  # the one problem that leaves tokens and logprobs beyond doubt
+
 
 class PrefixBreak(msgspec.Struct):
     """Where a prompt stops extending the tokens of the turn that it follows."""
@@ -87,6 +89,12 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     @property
     def trainable(self) -> bool:
         return not self.problems
+
+    @property
+    def oldest_version(self) -> int:
+        if self.version_spans:
+            return min(span.version for span in self.version_spans)
+        return min((v for v in (self.weight_version, self.final_version) if v is not None), default=0)
 
     @property
     def total_tokens(self) -> int:

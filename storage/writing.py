@@ -55,6 +55,22 @@ def release_session(db: Connection, session_id: str) -> None:
     db.execute("UPDATE sessions SET live = 0 WHERE session_id = ?", (session_id,))
 
 
+def finish_session(db: Connection, session_id: str, reward: float | None, metadata: dict[str, Any]) -> None:
+    """Finishing again keeps the time, and whatever it leaves out."""
+    old = find_session(db, session_id) or Session(session_id=session_id, created_at=time.time())
+    db.execute(
+        """INSERT INTO sessions (session_id, created_at, finished_at, reward, metadata) VALUES (?1, ?2, ?3, ?4, ?5)
+           ON CONFLICT (session_id) DO UPDATE SET finished_at = ?3, reward = ?4, metadata = ?5, live = 0""",
+        (
+            session_id,
+            old.created_at,
+            old.finished_at or time.time(),
+            old.reward if reward is None else reward,
+            _merged(old.metadata, metadata),
+        ),
+    )
+
+
 def begin_run(db: Connection, run_id: str) -> int:
     """If the run before never ended, its last turns may be lost. Returns how many sessions now say so."""
     crashed = load_state(db, "run") not in (None, "", run_id)

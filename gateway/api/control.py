@@ -1,4 +1,4 @@
-"""Routes that change what the relay does, and so run in its process. None of them reads the store."""
+"""Routes that change sessions or the store. They run in the relay's process, and none of them reads the store."""
 
 import uuid
 from typing import Annotated, Any
@@ -12,12 +12,9 @@ from starlette.routing import Route
 from gateway.api.routing import MAX_IDS, body_of, json_reply
 from gateway.engine.splice import UNPINNABLE
 from gateway.errors import Refusal
-from gateway.fleet.worker import WorkerSpec
-from gateway.link.calls import Reclaim, SaveSession
+from gateway.link.calls import FinishSession, Reclaim, SaveSession
 from gateway.relay.context import relay_of
 from gateway.relay.sessions import MAX_ID_CHARS
-
-Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
 
 
 class NewSession(msgspec.Struct, forbid_unknown_fields=True):  # a misspelt key would pin nothing
@@ -31,8 +28,9 @@ class SessionIds(msgspec.Struct):
     session_ids: Annotated[list[str], msgspec.Meta(max_length=MAX_IDS)]
 
 
-class WeightVersion(msgspec.Struct):
-    weight_version: Version
+class Outcome(msgspec.Struct, forbid_unknown_fields=True):
+    reward: float | None = None
+    metadata: dict[str, Any] | None = None
 
 
 async def create_session(request: Request) -> Response:
@@ -62,28 +60,11 @@ async def delete_sessions(request: Request) -> Response:
     return json_reply({"deleted": await relay_of(request).sessions.delete(chosen.session_ids)})
 
 
-async def list_workers(request: Request) -> Response:
-    return json_reply([worker.describe() for worker in relay_of(request).fleet.workers.values()])
-
-
-async def add_worker(request: Request) -> Response:
-    worker = await relay_of(request).fleet.add(await body_of(request, WorkerSpec))
-    return json_reply(worker.describe())
-
-
-async def remove_worker(request: Request) -> Response:
-    await relay_of(request).fleet.remove(request.path_params["worker_id"])
-    return json_reply({"removed": request.path_params["worker_id"]})
-
-
-async def get_weight_version(request: Request) -> Response:
-    return json_reply(WeightVersion(relay_of(request).fleet.weight_version))
-
-
-async def set_weight_version(request: Request) -> Response:
-    new = await body_of(request, WeightVersion)
-    await relay_of(request).fleet.set_weight_version(new.weight_version)
-    return json_reply(new)
+async def finish_session(request: Request) -> Response:
+    outcome, session_id = await body_of(request, Outcome), request.path_params["session_id"]
+    call = FinishSession(session_id=session_id, reward=outcome.reward, metadata=outcome.metadata or {})
+    await relay_of(request).sessions.finish(call)
+    return json_reply({"session_id": session_id, "finished": True})
 
 
 async def flush(request: Request) -> Response:
@@ -99,11 +80,7 @@ ROUTES = [
     Route("/sessions", create_session, methods=["POST"]),
     Route("/sessions/batch_delete", delete_sessions, methods=["POST"]),
     Route("/sessions/{session_id:path}", delete_session, methods=["DELETE"]),
-    Route("/admin/workers", list_workers),
-    Route("/admin/workers", add_worker, methods=["POST"]),
-    Route("/admin/workers/{worker_id:path}", remove_worker, methods=["DELETE"]),
-    Route("/admin/weight_version", get_weight_version),
-    Route("/admin/weight_version", set_weight_version, methods=["POST"]),
+    Route("/sessions/{session_id:path}/finish", finish_session, methods=["POST"]),
     Route("/admin/flush", flush, methods=["POST"]),
     Route("/admin/reclaim", reclaim, methods=["POST"]),
 ]

@@ -18,7 +18,17 @@ SCRAPE_TIMEOUT_S = 2.0
 async def health(request: Request) -> Response:
     relay = relay_of(request)
     fault = relay.intake.fault if relay.recorder.connected else "the recorder is not running"
-    return json_reply({"status": "failing" if fault else "ok", "fault": fault}, 503 if fault else 200)
+    fleet = relay.fleet
+    state = {
+        "status": "failing" if fault else "ok",
+        "fault": fault,
+        "weight_version": fleet.saved.weight_version,
+        "paused": fleet.paused_s != 0,
+        "paused_s": round(fleet.paused_s, 3),
+        "pause_alarm": fleet.paused_s > relay.settings.pause_alarm_s,
+        "held_requests": fleet.gate.held + relay.intake.waiting,
+    }
+    return json_reply(state, 503 if fault else 200)
 
 
 async def workers_health(request: Request) -> Response:

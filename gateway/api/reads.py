@@ -18,6 +18,7 @@ from gateway.training.packing import each_turn_once, pack, paths_through
 from gateway.training.selection import superseded
 from storage import reading
 from storage.history import History
+from storage.rows import MIXED
 
 
 class Page(msgspec.Struct, kw_only=True):
@@ -31,6 +32,9 @@ class TraceQuery(Page):
 
 class SampleOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_superseded: bool = False
+    include_mixed: bool = False
+    min_version: int = 0
+    max_staleness: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 def list_sessions(request: Request) -> Response:
@@ -86,7 +90,16 @@ def session_samples(request: Request) -> Response:
     session = store.session(request.path_params["session_id"])
     history = History(store.db, session.session_id, with_text=False)
     left_out = set() if options.include_superseded else superseded(history.turns.values())
-    chosen = [turn for turn in history.turns.values() if turn.trainable and turn.trace_id not in left_out]
+    oldest = options.min_version
+    if options.max_staleness is not None:
+        oldest = max(oldest, store.weight_version() - options.max_staleness)
+    chosen = [
+        turn
+        for turn in history.turns.values()
+        if all(options.include_mixed and problem.startswith(MIXED) for problem in turn.problems)
+        and turn.oldest_version >= oldest
+        and turn.trace_id not in left_out
+    ]
     paths = each_turn_once(paths_through(history.turns, chosen))
     return _listed(pack(path, history, session.reward) for path in paths)
 

@@ -1,5 +1,6 @@
 """The reading process's way into the database."""
 
+import json
 import threading
 import time
 from collections.abc import Iterator
@@ -36,6 +37,10 @@ class Store(threading.local):
             when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(tombstone.removed_at))
             message = f"The {kind} {name!r} was removed by retention ({tombstone.rule}) at {when}."
             raise Refusal(410, "removed_by_retention", message)
+
+    def weight_version(self) -> int:
+        version: int = json.loads(reading.load_state(self.db, "fleet") or "{}").get("weight_version", 0)
+        return version
 
     def newest_sessions(self, since: float | None) -> Iterator[Session]:
         """A streamed answer moves between threads, so it cannot borrow one thread's connection."""

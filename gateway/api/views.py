@@ -14,8 +14,8 @@ from storage.rows import Session, Turn
 
 _UNKNOWN_SAMPLING = dict.fromkeys((*CORE_SAMPLING, "logprobs_mode"))
 _PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status trainable problems notes finish_reason
-    stop_reason http_status worker_id weight_version cached_tokens timestamp latency_ms held_ms first_byte_ms
-    parent_id prefix_break bridged""".split()
+    stop_reason http_status worker_id weight_version final_version version_spans cached_tokens timestamp
+    latency_ms held_ms first_byte_ms parent_id prefix_break bridged""".split()
 
 
 def session_view(session: Session) -> dict[str, Any]:

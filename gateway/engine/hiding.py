@@ -19,6 +19,7 @@ _ARRAY_OPENS = re.compile(rb"\s*:\s*\[")
 _LOGPROBS_OPEN = re.compile(rb'"logprobs"\s*:\s*\{')
 _LOGPROBS = re.compile(rb'"logprobs"\s*:\s*' + _NESTED_OBJECT)
 _TOKEN_IDS = re.compile(rb'"token_ids"\s*:\s*\[[^\]]*+\]')
+_VERSIONS = re.compile(rb'"weight_versions"\s*:\s*\[(?:[^\]"]++|%s)*+\]' % _STRING)
 _REASONING = re.compile(rb'("reasoning(?:_content)?"\s*:\s*)' + _STRING)
 _ONLY_REASONING = re.compile(rb'"delta"\s*:\s*\{(?:\s*"reasoning(?:_content)?"\s*:\s*null\s*,?)+\s*\}')
 _FINISH = re.compile(rb'"finish_reason"\s*:\s*"(\w*)')
@@ -94,7 +95,7 @@ class ReplyFilter:
         self._partial: list[bytes] = []
         self._finishes = 0
         self._done = False
-        self._failed = False
+        self.failed = False
         self.aborted = False
         self.total_tokens: int | None = None
 
@@ -111,7 +112,7 @@ class ReplyFilter:
     def whole(self, body: bytes) -> bytes:
         visible = self._hide(body)
         self._watch(visible)
-        return visible
+        return self._without_versions(visible)
 
     def events(self, chunk: bytes) -> bytes:
         """The events that `chunk` completes. A partial event waits for the rest."""
@@ -119,10 +120,12 @@ class ReplyFilter:
             chunk = self._complete_events(chunk)
         visible = self._hide(chunk)
         self._watch(visible)
+        if self._finishes:
+            visible = self._without_versions(visible)
         if self._finishes and self.fingerprint and not self._asked.usage:
             visible = b"".join(map(self._with_fingerprint, visible.splitlines(keepends=True)))
         if b"[DONE]" in visible and visible.rstrip().endswith((b"data: [DONE]", b"data:[DONE]")):
-            self._done = bool(self._finishes or self._failed)
+            self._done = bool(self._finishes or self.failed)
             if not self._done:
                 visible = visible[: visible.rindex(b"data:")]
         return self._without_added_events(visible) if _MAY_BE_ADDED.search(visible) else visible
@@ -149,12 +152,15 @@ class ReplyFilter:
             data = _ONLY_REASONING.sub(b'"delta":{}', _REASONING.sub(rb"\1null", data))
         return data
 
+    def _without_versions(self, data: bytes) -> bytes:
+        return data if self._asked.versions else _VERSIONS.sub(b'"weight_versions":null', data)
+
     def _watch(self, data: bytes) -> None:
         if reasons := _FINISH.findall(data):
             self._finishes += len(reasons)
             self.aborted |= b"abort" in reasons
         elif b'"error"' in data and _ERROR.search(data):
-            self._failed = True
+            self.failed = True
         if self._finishes and (usage := _TOTAL_TOKENS.search(data)):
             self.total_tokens = int(usage[1])
             self.fingerprint = b"".join(_FINGERPRINT.findall(data)[-1:])

@@ -30,6 +30,7 @@ class Asked(msgspec.Struct, omit_defaults=True):
     ids: bool = False
     logprobs: bool = False
     usage: bool = False
+    versions: bool = False
     hides_reasoning: bool = False
     n: int = 1
     prompts: int = 1
@@ -46,6 +47,7 @@ class _Keys(msgspec.Struct):
     stream: Any = None
     stream_options: Any = None
     return_token_ids: Any = None
+    return_weight_versions: Any = None
     logprobs: Any = None
     top_logprobs: Any = 0
     include_reasoning: Any = True
@@ -73,11 +75,12 @@ def skim(body: bytes, route: Route) -> Asked:
     asked = Asked(
         stream=_is_true(keys.stream),
         ids=_is_true(keys.return_token_ids),
+        versions=_is_true(keys.return_weight_versions),
         n=count_of(keys.n),
         model=keys.model if isinstance(keys.model, str) else None,
         empty=b'"' not in body,
         cache_salt=keys.cache_salt if isinstance(keys.cache_salt, str) else None,
-        capture={"return_token_ids": True},
+        capture={"return_token_ids": True, "return_weight_versions": True},
     )
     if route == "chat":
         _capture_chat(keys, asked)

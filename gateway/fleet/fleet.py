@@ -1,140 +1,115 @@
-"""The set of workers, and which of them takes a session."""
+"""The set of workers, and what must be remembered of them."""
 
-import asyncio
+import os
 import time
-from dataclasses import dataclass
 
 import msgspec
 
 from gateway.config import Settings
 from gateway.errors import Refusal
-from gateway.fleet.session import Session
-from gateway.fleet.worker import Worker, WorkerSpec
+from gateway.fleet.gate import Gate
+from gateway.fleet.placement import Placement
+from gateway.fleet.worker import Pause, Worker, WorkerSpec, WorkerState
 from gateway.link.caller import Caller
-from gateway.link.calls import PlaceSession, SaveFleet, TestWorker
+from gateway.link.calls import SaveFleet
 
 
 class _Saved(msgspec.Struct):
-    added_workers: list[WorkerSpec] = []
-    weight_version: int = 0
-
-
-@dataclass(slots=True)
-class Slot:
-    """A request's place on a worker."""
-
-    session: Session
-    worker: Worker
-    weight_version: int
-
-    def release(self) -> None:
-        self.worker.active_requests -= 1
-        self.session.active_requests -= 1
-        self.session.last_seen = time.monotonic()
+    added_workers: dict[str, WorkerSpec] = {}  # at run time; the settings give the others
+    states: dict[str, WorkerState] = {}
+    weight_version: int = 0  # the latest that any worker was given
+    pause: Pause | None = None  # of the whole fleet, which a worker joins when it is added
+    rebuilds: int = 0
+    # Another store may count its rebuilds on the same workers, under other weights.
+    salt_prefix: str = msgspec.field(default_factory=lambda: f"pane-{os.urandom(4).hex()}")
 
 
 class Fleet:
     def __init__(self, settings: Settings, recorder: Caller, saved: str | None) -> None:
         self._settings = settings
         self._recorder = recorder
-        state = msgspec.json.decode(saved or "{}", type=_Saved)
-        self.weight_version = state.weight_version
+        self.saved = msgspec.json.decode(saved or "{}", type=_Saved)
         self.workers: dict[str, Worker] = {}
-        self.held = 0
-        self._added: dict[str, WorkerSpec] = {}  # at run time; the settings give the others
-        self._tests: set[asyncio.Task[None]] = set()
-        for url in settings.workers:
-            self._enlist(WorkerSpec(url=url))
-        for spec in state.added_workers:
-            self._added[self._enlist(spec).id] = spec
+        self.gate = Gate(Placement(self.workers, settings.kv_share), recorder, settings.hold_timeout_s)
+        self._leaving: list[Worker] = []
+        for spec in (*(WorkerSpec(url=url) for url in settings.workers), *self.saved.added_workers.values()):
+            self._enlist(spec)
 
     @property
     def in_flight(self) -> int:
-        return sum(worker.active_requests for worker in self.workers.values())
+        return sum(len(worker.slots) for worker in self.at_work())
 
-    async def admit(self, session: Session) -> Slot:
-        worker = self.workers.get(session.facts.worker_id or "")
-        if worker is None or not worker.healthy:
-            worker = self.least_loaded()
-        if session.seat is not worker:
-            session.facts.worker_id = worker.id
-            self._recorder.tell(PlaceSession(session_id=session.id, worker_id=worker.id))
-            session.sit_on(worker)
-        worker.active_requests += 1
-        session.active_requests += 1
-        return Slot(session, worker, worker.weight_version)
+    @property
+    def paused_s(self) -> float:
+        """The age of the oldest pause."""
+        pauses = [worker.state.pause for worker in self.workers.values()] + [self.saved.pause]
+        return max((time.time() - pause.since for pause in pauses if pause), default=0.0)
 
-    def least_loaded(self) -> Worker:
-        healthy = [worker for worker in self.workers.values() if worker.healthy]
-        if not healthy:
-            faults = "; ".join(f"{worker.id}: {worker.fault}" for worker in self.workers.values())
-            raise Refusal(503, "no_healthy_worker", f"No healthy worker ({faults or 'none is registered'}).")
-        return min(healthy, key=lambda worker: worker.load)
+    def at_work(self) -> list[Worker]:
+        """With those that were removed while turns were running there."""
+        self._leaving = [worker for worker in self._leaving if worker.slots]
+        return [*self.workers.values(), *self._leaving]
 
     def find(self, worker_id: str) -> Worker:
         if worker_id not in self.workers:
             raise Refusal(404, "worker_not_found", f"No worker has the id {worker_id!r}.")
         return self.workers[worker_id]
 
+    def new_salt(self) -> str:
+        """Save before a request can use it, or a restart could give it out again."""
+        self.saved.rebuilds += 1
+        return f"{self.saved.salt_prefix}-{self.saved.rebuilds}"
+
     async def add(self, spec: WorkerSpec) -> Worker:
         try:
             worker = self._enlist(spec)
         except ValueError as error:
             raise Refusal(400, "bad_worker", f"Cannot add the worker: {error}.") from error
-        self._added[worker.id] = msgspec.structs.replace(spec, worker_id=worker.id)
-        await self._check(worker, just_added=True)
-        await self._save()
+        self.saved.added_workers[worker.id] = msgspec.structs.replace(spec, worker_id=worker.id)
+        if spec.weight_version is not None:
+            if worker.state.doubt or worker.state.weight_version != spec.weight_version:
+                worker.state.salt = self.new_salt()
+            worker.set_version(spec.weight_version)
+            worker.state.started_at = None
+        await self.save()
         return worker
 
     async def remove(self, worker_id: str) -> None:
         """Running requests finish there; the worker's sessions move with their next request."""
         worker = self.workers.pop(self.find(worker_id).id)
+        self._leaving.append(worker)
+        self.unseat_all(worker)
         worker.pool.close_idle(0)
         worker.engine.pool.close_idle(0)
-        self._added.pop(worker_id, None)
-        await self._save()
+        self.saved.added_workers.pop(worker_id, None)
+        self.saved.states.pop(worker_id, None)
+        await self.save()
 
-    async def set_weight_version(self, version: int) -> None:
-        self.weight_version = version
-        for worker in self.workers.values():
-            worker.weight_version = version
-        await self._save()
+    def unseat_all(self, worker: Worker) -> None:
+        for session in list(worker.seated):
+            session.sit_on(None)
+        self.gate.reconsider()
 
-    async def check_health(self) -> None:
-        await asyncio.gather(*(self._check(worker) for worker in self.workers.values()))
-
-    async def keep_checking_health(self) -> None:
-        while True:
-            await asyncio.sleep(self._settings.health_interval_s)
-            await self.check_health()
-
-    async def _check(self, worker: Worker, *, just_added: bool = False) -> None:
-        was_up = worker.healthy
-        await worker.check()
-        if worker.healthy and (just_added or not was_up) and self._settings.exact_tokens != "off":
-            test = asyncio.create_task(self._test(worker, just_added))
-            self._tests.add(test)
-            test.add_done_callback(self._tests.discard)
-
-    async def _test(self, worker: Worker, just_added: bool) -> None:
-        call = TestWorker(worker=worker.address, trust_again=just_added)
-        worker.exact_tokens_fault = await self._recorder.ask(call, str | None)
+    async def save(self) -> None:
+        await self._recorder.ask(SaveFleet(fleet=msgspec.json.encode(self.saved).decode()), None)
 
     def _enlist(self, spec: WorkerSpec) -> Worker:
         """Adding a worker twice changes its description and keeps its sessions."""
         # On a copy: a default saved with the worker would outlive a change of the setting.
         spec = msgspec.structs.replace(spec, logprobs_mode=spec.logprobs_mode or self._settings.logprobs_mode)
-        new = Worker(spec, self.weight_version, self._settings.worker_key)
+        new = Worker(spec, self._settings.worker_key)
         for known in self.workers.values():
-            if known.url == new.url and spec.worker_id in (None, "", known.id):
+            if known.full_url == new.full_url and spec.worker_id in (None, "", known.id):
                 known.spec = msgspec.structs.replace(spec, worker_id=known.id)
                 known.api_path, known.engine, known.address = new.api_path, new.engine, new.address
                 return known
             if known.id == new.id:
-                raise ValueError(f"the id {new.id!r} already belongs to {known.url}")
+                raise ValueError(f"the id {new.id!r} already belongs to {known.full_url}")
+        saved = self.saved
+        if new.id not in saved.states:
+            salt = self.new_salt() if saved.rebuilds else None  # it may hold a cache from before it left
+            pause = saved.pause and Pause(saved.pause.mode, saved.pause.since)
+            saved.states[new.id] = WorkerState(weight_version=saved.weight_version, salt=salt, pause=pause)
+        new.state = saved.states[new.id]
         self.workers[new.id] = new
         return new
-
-    async def _save(self) -> None:
-        state = msgspec.json.encode(_Saved(list(self._added.values()), self.weight_version)).decode()
-        await self._recorder.ask(SaveFleet(fleet=state), None)

@@ -1,26 +1,54 @@
 """A session, as routing sees it."""
 
+from __future__ import annotations
+
 import time
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from gateway.fleet.worker import Worker
 from gateway.link.calls import SessionFacts
+
+if TYPE_CHECKING:
+    from gateway.fleet.worker import Worker
 
 
 @dataclass(eq=False, slots=True)
 class Session:
     facts: SessionFacts
     seat: Worker | None = None  # the worker on which it counts as open
-    active_requests: int = 0
+    claim: int = 0  # the tokens of that worker's KV cache that are counted as its own
+    salt: str | None = None  # the worker's at its last turn: under another, its cache is lost
+    own_salt: object = None  # the harness's
+    parent: Session | None = None
+    side_workers: dict[str | None, str] = field(
+        default_factory=dict
+    )  # by model, where its seat serves another
+    stepped_aside: bool = False
+    closed: bool = False  # finished, deleted or forgotten, though a request may still be running
+    open_requests: int = 0
+    active_requests: int = 0  # of those, the ones past the gate
     last_seen: float = field(default_factory=time.monotonic)
+    quiet_since: float | None = None  # the end of its last turn
 
     @property
     def id(self) -> str:
         return self.facts.session_id
 
+    @property
+    def born(self) -> float:
+        """Its place in line. A child stands with its parent, which may be waiting for it."""
+        return (self.parent or self).facts.created_at
+
     def sit_on(self, worker: Worker | None) -> None:
+        self.set_claim(0)
         if self.seat is not None:
-            self.seat.open_sessions -= 1
+            self.seat.seated.remove(self)
         self.seat = worker
         if worker is not None:
-            worker.open_sessions += 1
+            worker.seated.add(self)
+            self.facts.worker_id = worker.id
+
+    def set_claim(self, tokens: int) -> None:
+        if self.seat is not None:
+            self.seat.claimed_tokens += tokens - self.claim
+            self.claim = tokens

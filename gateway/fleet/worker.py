@@ -1,21 +1,24 @@
-"""One vLLM server, as the relay knows it."""
+"""One vLLM server, or one of its data-parallel ranks, as the relay knows it."""
 
 import logging
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import xxhash
 
 from gateway.config import LogprobsMode
-from gateway.engine.control import Engine, EngineError
-from gateway.fleet.address import split_worker_url
+from gateway.engine.control import Engine
+from gateway.engine.report import Report
+from gateway.fleet.address import rank_of, split_worker_url
 from gateway.fleet.http import Pool, bearer
+from gateway.fleet.session import Session
+from gateway.fleet.slot import Slot
 from gateway.link.calls import WorkerAddress
 
 log = logging.getLogger(__name__)
 
-HEALTH_TIMEOUT_S = 3.0
-_STRIKES = 2  # a busy engine can miss one check, and leaving it costs its sessions their cache
+Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
+PauseMode = Literal["turn", "rollout", "rewind", "continue"]
 
 
 class WorkerSpec(msgspec.Struct, kw_only=True):
@@ -27,43 +30,84 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
     model_name: str | None = None
     weight: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] = 1
     logprobs_mode: LogprobsMode | None = None
+    weight_version: Version | None = None
+
+
+class Pause(msgspec.Struct):
+    mode: PauseMode
+    since: float
+    winding_down: bool = False  # open sessions still pass
+
+
+class WorkerState(msgspec.Struct, kw_only=True):
+    """What must outlive a restart of the gateway."""
+
+    weight_version: int = 0
+    salt: str | None = None
+    pause: Pause | None = None
+    frozen: bool = False  # the engine itself may be paused
+    drained: bool = False
+    doubt: str | None = None  # why its weights may not be those of its version
+    started_at: float | None = None
 
 
 class Worker:
-    def __init__(self, spec: WorkerSpec, weight_version: int, key: str | None) -> None:
+    def __init__(self, spec: WorkerSpec, key: str | None) -> None:
         self.spec = spec
+        self.state = WorkerState()
+        self.report = Report()
         self.url, api_path = split_worker_url(spec.url)
+        self.rank = rank_of(spec.url)
         self.api_path = api_path if spec.api_path is None else spec.api_path.rstrip("/")
+        self.full_url = self.url if self.rank is None else f"{self.url}?rank={self.rank}"
         # Derived from the address, so that stored sessions find their worker after a restart.
-        self.id = spec.worker_id or "w-" + xxhash.xxh3_64_hexdigest(self.url.encode())[:10]
-        self.weight_version = weight_version
-        self.pool = Pool(self.url, bearer(key))
-        self.engine = Engine(self.url, self.api_path, bearer(key))
+        self.id = spec.worker_id or "w-" + xxhash.xxh3_64_hexdigest(self.full_url.encode())[:10]
+        to_rank = [] if self.rank is None else [(b"x-data-parallel-rank", b"%d" % self.rank)]
+        self.pool = Pool(self.url, bearer(key) + to_rank)
+        self.engine = Engine(self.url, self.api_path, bearer(key) + to_rank)
         self.address = WorkerAddress(self.url, self.api_path)
         self.exact_tokens_fault: str | None = "not tested"
         self.healthy = False
         self.fault: str | None = None
+        self.missed_checks = 0
         self.fingerprint = b""
-        self.active_requests = 0
-        self.open_sessions = 0
-        self._strikes = 0
+        self.slots: set[Slot] = set()
+        self.idle_since = 0.0
+        self.seated: set[Session] = set()
+        self.claimed_tokens = 0
 
     @property
-    def load(self) -> float:
-        return (self.open_sessions + self.active_requests) / self.spec.weight
+    def in_service(self) -> bool:
+        """Whether it takes requests, once any pause is over."""
+        state = self.state
+        return self.healthy and not (state.drained or state.doubt or (state.frozen and not state.pause))
 
-    async def check(self) -> None:
-        try:
-            await self.engine.check_health(HEALTH_TIMEOUT_S)
-        except EngineError as error:
-            self._strikes += 1
-            if self._strikes >= _STRIKES or not self.healthy:
-                self.mark_down(str(error))
-        else:
-            if not self.healthy:
-                log.info("worker %s at %s is up", self.id, self.url)
-            self.healthy, self.fault, self._strikes = True, None, 0
-        self.pool.close_idle()
+    @property
+    def served_model(self) -> str | None:
+        return self.spec.model_name or next(iter(self.report.models), None)
+
+    def serves(self, model: str | None) -> bool:
+        return model is not None and (model == self.spec.model_name or model in self.report.models)
+
+    def set_version(self, version: int) -> None:
+        self.state.weight_version, self.state.doubt = version, None
+        for slot in self.slots:
+            if version != slot.weight_version:
+                slot.later_version = version
+
+    def doubt_weights(self, cause: str) -> None:
+        if not (self.state.doubt or self.state.drained):
+            self.state.doubt = f"{cause}; restore it with the weight_version that it holds"
+            log.error("worker %s gets no requests: %s", self.id, self.state.doubt)
+
+    def cut_all(self, reason: str) -> None:
+        for slot in self.slots:
+            slot.cut(reason)
+
+    def mark_up(self) -> None:
+        if not self.healthy:
+            log.info("worker %s at %s is up", self.id, self.url)
+        self.healthy, self.fault, self.missed_checks = True, None, 0
 
     def mark_down(self, cause: str) -> None:
         if self.fault is None:
@@ -73,13 +117,20 @@ class Worker:
     def describe(self) -> dict[str, Any]:
         return msgspec.structs.asdict(self.spec) | {
             "worker_id": self.id,
-            "url": self.url,
+            "url": self.full_url,
             "api_path": self.api_path,
             "healthy": self.healthy,
-            "fault": self.fault,
+            "in_service": self.in_service,
+            "fault": self.fault or self.state.doubt,
+            "paused": self.state.pause and self.state.pause.mode,
+            "drained": self.state.drained,
+            "weight_version": self.state.weight_version,
             "exact_tokens": self.exact_tokens_fault is None,
             "exact_tokens_fault": self.exact_tokens_fault,
-            "active_requests": self.active_requests,
-            "open_sessions": self.open_sessions,
-            "weight_version": self.weight_version,
+            "models": list(self.report.models),
+            "active_requests": len(self.slots),
+            "queued_requests": self.report.queued,
+            "open_sessions": len(self.seated),
+            "context_tokens": self.claimed_tokens,
+            "kv_capacity_tokens": self.report.kv_tokens,
         }

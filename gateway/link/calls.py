@@ -87,6 +87,8 @@ class Record(Call):
     logprobs_mode: str | None = None
     weight_version: int | None = None
     final_version: int | None = None
+    version_labels: dict[str, int | None] = {}
+    ended_frozen: bool = False
     latency_ms: float = 0.0
     held_ms: float = 0.0
     first_byte_ms: float | None = None
@@ -131,6 +133,21 @@ class TestWorker(Call):
     trust_again: bool = False
 
 
+class PollWorker(Call):
+    """Answered with the worker's Report."""
+
+    may_take_long = True
+
+    worker: WorkerAddress
+    rank: int | None = None
+
+
+class LastTokens(Call):
+    """Answered with the model of the session's latest turn, and that turn's ids as a JSON array."""
+
+    session_id: str
+
+
 class Locate(Call):
     """Answered with the id of the one session that this request body continues, or with None."""
 
@@ -158,6 +175,14 @@ class ReleaseSession(Call):
     """The relay no longer counts it as open."""
 
     session_id: str
+
+
+class FinishSession(Call):
+    may_take_long = True
+
+    session_id: str
+    reward: float | None = None
+    metadata: dict[str, Any] = {}
 
 
 class DeleteSessions(Call):
@@ -192,12 +217,15 @@ AnyCall = (
     | Record
     | Prepare
     | TestWorker
+    | PollWorker
+    | LastTokens
     | Locate
     | ReadBody
     | FindSession
     | SaveSession
     | PlaceSession
     | ReleaseSession
+    | FinishSession
     | DeleteSessions
     | SaveFleet
     | Flush

@@ -11,6 +11,7 @@ import msgspec
 
 from gateway.config import Settings
 from gateway.engine.body import as_strict_json, as_utf8, decompress
+from gateway.engine.report import report_of
 from gateway.engine.splice import skim
 from gateway.errors import Refusal
 from gateway.link import calls
@@ -65,6 +66,12 @@ class Recorder:
                 return self._locator.locate(read_conversation(first, call.overrides)[1])
             case calls.TestWorker():
                 return asyncio.ensure_future(self._prompts.test_worker(call))
+            case calls.PollWorker():
+                return asyncio.ensure_future(report_of(self._prompts.template(call.worker).engine, call.rank))
+            case calls.LastTokens():
+                return self._last_tokens(call.session_id)
+            case calls.FinishSession():
+                return asyncio.ensure_future(self._finish(call))
             case calls.PlaceSession():
                 return submit(
                     lambda db: writing.place_session(db, call.session_id, call.worker_id, time.time())
@@ -154,6 +161,20 @@ class Recorder:
     async def _flush(self, session_id: str | None) -> None:
         await self._followups.wait(session_id)
         await self._writer.flush()
+
+    async def _finish(self, call: calls.FinishSession) -> None:
+        await self._followups.wait(call.session_id)
+        committed = self._writer.submit(
+            lambda db: writing.finish_session(db, call.session_id, call.reward, call.metadata), hurry=True
+        )
+        self._forest.retire(call.session_id, committed)
+        await _within_limits(committed)
+
+    def _last_tokens(self, session_id: str) -> WithBlob:
+        for node in self._forest.tree(session_id).recent(1):
+            if not node.context.has_media:
+                return WithBlob(node.turn.model or None, b"[%s]" % node.sequence()[:-1])
+        return WithBlob(None, b"")
 
     def _delete(self, session_ids: list[str]) -> "asyncio.Future[int]":
         committed = self._writer.submit(lambda db: writing.delete_sessions(db, session_ids), hurry=True)

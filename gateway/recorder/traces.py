@@ -113,8 +113,8 @@ class TraceMaker:
             turn.problems.append(f"{status}: {cause}")
         elif choice is None:
             turn.problems.append(f"choice_missing: the reply holds no choice {index} of {record.choices}")
-        if record.final_version is not None:
-            turn.problems.append(f"mixed_versions: from {record.weight_version} to {record.final_version}")
+        turn.version_spans, mixed = verdict.versions_of(record, choice)
+        turn.problems += mixed
         if choice is not None:
             turn.finish_reason, turn.stop_reason = choice.finish_reason, choice.stop_reason
             if status == "complete":

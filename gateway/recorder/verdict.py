@@ -5,7 +5,7 @@ import math
 
 from gateway.engine.reply import MISSING_LOGPROB, Choice, Reply
 from gateway.link.calls import Record
-from storage.rows import Status
+from storage.rows import MIXED, Status, VersionSpan
 
 AUDIT_FAILED = "audit_failed"
 INHERITED_AUDIT_FAILURE = f"{AUDIT_FAILED}: it descends from a turn whose bridge was wrong"
@@ -91,3 +91,27 @@ def mode_problems(logprobs_mode: str | None) -> list[str]:
     if logprobs_mode and logprobs_mode.endswith("logits"):
         return [f"not_logprobs: the worker is declared to return {logprobs_mode}"]
     return []
+
+
+def versions_of(record: Record, choice: Choice | None) -> tuple[list[VersionSpan], list[str]]:
+    """Which weights sampled which tokens, if they changed under the turn; or the problem that nobody knows."""
+    reported = (choice and choice.weight_versions) or []
+    if record.ended_frozen and record.ending == "answered":
+        return [], [f"{MIXED}: from {record.weight_version} to unknown, as the engine ran on during a pause"]
+    if record.final_version is None:
+        relabelled = len({str(span.get("version")) for span in reported}) > 1
+        if relabelled and not record.version_labels:
+            return [], [f"{MIXED}: from {record.weight_version} to unknown, as the engine reports a change"]
+        return [], []
+    spans, position = [], 0
+    for span in reported:
+        version, end = record.version_labels.get(str(span.get("version"))), span.get("end")
+        if version is None or span.get("start") != position or not isinstance(end, int) or end < position:
+            break
+        spans.append(VersionSpan(version, position, end))
+        position = end
+    # The change must have gone through a freeze, or the engine's labels say nothing of it.
+    labelled = {record.weight_version, record.final_version} <= set(record.version_labels.values())
+    if choice and spans and labelled and position == len(choice.token_ids):
+        return spans, []
+    return [], [f"{MIXED}: from {record.weight_version} to {record.final_version}"]

@@ -5,14 +5,14 @@ import re
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
-from gateway.api import control, health
-from gateway.api.routing import app_of
+from gateway.api import control, health, workers
+from gateway.api.routing import app_of, encode
 from gateway.engine.splice import Route
 from gateway.errors import Refusal
 from gateway.fleet.http import Pool, UpstreamError
+from gateway.relay.arrival import relay_model_call
 from gateway.relay.client import Client, ClientGone, reply_headers
 from gateway.relay.context import Relay
-from gateway.relay.exchange import relay_model_call
 
 _HARNESS_PATH = re.compile(
     r"(?:/sessions/(?P<id>.+))?/v1/+(?P<route>chat/completions|completions|models(?:/.*)?)/?", re.DOTALL
@@ -26,7 +26,7 @@ _ROUTES: dict[str, Route] = {"chat/completions": "chat", "completions": "complet
 class App:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
-        self._control = app_of([*health.ROUTES, *control.ROUTES])
+        self._control = app_of([*health.ROUTES, *workers.ROUTES, *control.ROUTES])
         self._control.state.relay = relay
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -63,10 +63,26 @@ class App:
         if route in _ROUTES:
             await relay_model_call(self._relay, client, _ROUTES[route], session_id, key)
         elif route.rstrip("/") == "models":
-            worker = self._relay.fleet.least_loaded()
-            await _pass_through(client, worker.pool, f"{worker.api_path}/models".encode(), b"")
+            await self._serve_models(client)
         else:
             raise Refusal(404, "unknown_route", f"/v1/{route} is not a route that Pane relays.")
+
+    async def _serve_models(self, client: Client) -> None:
+        workers = [worker for worker in self._relay.fleet.workers.values() if worker.healthy]
+        if not workers:
+            raise Refusal(503, "no_healthy_worker", "No healthy worker can list its models.")
+        lengths = {name: length for worker in workers for name, length in worker.report.models.items()}
+        if whole := [worker for worker in workers if worker.report.models.keys() == lengths.keys()]:
+            worker = min(whole, key=lambda worker: (worker.state.drained, len(worker.slots)))
+            await _pass_through(client, worker.pool, f"{worker.api_path}/models".encode(), b"")
+        else:
+            cards = [
+                {"id": name, "object": "model", "created": 0, "owned_by": "vllm", "max_model_len": length}
+                for name, length in lengths.items()
+            ]
+            await client.reply(
+                200, [(b"content-type", b"application/json")], encode({"object": "list", "data": cards})
+            )
 
     async def _serve_trainer(self, client: Client) -> None:
         if client.scope["path"] not in _PUBLIC:

@@ -43,8 +43,9 @@ class Client:
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode(errors="replace")
 
-    def forwarded_headers(self) -> Headers:
-        kept = [header for header in self.scope["headers"] if header[0] not in _NOT_FORWARDED]
+    def forwarded_headers(self, *, to_rank: bool = False) -> Headers:
+        dropped = _NOT_FORWARDED | {b"x-data-parallel-rank"} if to_rank else _NOT_FORWARDED
+        kept = [header for header in self.scope["headers"] if header[0] not in dropped]
         return [*kept, (b"content-type", b"application/json")]
 
     def with_query(self, path: bytes) -> bytes:

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from starlette.requests import Request
 
 from gateway.config import Settings
+from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.http import Pool
+from gateway.fleet.sync import WeightSync
 from gateway.link.caller import Caller
 from gateway.link.calls import Flush, Goodbye, Hello, Welcome
 from gateway.link.known_ids import KnownIds
@@ -27,6 +29,8 @@ class Relay:
     recorder: Caller
     reader: Pool
     fleet: Fleet
+    checks: Checks
+    sync: WeightSync
     sessions: Sessions
     intake: Intake
     access: Access
@@ -55,18 +59,31 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     welcome: Welcome
     welcome, known = await recorder.ask_with_blob(Hello(run_id=os.urandom(8).hex()), Welcome)
     fleet = Fleet(settings, recorder, welcome.fleet)
-    sessions = Sessions(recorder, KnownIds(known), settings.session_idle_s)
-    sessions.restore(welcome.open_sessions, fleet)
-    await fleet.check_health()
-    tasks += map(asyncio.create_task, (fleet.keep_checking_health(), sessions.keep_forgetting_idle()))
+    checks = Checks(settings, fleet, recorder)
+    sessions = Sessions(recorder, KnownIds(known), fleet, settings.session_idle_s)
+    sessions.restore(welcome.open_sessions)
+    await fleet.save()
+    await checks.check_all()
+    tasks += map(asyncio.create_task, (checks.keep_checking(), sessions.keep_forgetting_idle()))
     reader = Pool("http://pane", unix_path=launch.socket_path("api"))
     intake = Intake(settings, recorder)
-    metrics = RelayMetrics(fleet, recorder, intake, launch.board())
-    relay = Relay(settings, recorder, reader, fleet, sessions, intake, Access(settings), metrics)
+    metrics = RelayMetrics(settings, fleet, recorder, intake, launch.board())
+    relay = Relay(
+        settings,
+        recorder,
+        reader,
+        fleet,
+        checks,
+        WeightSync(fleet, checks),
+        sessions,
+        intake,
+        Access(settings),
+        metrics,
+    )
     report_load(
         lambda: {
             "in_flight": fleet.in_flight,
-            "held": fleet.held + intake.waiting,
+            "held": fleet.gate.held + intake.waiting,
             "open_sessions": len(sessions),
             "backlog_bytes": recorder.backlog_bytes,
         }

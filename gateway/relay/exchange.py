@@ -1,110 +1,83 @@
-"""One model call, from the harness's request to its one record: read, admit, bridge, splice, send, relay, record."""
+"""One model call, from the gate to its one record: admit, bridge, splice, send, relay, record."""
 
 import asyncio
 import os
 import time
-from typing import Any
-
-import msgspec
+from typing import Any, NamedTuple
 
 from gateway.engine.hiding import ReplyFilter, is_whole_object
 from gateway.engine.rendering import in_usual_words
-from gateway.engine.splice import PATHS, Asked, Route, count_of, pinned_keys, skim, splice
+from gateway.engine.splice import PATHS, Asked, Route, count_of, pinned_keys, splice
+from gateway.engine.weights import joined_salt
 from gateway.errors import Refusal
-from gateway.fleet.fleet import Slot
 from gateway.fleet.http import Response, Unreachable, UpstreamError
+from gateway.fleet.placement import Need
 from gateway.fleet.session import Session
-from gateway.link.calls import BodyRead, Ending, ReadBody, Record
-from gateway.relay.access import SessionKey
+from gateway.fleet.slot import Slot
+from gateway.link.calls import Ending, Record
 from gateway.relay.client import Client, ClientGone, reply_headers
 from gateway.relay.context import Relay
-from gateway.relay.exact import exact_prompt, session_of_unnamed
-from gateway.relay.marks import marks_of
+from gateway.relay.exact import exact_prompt
+from gateway.relay.marks import MAIN, Marks
+from gateway.relay.outlet import Outlet
 
-SKIM_LIMIT_BYTES = 2 << 20  # skimming more than this would hold the loop for over 2 ms
 TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
+CUTS_PER_ATTEMPT = 8  # a cut is Pane's own doing, so it uses up less of max_attempts than a failure
+_BYTES_PER_TOKEN = 4
+_MAX_GUESSED_TOKENS = 32_768  # the rest of a large body is likelier an image than text
+
+
+class ModelCall(NamedTuple):
+    route: Route
+    body: bytes
+    asked: Asked
+    marks: Marks
+    arrived: float
 
 
 class _Aborted(Exception):
     """The engine gave the turn up, though it answered 200."""
 
 
-async def relay_model_call(
-    relay: Relay, client: Client, route: Route, session_id: str | None, key: SessionKey | None
-) -> None:
-    await relay.intake.wait_for_recorder()
-    body = await client.read_body(relay.settings.max_body_bytes)
-    arrived = time.monotonic()
-    body, asked = await _skimmed(relay, client, body, route)
-    if key:  # it may have been revoked while the body arrived
-        await relay.sessions.confined_to(key, session_id)
-    session = await relay.sessions.open(
-        session_id or await session_of_unnamed(relay, body, asked.has_replies)
-    )
-    await Exchange(relay, client, session, route, body, asked, arrived).run()
-
-
-async def _skimmed(relay: Relay, client: Client, body: bytes, route: Route) -> tuple[bytes, Asked]:
-    encoding = client.header(b"content-encoding")
-    if not encoding and len(body) <= SKIM_LIMIT_BYTES:
-        try:
-            return body, skim(body, route)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            pass
-    read: BodyRead
-    read, changed = await relay.recorder.ask_with_blob(
-        ReadBody(route=route, encoding=encoding), BodyRead, body
-    )
-    client.hold(len(changed))
-    return changed or body, read.asked
-
-
-async def _read_tail(response: Response) -> bytes:
-    try:
-        async with asyncio.timeout(TAIL_TIMEOUT_S):
-            return await response.read_some()
-    except TimeoutError:
-        raise UpstreamError("the stream did not end after its last choice") from None
+class _Cut(Exception):
+    """A pause or a drain would not wait for the turn."""
 
 
 class Exchange:
-    def __init__(
-        self,
-        relay: Relay,
-        client: Client,
-        session: Session,
-        route: Route,
-        body: bytes,
-        asked: Asked,
-        arrived: float,
-    ) -> None:
+    def __init__(self, relay: Relay, client: Client, session: Session, call: ModelCall) -> None:
         self._relay = relay
         self._client = client
         self._session = session
-        self._body = body
-        self._asked = asked
-        self._arrived = arrived
-        overrides: dict[str, Any] = pinned_keys(session.facts.sampling_params, route)
-        if relay.settings.model:
-            overrides["model"] = relay.settings.model
-        marks = marks_of(client)
+        self._call = call
+        settings = relay.settings
+        overrides: dict[str, Any] = pinned_keys(session.facts.sampling_params, call.route)
+        if settings.model:
+            overrides["model"] = settings.model
+        session.own_salt = self._own_salt = overrides.get("cache_salt", call.asked.cache_salt)
+        tokens = min(len(call.body) // _BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS)
+        self._need = Need(str(overrides.get("model", call.asked.model) or "") or None, tokens + 1)
         self._record = Record(
             exchange_id=f"{time.time_ns() >> 20:011x}{os.urandom(7).hex()}",  # ordered ids index cheaply
             session_id=session.id,
-            route=route,
-            timestamp=time.time() - (time.monotonic() - arrived),
-            choices=count_of(overrides.get("n", asked.n)) * asked.prompts,
+            route=call.route,
+            timestamp=time.time() - (time.monotonic() - call.arrived),
+            choices=count_of(overrides.get("n", call.asked.n)) * call.asked.prompts,
             overrides=overrides,
-            agent=marks.agent,
-            kind=marks.kind,
-            marked_by=marks.source,
+            agent=call.marks.agent,
+            kind=call.marks.kind,
+            marked_by=call.marks.source,
         )
+        holds = call.asked.stream and settings.stream == "whole"
+        self._outlet = Outlet(client, settings.keepalive_s if holds else None)
         self._received: list[bytes] = []
-        self._first_sent_at: float | None = None
-        self._recorded: asyncio.Future[None] | None = None  # set once every choice has finished
+        self._own_time_s: float | None = None  # spent before the request first left
+        self._recorded: asyncio.Future[None] | None = (
+            None  # set once the harness has seen every choice finish
+        )
 
     async def run(self) -> None:
         """Whatever happens, this ends in exactly one record."""
+        self._session.open_requests += 1
         try:
             with self._client.watched():
                 await self._answer()
@@ -114,136 +87,173 @@ class Exchange:
             self._end("cut", "the gateway shut down")
             raise
         except Exception as error:
-            self._end("broken", f"the gateway failed: {error!r}")
+            self._end("broken", f"the gateway failed: {type(error).__name__}")
             raise
         finally:
+            self._session.open_requests -= 1
+            self._outlet.close()
             self._record.latency_ms = self._elapsed_ms()
-            self._relay.recorder.tell(self._record, self._body, b"".join(self._received))
+            self._relay.recorder.tell(self._record, self._call.body, b"".join(self._received))
             if self._recorded is not None:
                 self._recorded.set_result(None)
 
     async def _answer(self) -> None:
-        """Tries again, unseen, for as long as the harness has had no byte of the reply."""
-        for attempts_left in reversed(range(self._relay.settings.max_attempts)):
+        """Tries again, unseen, for as long as the harness has had no byte of the turn."""
+        record, tries_left = self._record, float(self._relay.settings.max_attempts)
+        while True:
             try:
                 await self._attempt()
                 return
             except Refusal as refusal:
                 self._end("refused", refusal.message)
-                await self._fail(refusal)
+                await self._outlet.refuse(refusal)
                 return
+            except _Cut as cut:
+                self._end("cut", str(cut))
+                tries_left -= 1 / CUTS_PER_ATTEMPT
             except _Aborted:
                 self._end("cut", "the engine aborted the turn")
+                tries_left -= 1
             except UpstreamError as error:
-                self._end("broken", f"worker {self._record.worker_id} failed: {error}")
-            if self._client.answered or not attempts_left:
+                self._end("broken", f"worker {record.worker_id} failed: {error}")
+                tries_left -= 1
+            if self._outlet.seen or tries_left <= 0:
                 break
-            self._record.notes.append(f"redone: {self._record.error}")
-        await self._fail(Refusal(503, "turn_lost", f"The turn was lost, try again: {self._record.error}."))
+            record.notes.append(f"redone: {record.error}")
+            self._relay.metrics.redone.inc()
+        await self._outlet.refuse(Refusal(503, "turn_lost", f"The turn was lost, try again: {record.error}."))
 
     async def _attempt(self) -> None:
-        record = self._record
+        record, gate = self._record, self._relay.fleet.gate
         waiting_since = time.monotonic()
         try:
-            slot = await self._relay.fleet.admit(self._session)
+            slot = await gate.admit(self._session, self._need)
         finally:
             record.held_ms += (time.monotonic() - waiting_since) * 1000
         try:
-            self._start_afresh(slot)
-            response = await self._send(slot)
-            shown = ReplyFilter(self._asked, record.choices, slot.worker.fingerprint)
             try:
-                await self._pass_on(response, shown)
+                async with slot.scope:
+                    self._start_afresh(slot)
+                    await self._run_on(slot)
             finally:
-                slot.worker.fingerprint = shown.fingerprint
-                response.close()
-        finally:
-            if slot.worker.weight_version != slot.weight_version:
-                record.final_version = slot.worker.weight_version
-            slot.release()
+                record.final_version, record.ended_frozen = slot.later_version, slot.frozen
+                record.version_labels = slot.version_labels
+                gate.release(slot)
+        except TimeoutError:
+            raise _Cut(slot.cut_reason) from None
+        except Unreachable as error:
+            slot.worker.mark_down(str(error))
+            raise
+        except UpstreamError:
+            await self._relay.checks.after_failure(slot.worker)
+            raise
 
     def _start_afresh(self, slot: Slot) -> None:
         record = self._record
-        record.ending, record.error, record.http_status, record.final_version = "answered", None, None, None
+        record.ending, record.error, record.http_status = "answered", None, None
         record.worker_id, record.weight_version = slot.worker.id, slot.weight_version
         record.worker = slot.worker.address
         record.logprobs_mode = slot.worker.spec.logprobs_mode
+        if slot.salt:
+            record.overrides["cache_salt"] = joined_salt(self._own_salt, slot.salt)
         self._received = []
+        self._outlet.start_over()
 
-    async def _send(self, slot: Slot) -> Response:
-        worker = slot.worker
-        target = self._client.with_query((worker.api_path + PATHS[self._record.route]).encode())
-        prompt_ids = b""
-        if self._asked.has_replies and self._relay.settings.exact_tokens != "off":
-            prompt_ids = await exact_prompt(self._relay, worker, self._record, self._body)
-        body = splice(self._body, self._asked, self._record.overrides, prompt_ids)
-        if self._first_sent_at is None:
-            self._first_sent_at = time.monotonic() - self._record.held_ms / 1000
-        try:
-            return await worker.pool.request(b"POST", target, self._client.forwarded_headers(), body)
-        except Unreachable as error:
-            worker.mark_down(str(error))
-            raise
-
-    async def _pass_on(self, response: Response, shown: ReplyFilter) -> None:
-        record = self._record
+    async def _run_on(self, slot: Slot) -> None:
+        record, worker = self._record, slot.worker
+        response = await self._send(slot)
+        shown = ReplyFilter(self._call.asked, record.choices, worker.fingerprint)
         record.http_status = response.status
         record.streamed = response.status == 200 and response.header(b"content-type").startswith(
             b"text/event"
         )
-        if record.streamed:
-            await self._pass_stream(response, shown)
-            return
-        body = await response.read_all()
+        try:
+            await (self._pass_stream if record.streamed else self._pass_whole)(slot, response, shown)
+        finally:
+            worker.fingerprint = shown.fingerprint
+            response.close()
+        if tokens := shown.total_tokens:
+            is_main = record.agent in (None, MAIN)  # a subagent's context comes on top of the main one's
+            self._relay.fleet.gate.note_turn(slot, tokens if is_main else max(tokens, self._session.claim))
+
+    async def _send(self, slot: Slot) -> Response:
+        call, record, worker = self._call, self._record, slot.worker
+        prompt_ids = b""
+        if call.asked.has_replies and self._relay.settings.exact_tokens != "off":
+            prompt_ids = await exact_prompt(self._relay, worker, record, call.body)
+        body = splice(call.body, call.asked, record.overrides, prompt_ids)
+        target = self._client.with_query((worker.api_path + PATHS[call.route]).encode())
+        if self._own_time_s is None:
+            self._own_time_s = time.monotonic() - call.arrived - record.held_ms / 1000
+        slot.sent = True
+        headers = self._client.forwarded_headers(to_rank=worker.rank is not None)
+        return await worker.pool.request(b"POST", target, headers, body)
+
+    async def _pass_whole(self, slot: Slot, response: Response, shown: ReplyFilter) -> None:
+        visible = body = await response.read_all()
         heard_at = time.monotonic()
-        visible = body
         if response.status == 200:
             visible = shown.whole(body)
             if not is_whole_object(visible):
                 raise UpstreamError("the reply is not a whole JSON object")
-        elif record.sent_prompt:
+        elif response.status >= 500:
+            await self._check_it_is_alive(slot)
+        elif self._record.sent_prompt:
             visible = in_usual_words(body)
         self._received.append(body)
         if shown.aborted:
             raise _Aborted
+        slot.finished = True
         self._note_first_byte(heard_at)
-        await self._client.reply(response.status, reply_headers(response), visible)
+        await self._outlet.reply(response.status, reply_headers(response), visible)
 
-    async def _pass_stream(self, response: Response, shown: ReplyFilter) -> None:
-        client = self._client
-        while chunk := await (_read_tail(response) if self._recorded else response.read_some()):
+    async def _pass_stream(self, slot: Slot, response: Response, shown: ReplyFilter) -> None:
+        outlet, headers = self._outlet, reply_headers(response)
+        while chunk := await (_read_tail(response) if slot.finished else response.read_some()):
             self._received.append(chunk)
-            heard_at = 0.0 if client.status else time.monotonic()
+            heard_at = 0.0 if outlet.seen else time.monotonic()
             events = shown.events(chunk)
             if shown.aborted:
                 raise _Aborted
-            if shown.finished and self._recorded is None:
-                client.may_leave = True  # it has its turn, but the usage that proves it is still to come
-                self._recorded = self._relay.sessions.expect_record(self._session.id)
+            if shown.failed and not outlet.seen:
+                await self._check_it_is_alive(slot)
+            if shown.finished and not slot.finished:
+                slot.finished = True
+                if not outlet.holds:
+                    self._client.may_leave = True  # it has its turn, but the usage that proves it is to come
+                    self._recorded = self._relay.sessions.expect_record(self._session.id)
             if events:
-                if not client.answered:
+                if not (outlet.seen or outlet.holds):
                     self._note_first_byte(heard_at)
-                    await client.begin(response.status, reply_headers(response))
-                await client.write(events)
+                await outlet.events(headers, events)
         if shown.ended_early:
             raise UpstreamError("the stream ended before the turn did")
-        await client.write(b"", last=True)
+        if outlet.holds:
+            self._note_first_byte(time.monotonic())
+        await outlet.end_stream(headers)
 
-    async def _fail(self, refusal: Refusal) -> None:
-        if self._client.answered:
-            # Left without its last chunk, the reply is closed as broken, which every client notices.
-            await self._client.write(b"data: %s\n\n" % refusal.body())
-        else:
-            await self._client.refuse(refusal)
+    async def _check_it_is_alive(self, slot: Slot) -> None:
+        """A dying engine answers with errors for a moment. Those of a living one are the harness's to see."""
+        await self._relay.checks.after_failure(slot.worker)
+        if not slot.worker.healthy:
+            raise Unreachable(slot.worker.fault)
 
     def _note_first_byte(self, heard_at: float) -> None:
         now, metrics = time.monotonic(), self._relay.metrics
         self._record.first_byte_ms = self._elapsed_ms()
-        metrics.first_byte.observe(now - self._arrived)
-        metrics.added_latency.observe((self._first_sent_at or now) - self._arrived + now - heard_at)
+        metrics.first_byte.observe(now - self._call.arrived)
+        metrics.added_latency.observe((self._own_time_s or 0) + now - heard_at)
 
     def _end(self, ending: Ending, error: str) -> None:
         self._record.ending, self._record.error = ending, error
 
     def _elapsed_ms(self) -> float:
-        return round((time.monotonic() - self._arrived) * 1000, 3)
+        return round((time.monotonic() - self._call.arrived) * 1000, 3)
+
+
+async def _read_tail(response: Response) -> bytes:
+    try:
+        async with asyncio.timeout(TAIL_TIMEOUT_S):
+            return await response.read_some()
+    except TimeoutError:
+        raise UpstreamError("the stream did not end after its last choice") from None

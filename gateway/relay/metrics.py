@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gateway.config import Settings
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
 from gateway.link.caller import Caller
@@ -15,7 +16,9 @@ _OVERHEADS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05
 
 
 class RelayMetrics(Metrics):
-    def __init__(self, fleet: Fleet, recorder: Caller, intake: Intake, board: Board) -> None:
+    def __init__(
+        self, settings: Settings, fleet: Fleet, recorder: Caller, intake: Intake, board: Board
+    ) -> None:
         super().__init__()
         self.include(lambda: loop_metrics(board))
         self.open_requests = 0
@@ -38,7 +41,9 @@ class RelayMetrics(Metrics):
         self.unscraped = 0
         self.gauge("pane_unscraped_processes", "Processes missing from this scrape.", lambda: self.unscraped)
         self.gauge("pane_requests_in_flight", "Requests running on a worker.", lambda: fleet.in_flight)
-        self.gauge("pane_requests_held", "Requests waiting at the gate.", lambda: fleet.held + intake.waiting)
+        self.gauge(
+            "pane_requests_held", "Requests waiting at the gate.", lambda: fleet.gate.held + intake.waiting
+        )
         self.gauge("pane_buffered_bytes", "Request bodies in memory.", lambda: intake.buffered_bytes)
         self.gauge("pane_recorder_up", "Whether the recorder is connected.", lambda: recorder.connected)
         self.gauge("pane_recorder_backlog_bytes", "Bytes not yet committed.", lambda: recorder.backlog_bytes)
@@ -52,5 +57,18 @@ class RelayMetrics(Metrics):
             self.gauges(name, meaning, "worker", lambda: {w.id: read(w) for w in fleet.workers.values()})
 
         per_worker("pane_worker_healthy", "Whether the worker passes its checks.", lambda w: w.healthy)
-        per_worker("pane_worker_requests", "Requests running on the worker.", lambda w: w.active_requests)
-        per_worker("pane_worker_sessions", "Open sessions on the worker.", lambda w: w.open_sessions)
+        per_worker("pane_worker_requests", "Requests running on the worker.", lambda w: len(w.slots))
+        per_worker("pane_worker_sessions", "Open sessions on the worker.", lambda w: len(w.seated))
+        per_worker(
+            "pane_worker_in_service", "Whether it is healthy, undrained and trusted.", lambda w: w.in_service
+        )
+        per_worker("pane_worker_paused", "Whether its gate is closed.", lambda w: bool(w.state.pause))
+        per_worker("pane_worker_weight_version", "Its weight version.", lambda w: w.state.weight_version)
+        per_worker("pane_worker_context_tokens", "KV claimed by its sessions.", lambda w: w.claimed_tokens)
+        per_worker("pane_worker_kv_capacity_tokens", "Its KV cache, or 0.", lambda w: w.report.kv_tokens or 0)
+        self.redone = self.counter("pane_redone_turns_total", "Attempts that were redone unseen.")
+        self.gauge("pane_weight_version", "The latest weight version.", lambda: fleet.saved.weight_version)
+        self.gauge("pane_paused_seconds", "The age of the oldest pause.", lambda: fleet.paused_s)
+        self.gauge(
+            "pane_pause_alarm", "Whether that is too long.", lambda: fleet.paused_s > settings.pause_alarm_s
+        )

@@ -9,7 +9,14 @@ from gateway.errors import Refusal
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.session import Session
 from gateway.link.caller import Caller
-from gateway.link.calls import DeleteSessions, FindSession, ReleaseSession, SaveSession, SessionFacts
+from gateway.link.calls import (
+    DeleteSessions,
+    FindSession,
+    FinishSession,
+    ReleaseSession,
+    SaveSession,
+    SessionFacts,
+)
 from gateway.link.known_ids import KnownIds
 from gateway.relay.access import SessionKey
 
@@ -30,7 +37,8 @@ def checked_id(session_id: str) -> str:
 
 
 class Sessions:
-    def __init__(self, recorder: Caller, known: KnownIds, idle_s: float) -> None:
+    def __init__(self, recorder: Caller, known: KnownIds, fleet: Fleet, idle_s: float) -> None:
+        self._fleet = fleet
         self._recorder = recorder
         self._known = known
         self._idle_s = idle_s
@@ -41,11 +49,14 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._live)
 
-    def restore(self, open_sessions: list[SessionFacts], fleet: Fleet) -> None:
+    def restore(self, open_sessions: list[SessionFacts]) -> None:
         for facts in open_sessions:
             session = self._live[facts.session_id] = Session(facts)
             session.last_seen -= time.time() - (facts.last_turn_at or time.time())
-            session.sit_on(fleet.workers.get(facts.worker_id or ""))
+            if worker := self._fleet.workers.get(facts.worker_id or ""):
+                session.sit_on(worker)
+                session.set_claim(facts.context_tokens)
+                session.salt = worker.state.salt
 
     async def find(self, session_id: str) -> Session | None:
         if session_id not in self._live and self._known.may_hold(checked_id(session_id)):
@@ -79,6 +90,19 @@ class Sessions:
             raise Refusal(401, "unauthorized", "This key's session has been deleted.")
         return key.session_id
 
+    def adopt(self, session: Session, parent_id: str) -> None:
+        """A subagent with a session of its own names its parent in a header, or has an id below the parent's."""
+        if session.parent is None and session.seat is None:
+            parent = self._live.get(parent_id or session.id.rpartition("/")[0])
+            session.parent = None if parent is session else parent
+
+    async def finish(self, call: FinishSession) -> None:
+        if await self.find(call.session_id) is None:
+            raise Refusal(404, "session_not_found", f"No session has the id {call.session_id!r}.")
+        await self.recorded({call.session_id})
+        await self._recorder.ask(call, None)
+        self._forget(call.session_id)
+
     async def delete(self, session_ids: list[str]) -> int:
         await self.recorded(set(session_ids))
         deleted: int = await self._recorder.ask(DeleteSessions(session_ids=session_ids), int)
@@ -107,7 +131,7 @@ class Sessions:
         while True:
             await asyncio.sleep(min(self._idle_s / 4, 5.0))
             for count, session in enumerate(list(self._live.values())):
-                if not session.active_requests and session.last_seen < time.monotonic() - self._idle_s:
+                if not session.open_requests and session.last_seen < time.monotonic() - self._idle_s:
                     self._forget(session.id)
                     self._recorder.tell(ReleaseSession(session_id=session.id))
                 if count % 1000 == 999:
@@ -115,4 +139,5 @@ class Sessions:
 
     def _forget(self, session_id: str) -> None:
         if session := self._live.pop(session_id, None):
-            session.sit_on(None)
+            session.closed = True
+            self._fleet.gate.unseat(session)

@@ -81,6 +81,8 @@ def pack(trained: list[Turn], source: TokenSource, reward: float | None) -> Samp
         sampled = slice(turn.prompt_tokens, turn.total_tokens)
         sample.loss_mask[sampled] = 1
         sample.logprobs[sampled] = source.tokens(turn).logprobs
-        sample.weight_versions[sampled] = NO_VERSION if turn.weight_version is None else turn.weight_version
+        sample.weight_versions[sampled] = turn.oldest_version
+        for span in turn.version_spans:
+            sample.weight_versions[sampled][span.start : span.end] = span.version
         sample.loss_weights[sampled] = 1.0
     return sample

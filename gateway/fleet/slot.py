@@ -1,0 +1,40 @@
+"""A request's place on a worker, and the weights that it has met there."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gateway.fleet.session import Session
+    from gateway.fleet.worker import Worker
+
+TAIL_GRACE_S = 1.0  # for a turn whose last choice has finished, and whose usage is on its way
+
+
+class Slot:
+    def __init__(self, session: Session, worker: Worker) -> None:
+        self.session = session
+        self.worker = worker
+        self.salt = worker.state.salt
+        self.weight_version = worker.state.weight_version
+        self.later_version: int | None = None  # if the worker's changed meanwhile
+        self.version_labels: dict[
+            str, int | None
+        ] = {}  # what the engine's version spans mean; None if unclear
+        self.sent = False
+        self.finished = False
+        self.frozen = False  # whether the engine is supposed to be holding it
+        self.cut_reason: str | None = None
+        # Its holder enters this at once, and gets a TimeoutError there if the slot is cut.
+        self.scope = asyncio.timeout(None)
+
+    def cut(self, reason: str) -> None:
+        if self.cut_reason is None:
+            self.cut_reason = reason
+            self.scope.reschedule(asyncio.get_running_loop().time() + TAIL_GRACE_S * self.finished)
+
+    def learn_label(self, label: str | None, version: int) -> None:
+        if label is not None:
+            known = self.version_labels.get(label, version)
+            self.version_labels[label] = version if known == version else None

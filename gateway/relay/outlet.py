@@ -1,0 +1,59 @@
+"""The harness's side of a model call: what it is shown, and when."""
+
+import asyncio
+
+from gateway.errors import Refusal
+from gateway.fleet.http import Headers
+from gateway.relay.client import Client
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Outlet:
+    def __init__(self, client: Client, keepalive_s: float | None) -> None:
+        """With `keepalive_s`, a stream is held back until its turn is complete."""
+        self.holds = keepalive_s is not None
+        self.seen = False  # whether any of the turn has gone out, after which it cannot be redone
+        self._client = client
+        self._held: list[bytes] = []
+        self._keeping_alive = keepalive_s and asyncio.create_task(self._keep_alive(keepalive_s))
+
+    async def events(self, headers: Headers, events: bytes) -> None:
+        if self.holds:
+            self._held.append(events)
+            return
+        if not self.seen:
+            self.seen = True
+            await self._client.begin(200, headers)
+        await self._client.write(events)
+
+    async def end_stream(self, headers: Headers) -> None:
+        self.close()
+        if not self._client.answered:
+            await self._client.begin(200, headers)
+        await self._client.write(b"".join(self._held), last=True)
+
+    async def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        self.close()
+        if self._client.answered:
+            # Left without its last chunk, the reply is closed as broken, which every client notices.
+            await self._client.write(b"data: %s\n\n" % body.replace(b"\n", b" "))
+        else:
+            await self._client.reply(status, headers, body)
+
+    async def refuse(self, refusal: Refusal) -> None:
+        await self.reply(refusal.status, refusal.headers(), refusal.body())
+
+    def start_over(self) -> None:
+        self._held.clear()
+
+    def close(self) -> None:
+        if self._keeping_alive:
+            self._keeping_alive.cancel()
+
+    async def _keep_alive(self, interval_s: float) -> None:
+        while True:
+            await asyncio.sleep(interval_s)
+            if not self._client.answered:
+                await self._client.begin(200, _STREAM_HEADERS)
+            await self._client.write(b": keep-alive\n\n")
