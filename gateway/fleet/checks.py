@@ -90,6 +90,8 @@ class Checks:
                 if report.started_at not in (None, state.started_at):
                     if state.started_at is not None and state.weight_version:
                         worker.doubt_weights("it has restarted, perhaps with the weights that it began with")
+                        # A drained worker is expected to restart: no alarm, but `restore` must name its version.
+                        state.doubt = state.doubt or "it restarted while drained"
                     state.started_at = report.started_at
                     await self._fleet.save()
 

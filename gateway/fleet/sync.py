@@ -99,6 +99,9 @@ class WeightSync:
             # Loading weights can make an engine miss its checks, and a restart must not be noticed only afterwards.
             await asyncio.gather(*(self._checks.check(worker) for worker in chosen if not worker.healthy))
             resumed = Resumed(weight_version=fleet.saved.weight_version if version is None else version)
+            if worker_ids is None and version == fleet.saved.weight_version:
+                # This may be a retry, which says nothing new of a worker that missed the first call.
+                chosen = [worker for worker in chosen if worker.state.pause or not worker.state.doubt]
             workers = [w for w in chosen if w.state.pause or (not w.state.drained and _lacks(w, version))]
             salt = fleet.new_salt() if kv == "rebuild" and workers else None
             for worker in workers:
@@ -156,12 +159,15 @@ class WeightSync:
     async def restore(self, worker: Worker, version: int | None, kv: Kv) -> None:
         state = worker.state
         async with self._changing:
+            if version is None:
+                await self._checks.poll(worker)  # it may have restarted since the last check
             if not (state.drained or _lacks(worker, version) or state.doubt):
                 return
             if version is None and (state.doubt or state.weight_version != self._fleet.saved.weight_version):
                 message = f"The weights have moved on since {worker.id} left; give the weight_version that it holds."
                 raise Refusal(409, "version_needed", message)
             state.started_at = None  # the caller vouches for whichever process is there now
+            await self._checks.poll(worker)
             await self._checks.check(worker)
             if kv == "rebuild":
                 state.salt = self._fleet.new_salt()
