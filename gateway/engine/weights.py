@@ -21,7 +21,7 @@ async def thaw(engine: Engine) -> None:
 
 async def reset_cache(engine: Engine, *, of_running_requests: bool) -> bool:
     """Whether it worked: vLLM also answers 200 when it did nothing."""
-    path = "/reset_prefix_cache" + "?reset_running_requests=true" * of_running_requests
+    path = "/reset_prefix_cache" + "?reset_running_requests=true&reset_external=true" * of_running_requests
     try:
         return (await engine.call("POST", path, timeout_s=CONTROL_TIMEOUT_S)).get("success") is True
     except EngineError:
