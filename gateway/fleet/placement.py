@@ -14,10 +14,12 @@ from gateway.fleet.worker import Worker
 ADMIT_FILL = 0.8  # newcomers stop here, which leaves room for the others to grow
 IDLE_S = 1.0  # a worker with nothing to do for this long takes the oldest waiter, full or not
 LEAST_SESSION_TOKENS = 1024  # what a session weighs before it has grown
-GROUP_SLACK = 16  # how many more sessions and requests a worker may carry to keep a group together
+# Joining its group saves a session one prefill, while a busier worker slows its every turn. So a prompt of
+# this length is worth one more session or request there. A flat 16 made a light load 13% slower.
+GROUP_TOKENS_PER_LOAD = 8192
 MOVE_SLACK = 4  # a move must gain this many, or sessions would swap places for nothing
-FAR_BEHIND_REQUESTS = 16
-LEAST_PATIENCE_S = 1.0
+FAR_BEHIND_REQUESTS = 16  # a shorter queue is a burst, and is over before the next poll
+LEAST_PATIENCE_S = 1.0  # with a silent session, however quick the others are
 
 
 class Need(NamedTuple):
@@ -69,7 +71,7 @@ class Placement:
         roomy = roomy or [worker for worker in choices if exempt or _is_idle(worker)]
         if not roomy:
             return Hold.FULL
-        return home if home in roomy else self._with_group(session, roomy)
+        return home if home in roomy else self._with_group(session, roomy, tokens)
 
     def is_side_call(self, home: Worker, model: str | None) -> bool:
         """As when a rollout asks a judge: the call goes elsewhere, and the session stays."""
@@ -142,12 +144,12 @@ class Placement:
         best = self._cheapest(roomy or [home])
         return best if _load(home) > (1.25 if cache_lost else 2) * _load(best) + MOVE_SLACK else home
 
-    def _with_group(self, session: Session, choices: list[Worker]) -> Worker:
+    def _with_group(self, session: Session, choices: list[Worker], tokens: int) -> Worker:
         """Its group's prompt is cached where its group is, but that saves one prefill and no more."""
         best = self._cheapest(choices)
         if (group := session.facts.group) is not None:
             for worker in choices:
-                near = _load(worker) <= 1.1 * _load(best) + GROUP_SLACK
+                near = _load(worker) <= 1.1 * _load(best) + tokens // GROUP_TOKENS_PER_LOAD
                 no_worse = near and worker.report.queued <= best.report.queued
                 if no_worse and any(other.facts.group == group for other in worker.seated):
                     return worker

@@ -1,0 +1,1 @@
+"""Compares ways to place rollouts on workers, in a simulation."""
