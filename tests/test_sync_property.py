@@ -88,9 +88,10 @@ def checked_traces(cluster, harness, session_ids):
 
 
 def assert_no_turn_hit_stale_cache(sim):
-    """Pane's test of a returning worker has no salt and keeps no token, so it alone may."""
-    tests = [call for call in sim.requests() if call["max_tokens"] == 1 and not call["cache_salt"]]
-    assert sim.state()["stale_hits"] <= sum(call["weights"] != "v0" for call in tests)
+    """Pane's own probes keep no token and always use one salt, so they alone may."""
+    probes = [call for call in sim.requests() if call["cache_salt"] == "pane-probe"]
+    excused = sum(bool(call["cached_tokens"]) and call["weights"] != "v0" for call in probes)
+    assert sim.state()["stale_hits"] <= excused
 
 
 def upset(cluster, random):
