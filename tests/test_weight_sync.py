@@ -404,3 +404,51 @@ async def test_control_calls_get_through_with_a_thousand_streams_open(cluster, g
     assert cluster.load_and_resume(1)["cache_reset"] == {"a": True}
     sim.release("all")
     assert all(answer.content.endswith(b"data: [DONE]\n\n") for answer in await streams)
+
+
+def test_a_resume_that_names_nobody_leaves_unpaused_workers_alone(cluster):
+    cluster.add("a"), cluster.add("b")
+    cluster.pause(workers=["a"])
+    assert [cluster.resume(1)["workers"] for _ in range(2)] == [["a"], []]
+    assert [cluster.worker(name)["weight_version"] for name in "ab"] == [1, 0]
+
+
+def test_a_turn_frozen_on_a_draining_worker_is_redone(cluster, session_id):
+    sim = cluster.add("a")
+    running = cluster.start_running(sim, session_id)
+    cluster.add("b")
+    draining = cluster.pool.submit(cluster.drain, "a")
+    eventually(lambda: cluster.worker("a")["drained"])
+    cluster.pause("continue")
+    sim.release(session_id)
+    cluster.load_and_resume(1)
+    draining.result()
+    assert_sampled_by(cluster.trace_of(session_id, running), 1)
+
+
+def test_a_restore_can_bring_the_latest_version(cluster):
+    cluster.add("a"), cluster.add("b"), cluster.drain("a"), cluster.drain("b")
+    cluster.restore("a", weight_version=5)
+    assert cluster.gateway.get("/admin/weight_version") == {"weight_version": 5}
+    assert cluster.gateway.http.post("/admin/workers/b/restore").status_code == 409
+
+
+def test_a_worker_that_was_removed_frozen_is_thawed_when_it_returns(cluster, session_id):
+    sim = cluster.add("a")
+    running = cluster.start_running(sim, session_id)
+    cluster.pause("continue")
+    assert counts(cluster.pause("turn")) == (0, 1, 0)
+    cluster.gateway.http.delete("/admin/workers/a").raise_for_status()
+    cluster.gateway.post("/admin/workers", url=sim.url, worker_id="a")
+    cluster.resume(0)
+    assert_sampled_by(cluster.trace_of(session_id, running), 0)
+
+
+def test_an_open_session_finishes_elsewhere_if_its_worker_dies_in_a_rollout_pause(cluster, session_id):
+    cluster.add("a"), cluster.add("b")
+    home = cluster.turn(session_id)["worker_id"]
+    pausing = start_pause(cluster, "rollout")
+    cluster.sims[home].kill()
+    assert cluster.turn(session_id)["worker_id"] != home
+    cluster.gateway.post(f"/sessions/{session_id}/finish")
+    assert pausing.result()["open_sessions"] == 0

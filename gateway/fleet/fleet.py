@@ -19,6 +19,7 @@ class _Saved(msgspec.Struct):
     states: dict[str, WorkerState] = {}
     weight_version: int = 0  # the latest that any worker was given
     pause: Pause | None = None  # of the whole fleet, which a worker joins when it is added
+    left_frozen: set[str] = set()  # servers that were removed while paused, to be thawed if they return
     rebuilds: int = 0
     # Another store may count its rebuilds on the same workers, under other weights.
     salt_prefix: str = msgspec.field(default_factory=lambda: f"pane-{os.urandom(4).hex()}")
@@ -60,6 +61,10 @@ class Fleet:
         self.saved.rebuilds += 1
         return f"{self.saved.salt_prefix}-{self.saved.rebuilds}"
 
+    def vouch_for(self, worker: Worker, version: int) -> None:
+        worker.set_version(version)
+        self.saved.weight_version = max(self.saved.weight_version, version)
+
     async def add(self, spec: WorkerSpec) -> Worker:
         try:
             worker = self._enlist(spec)
@@ -69,7 +74,7 @@ class Fleet:
         if spec.weight_version is not None:
             if worker.state.doubt or worker.state.weight_version != spec.weight_version:
                 worker.state.salt = self.new_salt()
-            worker.set_version(spec.weight_version)
+            self.vouch_for(worker, spec.weight_version)
             worker.state.started_at = None
         await self.save()
         return worker
@@ -83,6 +88,8 @@ class Fleet:
         worker.engine.pool.close_idle(0)
         self.saved.added_workers.pop(worker_id, None)
         self.saved.states.pop(worker_id, None)
+        if worker.state.frozen:
+            self.saved.left_frozen.add(worker.url)
         await self.save()
 
     def unseat_all(self, worker: Worker) -> None:
@@ -111,5 +118,7 @@ class Fleet:
             pause = saved.pause and Pause(saved.pause.mode, saved.pause.since)
             saved.states[new.id] = WorkerState(weight_version=saved.weight_version, salt=salt, pause=pause)
         new.state = saved.states[new.id]
+        new.state.frozen |= new.url in saved.left_frozen
+        saved.left_frozen.discard(new.url)
         self.workers[new.id] = new
         return new

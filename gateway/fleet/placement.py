@@ -55,7 +55,7 @@ class Placement:
             choices = [home]
         elif home and is_open and self._may_stay(session, home):
             return self._stay_or_move(session, home, need)
-        elif not (choices := self._open_workers(need.model, parent_seat)):
+        elif not (choices := self._open_workers(need.model, bool(is_open or parent_seat))):
             return Hold.CLOSED
         if home and is_open:
             if self._may_stay(session, home):
@@ -89,14 +89,14 @@ class Placement:
                 if session.claim and not session.open_requests and session.last_seen < since:
                     session.set_claim(0)
 
-    def _open_workers(self, model: str | None, parent_seat: Worker | None) -> list[Worker]:
+    def _open_workers(self, model: str | None, is_open: bool) -> list[Worker]:
+        """An open session must be able to finish while a pause waits for it."""
         workers = list(self._workers.values())
         pool = [worker for worker in workers if worker.serves(model)] or workers
         choices = [
             worker
             for worker in pool
-            if worker.in_service
-            and (not (pause := worker.state.pause) or (pause.winding_down and worker is parent_seat))
+            if worker.in_service and (not (pause := worker.state.pause) or (pause.winding_down and is_open))
         ]
         if not choices and not any(worker.state.pause or worker.state.drained for worker in pool):
             faults = "; ".join(f"{w.id}: {w.fault or w.state.doubt or 'its engine is paused'}" for w in pool)
@@ -105,10 +105,7 @@ class Placement:
 
     def _choose_side(self, session: Session, model: str | None) -> Worker | Hold:
         used = self._workers.get(session.side_workers.get(model, ""))
-        choices = self._open_workers(model, None)
-        if session.seat:  # an open session must be able to finish while a pause waits for it
-            winding = (w for w in self._workers.values() if w.state.pause and w.state.pause.winding_down)
-            choices += [worker for worker in winding if worker.in_service and worker.serves(model)]
+        choices = self._open_workers(model, session.seat is not None)
         if not choices:
             return Hold.CLOSED
         worker = used if used in choices else self._cheapest(choices)
@@ -139,7 +136,7 @@ class Placement:
         cache_lost = session.salt != home.state.salt
         if session.active_requests or not (cache_lost or home.report.queued >= FAR_BEHIND_REQUESTS):
             return home
-        choices = self._open_workers(need.model or home.served_model, None)
+        choices = self._open_workers(need.model or home.served_model, False)
         roomy = [worker for worker in choices if self._has_room(worker, session.facts.context_tokens)]
         best = self._cheapest(roomy or [home])
         return best if _load(home) > (1.25 if cache_lost else 2) * _load(best) + MOVE_SLACK else home

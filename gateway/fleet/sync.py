@@ -83,7 +83,7 @@ class WeightSync:
         for pause in filter(None, pauses):
             pause.winding_down = False
         for slot in _slots_of(workers):
-            if mode == "rewind" or not slot.frozen:
+            if mode != "continue" or not slot.frozen:
                 slot.cut("the weights are being changed")
         await _until(at_rest)
         if mode == "rollout":
@@ -96,19 +96,24 @@ class WeightSync:
         fleet = self._fleet
         async with self._changing:
             chosen = self._chosen(worker_ids)
+            paused = [worker for worker in chosen if worker.state.pause]
+            if worker_ids is None and (paused or version == fleet.saved.weight_version):
+                chosen = paused  # the end of a rolling update, or a retry, says nothing of the others
             # Loading weights can make an engine miss its checks, and a restart must not be noticed only afterwards.
-            await asyncio.gather(*(self._checks.check(worker) for worker in chosen if not worker.healthy))
+            checks = self._checks
+            await asyncio.gather(*(checks.poll(w) if w.healthy else checks.check(w) for w in chosen))
             resumed = Resumed(weight_version=fleet.saved.weight_version if version is None else version)
-            if worker_ids is None and version == fleet.saved.weight_version:
-                # This may be a retry, which says nothing new of a worker that missed the first call.
-                chosen = [worker for worker in chosen if worker.state.pause or not worker.state.doubt]
             workers = [w for w in chosen if w.state.pause or (not w.state.drained and _lacks(w, version))]
             salt = fleet.new_salt() if kv == "rebuild" and workers else None
             for worker in workers:
                 worker.state.salt = salt or worker.state.salt
-                if version is None or worker.state.drained or not _lacks(worker, version):
+                if version is None or not _lacks(worker, version):
                     continue
-                if worker.healthy or worker_ids is not None:
+                if (
+                    worker.state.drained
+                ):  # it gets its version at the restore, so a frozen turn would have none
+                    worker.cut_all(f"worker {worker.id} was drained")
+                elif worker.healthy or worker_ids is not None:
                     worker.set_version(version)
                 else:
                     worker.doubt_weights(f"it was down when the others got version {version}")
@@ -135,6 +140,9 @@ class WeightSync:
             for worker in workers:
                 worker.state.salt = salt
                 worker.set_version(version)
+            for worker in self._fleet.at_work():
+                if worker.state.drained and _lacks(worker, version):
+                    worker.cut_all(f"worker {worker.id} was drained")
             self._fleet.saved.weight_version = version
             await self._fleet.save()
             self._fleet.gate.reconsider()
@@ -171,7 +179,7 @@ class WeightSync:
             await self._checks.check(worker)
             if kv == "rebuild":
                 state.salt = self._fleet.new_salt()
-            worker.set_version(state.weight_version if version is None else version)
+            self._fleet.vouch_for(worker, state.weight_version if version is None else version)
             await self._fleet.save()
             state.drained = False
             self._fleet.gate.reconsider()
