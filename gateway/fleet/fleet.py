@@ -31,7 +31,8 @@ class Fleet:
         self._recorder = recorder
         self.saved = msgspec.json.decode(saved or "{}", type=_Saved)
         self.workers: dict[str, Worker] = {}
-        self.gate = Gate(Placement(self.workers, settings.kv_share), recorder, settings.hold_timeout_s)
+        placement = Placement(self.workers, settings.kv_share, lambda: self.saved.pause is not None)
+        self.gate = Gate(placement, recorder, settings.hold_timeout_s)
         self._leaving: list[Worker] = []
         for spec in (*(WorkerSpec(url=url) for url in settings.workers), *self.saved.added_workers.values()):
             self._enlist(spec)

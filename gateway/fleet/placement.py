@@ -4,7 +4,7 @@ import enum
 import math
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gateway.errors import Refusal
@@ -33,7 +33,10 @@ class Hold(enum.Enum):
 
 
 class Placement:
-    def __init__(self, workers: Mapping[str, Worker], kv_share: float) -> None:
+    def __init__(
+        self, workers: Mapping[str, Worker], kv_share: float, all_paused: Callable[[], bool]
+    ) -> None:
+        self._all_paused = all_paused  # workers may be replaced meanwhile
         self._workers = workers
         self._kv_share = kv_share
         self._gaps_s: deque[float] = deque(maxlen=256)  # between a session's turns
@@ -98,7 +101,7 @@ class Placement:
             for worker in pool
             if worker.in_service and (not (pause := worker.state.pause) or (pause.winding_down and is_open))
         ]
-        if not choices and not any(worker.state.pause or worker.state.drained for worker in pool):
+        if not (choices or self._all_paused() or any(w.state.pause or w.state.drained for w in pool)):
             faults = "; ".join(f"{w.id}: {w.fault or w.state.doubt or 'its engine is paused'}" for w in pool)
             raise Refusal(503, "no_healthy_worker", f"No healthy worker ({faults or 'none is registered'}).")
         return choices
