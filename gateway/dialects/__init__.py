@@ -1,0 +1,1 @@
+"""The APIs that harnesses speak. Each is translated to and from chat completions, which is all that the rest knows."""

@@ -1,0 +1,34 @@
+"""What a dialect provides. All of it takes bytes and gives bytes, with no I/O."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+
+class Translation(msgspec.Struct):
+    chat: dict[str, Any]  # the chat completions request
+    notes: list[str] = []  # each edit, as "kind: detail"
+    context: dict[str, Any] = {}  # the little that the reply must know of the request, as plain JSON
+
+
+class Writer(Protocol):
+    """Writes one reply. It runs on the relay's loop, and sees only the attempt that the harness gets."""
+
+    def events(self, chat_events: bytes) -> bytes:
+        """Takes one or more whole events of a chat stream."""
+
+    def keepalive(self) -> bytes:
+        """May come at any time, also before the first event."""
+
+    def error_event(self, status: int, chat_error: bytes) -> bytes:
+        """Ends a stream that has begun."""
+
+    def whole(self, chat_reply: bytes) -> bytes: ...
+
+
+class Dialect(NamedTuple):
+    name: str
+    to_chat: Callable[[dict[str, Any]], Translation] | None  # runs in the recorder; raises Refusal
+    writer: Callable[[dict[str, Any]], Writer]  # from the translation's context
+    error: Callable[[int, bytes], bytes]  # from a status and an error body of vLLM's or Pane's
