@@ -1,0 +1,214 @@
+"""Turns a chat reply into a Messages reply, whole or event by event."""
+
+import uuid
+from dataclasses import dataclass, field
+
+import msgspec
+
+from gateway.dialects.chat import Call, Choice, Failure, Reply, Usage, read_error, read_events, read_reply
+from gateway.dialects.conversation import Json
+from gateway.errors import Refusal
+
+_SIGNATURE = "pane"  # harnesses send reasoning back only if it is signed
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+_DELTA = (
+    b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,'
+    b'"delta":{"type":"%s_delta","%s":%s}}\n\n'
+)
+
+_encode = msgspec.json.encode
+_check_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def error_body(status: int, chat_error: bytes) -> bytes:
+    return _encode({"type": "error", "error": _error(status, read_error(chat_error))})
+
+
+def _error(status: int, failure: Failure) -> Json:
+    kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    if (limit := failure.context_limit) is None:
+        return {"type": kind, "message": failure.message}
+    # Claude Code compacts on these words.
+    counts = (
+        f"{failure.prompt_tokens} tokens > {limit} maximum. " if (failure.prompt_tokens or 0) > limit else ""
+    )
+    return {"type": "invalid_request_error", "message": f"prompt is too long: {counts}{failure.message}"}
+
+
+def _event(kind: str, /, **fields: object) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (kind.encode(), _encode({"type": kind, **fields}))
+
+
+def _input(arguments: str) -> str:
+    """A tool's input must be an object. Anything else is wrapped in one, which the harness can reject."""
+    try:
+        _check_object(arguments or "{}")
+    except (msgspec.DecodeError, RecursionError):
+        return _encode({"invalid_arguments": arguments}).decode()
+    return arguments or "{}"
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }
+
+
+def _stop(choice: Choice, has_calls: bool) -> Json:
+    if choice.finish_reason == "length":
+        return {"stop_reason": "max_tokens", "stop_sequence": None}
+    if has_calls:
+        return {"stop_reason": "tool_use", "stop_sequence": None}
+    if isinstance(choice.stop_reason, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
+    return {"stop_reason": "end_turn", "stop_sequence": None}
+
+
+def _is_finished(choice: Choice) -> bool:
+    return choice.finish_reason not in (None, "abort", "error")
+
+
+@dataclass(slots=True)
+class _ToolUse:
+    id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+
+    def add(self, call: Call) -> "_ToolUse":
+        self.id = self.id or call.id or ""
+        self.name = self.name or call.function.name or ""
+        self.pieces.append(call.function.arguments or "")
+        return self
+
+    def input(self) -> str:
+        return _input("".join(self.pieces))
+
+    def block(self, tool_input: object) -> Json:
+        return {"type": "tool_use", "id": self.id, "name": self.name, "input": tool_input}
+
+
+class MessageWriter:
+    """Tool calls wait for the turn's end: only then is it known that they are valid and safe to run."""
+
+    def __init__(self, context: Json) -> None:
+        self._model: str | None = context.get("model")
+        self._started = self._ended = False
+        self._index = -1
+        self._open = b""  # the type of the open block
+        self._calls: dict[int, _ToolUse] = {}
+        self._finish: Choice | None = None
+        self._usage = Usage()
+
+    def keepalive(self) -> bytes:
+        return _event("ping")
+
+    def error_event(self, status: int, chat_error: bytes) -> bytes:
+        return b"" if self._ended else self._fail(status, read_error(chat_error))
+
+    def whole(self, chat_reply: bytes) -> bytes:
+        reply = read_reply(chat_reply)
+        if not reply.choices or not _is_finished(reply.choices[0]):
+            cause = reply.failure.message if reply.failure else "The worker did not finish the turn."
+            raise Refusal(503, "turn_lost", cause)
+        choice = reply.choices[0]
+        said = choice.message
+        content: list[Json] = []
+        if said.thought:
+            content.append({"type": "thinking", "thinking": said.thought, "signature": _SIGNATURE})
+        if said.content:
+            content.append({"type": "text", "text": said.content})
+        uses = [_ToolUse().add(call) for call in said.tool_calls or ()]
+        content += [use.block(msgspec.Raw(use.input())) for use in uses]
+        return _encode(self._message(reply) | {"content": content} | _stop(choice, bool(uses)))
+
+    def events(self, chat_events: bytes) -> bytes:
+        out: list[bytes] = []
+        for event in read_events(chat_events):
+            if self._ended:
+                break
+            if event is None:
+                out.append(self._end())
+            elif failure := event.failure:
+                out.append(self._fail(failure.status, failure))
+            else:
+                self._take(event, out)
+        return b"".join(out)
+
+    def _message(self, reply: Reply) -> Json:
+        return {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._model or reply.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(reply.usage or Usage()),
+        }
+
+    def _take(self, event: Reply, out: list[bytes]) -> None:
+        if not self._started:
+            self._started = True
+            out.append(_event("message_start", message=self._message(event)))
+        self._usage = event.usage or self._usage
+        for choice in event.choices:
+            said = choice.delta
+            if thought := said.thought:
+                out.append(self._delta(b"thinking", thought))
+            if said.content:
+                out.append(self._delta(b"text", said.content))
+            for call in said.tool_calls or ():
+                self._calls.setdefault(call.index, _ToolUse()).add(call)
+            if choice.finish_reason:
+                self._finish = choice
+
+    def _delta(self, kind: bytes, text: str) -> bytes:
+        opening = b""
+        if kind != self._open:
+            name = kind.decode()
+            opening = self._begin(
+                {"type": name, name: ""} | ({"signature": ""} if name == "thinking" else {})
+            )
+        return opening + _DELTA % (self._index, kind, kind, _encode(text))
+
+    def _begin(self, block: Json) -> bytes:
+        closing = self._close()
+        self._index += 1
+        self._open = block["type"].encode()
+        return closing + _event("content_block_start", index=self._index, content_block=block)
+
+    def _close(self) -> bytes:
+        kind, self._open = self._open, b""
+        if not kind:
+            return b""
+        stop = _event("content_block_stop", index=self._index)
+        if kind == b"thinking":
+            return _DELTA % (self._index, b"signature", b"signature", _encode(_SIGNATURE)) + stop
+        return stop
+
+    def _end(self) -> bytes:
+        if self._finish is None or not _is_finished(self._finish):
+            return self._fail(503, Failure("The worker did not finish the turn."))
+        self._ended = True
+        out = []
+        for use in self._calls.values():
+            out.append(self._begin(use.block({})))
+            out.append(_DELTA % (self._index, b"input_json", b"partial_json", _encode(use.input())))
+        stop = _stop(self._finish, bool(self._calls))
+        out += self._close(), _event("message_delta", delta=stop, usage=_usage(self._usage))
+        return b"".join(out) + _event("message_stop")
+
+    def _fail(self, status: int, failure: Failure) -> bytes:
+        self._ended = True
+        return _event("error", error=_error(status, failure))

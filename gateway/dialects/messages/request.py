@@ -1,0 +1,267 @@
+"""Turns a Messages request into a chat completions request."""
+
+import json
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from gateway.dialects.conversation import Conversation, Json, Part, image, tool_call
+from gateway.dialects.dialect import Translation
+from gateway.errors import Refusal
+
+_BILLING_LINE = "x-anthropic-billing-header:"
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+# Tools that Anthropic runs. Its other built-in ones are run by the harness, but come with no schema.
+_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset")
+_HOSTED_FIELDS = ("container", "mcp_servers")
+
+
+class _Source(msgspec.Struct):
+    type: str
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+
+
+class _Block(msgspec.Struct):
+    """Any content block, so that one of an unknown type can be refused by name."""
+
+    type: str
+    text: str | None = None
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json | None = None
+    tool_use_id: str = ""
+    tool_name: str = ""
+    content: Any = None
+    is_error: bool | None = None
+    source: _Source | str | None = None
+    title: str | None = None
+    context: str | None = None
+    cache_control: Any = None
+
+
+class _Message(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+class _Tool(msgspec.Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+    input_examples: Any = None
+
+
+class _ToolChoice(msgspec.Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Format(msgspec.Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class _Request(msgspec.Struct):
+    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
+    model: str | None = None
+    max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    system: str | list[_Block] | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: _ToolChoice | None = None
+    stop_sequences: list[str] | None = None
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    thinking: Json | None = None
+    output_config: Json | None = None
+    output_format: Json | None = None  # the beta's name for output_config.format
+
+
+def to_chat(body: Json) -> Translation:
+    try:
+        return _translate(body, msgspec.convert(body, _Request))
+    except msgspec.ValidationError as error:
+        raise Refusal(400, "bad_request", f"Bad Messages request: {error}") from error
+
+
+def _translate(body: Json, request: _Request) -> Translation:
+    conversation = Conversation()
+    for name, value in body.items():
+        if value and name in _HOSTED_FIELDS:
+            raise Refusal(400, "not_supported", f"{name} needs Anthropic's servers.")
+        if value is not None and name not in _Request.__struct_fields__:
+            conversation.note(f"left_out: {name[:64]}")
+    _add_system(conversation, _blocks(conversation, request.system or []))
+    for position, message in enumerate(request.messages):
+        _add_message(conversation, message, f"messages.{position}")
+    messages = conversation.messages()
+    if not messages:
+        raise Refusal(400, "bad_request", "messages has no content.")
+    settings = {
+        "model": request.model,
+        "max_tokens": request.max_tokens,
+        "stream": request.stream,
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "top_k": request.top_k,
+        "stop": request.stop_sequences or None,
+        "response_format": _response_format(conversation, request),
+    }
+    chat: Json = {name: value for name, value in settings.items() if value is not None}
+    chat |= {"messages": messages, **_tool_settings(conversation, request)}
+    if request.messages[-1].role == "assistant":
+        if "tool_calls" in messages[-1]:
+            raise Refusal(400, "bad_request", "messages ends with a tool_use that has no tool_result.")
+        chat |= {"continue_final_message": True, "add_generation_prompt": False}
+    if request.thinking:
+        conversation.note("left_out: thinking (the chat template decides whether the model reasons)")
+    return Translation(chat, conversation.notes(), {"model": request.model})
+
+
+def _blocks(conversation: Conversation, content: str | list[_Block]) -> list[_Block]:
+    if isinstance(content, str):
+        return [_Block("text", content)]
+    if any(block.cache_control for block in content):
+        conversation.note("left_out: cache_control")
+    return content
+
+
+def _text(block: _Block, where: str) -> str:
+    if block.type != "text":
+        raise Refusal(400, "not_supported", f"{where}: a block of type {block.type!r} cannot be served here.")
+    if block.text is None:
+        raise Refusal(400, "bad_request", f"{where}: a text block needs text.")
+    return block.text
+
+
+def _add_system(conversation: Conversation, blocks: list[_Block], where: str = "system") -> None:
+    for block in blocks:
+        text = _text(block, where)
+        if text.startswith(_BILLING_LINE):
+            conversation.note("left_out: the billing line")
+            text = text.partition("\n")[2]
+        conversation.system(text)
+
+
+def _add_message(conversation: Conversation, message: _Message, where: str) -> None:
+    blocks = _blocks(conversation, message.content or "")
+    if message.role == "system":
+        _add_system(conversation, blocks, where)
+        return
+    for block in blocks:
+        if message.role == "assistant":
+            _add_said(conversation, block, where)
+        elif block.type == "tool_result":
+            conversation.tool_result(block.tool_use_id, _result(conversation, block, where))
+        else:
+            conversation.user([_part(conversation, block, where)])
+
+
+def _add_said(conversation: Conversation, block: _Block, where: str) -> None:
+    if block.type == "thinking":
+        conversation.assistant(reasoning=block.thinking)
+    elif block.type == "redacted_thinking":
+        conversation.note("left_out: redacted_thinking")
+        conversation.assistant()
+    elif block.type == "tool_use":
+        if not block.id or block.input is None:
+            raise Refusal(400, "bad_request", f"{where}: a tool_use block needs id and input.")
+        arguments = json.dumps(block.input, ensure_ascii=False)
+        conversation.assistant(call=tool_call(block.id, block.name, arguments))
+    else:
+        conversation.assistant(text=_text(block, where))
+
+
+def _result(conversation: Conversation, block: _Block, where: str) -> list[Part]:
+    try:
+        content = msgspec.convert("" if block.content is None else block.content, str | list[_Block])
+    except msgspec.ValidationError as error:
+        raise Refusal(400, "bad_request", f"{where}: bad tool_result content: {error}") from error
+    parts = [_part(conversation, inner, where) for inner in _blocks(conversation, content)]
+    if block.is_error:
+        conversation.note("edited: is_error is sent as a first line, 'Error:'")
+        return ["Error:", *parts]
+    return parts
+
+
+def _part(conversation: Conversation, block: _Block, where: str) -> Part:
+    if block.type == "tool_reference":
+        conversation.note("edited: a tool_reference is sent as text")
+        return f"The tool {block.tool_name} is available."
+    if block.type not in ("image", "document"):
+        return _text(block, where)
+    source = block.source
+    if not isinstance(source, _Source):
+        raise Refusal(400, "bad_request", f"{where}: the {block.type} block needs a source.")
+    match block.type, source.type:
+        case "image", "base64" if source.media_type and source.data:
+            return image(f"data:{source.media_type};base64,{source.data}")
+        case "image", "url" if source.url:
+            return image(source.url)
+        case "image", "base64" | "url":
+            raise Refusal(400, "bad_request", f"{where}: the image's source is incomplete.")
+        case "document", "text":
+            conversation.note("edited: a document is sent as text, without citations")
+            return "\n".join(filter(None, (block.title, block.context, source.data)))
+    raise Refusal(
+        400, "not_supported", f"{where}: {block.type} sources of type {source.type!r} cannot be served."
+    )
+
+
+def _function(conversation: Conversation, tool: _Tool, where: str) -> Json | None:
+    if tool.type not in (None, "custom"):
+        if not str(tool.type).startswith(_HOSTED_TOOLS):
+            raise Refusal(
+                400, "not_supported", f"{where}: {tool.type} has no schema; send it as a custom tool."
+            )
+        conversation.note(f"left_out: hosted tool {tool.type}")
+        return None
+    if not tool.name or tool.input_schema is None:
+        raise Refusal(400, "bad_request", f"{where} needs name and input_schema.")
+    if tool.defer_loading:
+        conversation.note("edited: deferred tools are loaded at once")
+    if tool.input_examples:
+        conversation.note("left_out: input_examples")
+    fields = {"description": tool.description, "parameters": tool.input_schema, "strict": tool.strict}
+    return {"name": tool.name} | {name: value for name, value in fields.items() if value is not None}
+
+
+def _tool_settings(conversation: Conversation, request: _Request) -> Json:
+    listed = (_function(conversation, tool, f"tools.{at}") for at, tool in enumerate(request.tools or ()))
+    functions = [function for function in listed if function]
+    choice = request.tool_choice
+    if choice and choice.type == "tool" and all(function["name"] != choice.name for function in functions):
+        raise Refusal(400, "not_supported", f"tool_choice names {choice.name!r}, which is not a custom tool.")
+    if not functions:
+        if choice and choice.type == "any":
+            raise Refusal(400, "not_supported", "tool_choice 'any' needs a custom tool.")
+        return {}
+    settings: Json = {"tools": [{"type": "function", "function": function} for function in functions]}
+    if choice:
+        named = {"type": "function", "function": {"name": choice.name}}
+        settings["tool_choice"] = _TOOL_CHOICES.get(choice.type, named)
+        if choice.disable_parallel_tool_use:
+            settings["parallel_tool_calls"] = False
+    return settings
+
+
+def _response_format(conversation: Conversation, request: _Request) -> Json | None:
+    config = dict(request.output_config or {})
+    asked = config.pop("format", None) or request.output_format
+    for name in config:
+        conversation.note(f"left_out: output_config.{name[:64]}")
+    if asked is None:
+        return None
+    try:
+        schema = msgspec.convert(asked, _Format).schema
+    except msgspec.ValidationError as error:
+        raise Refusal(400, "bad_request", f"Bad output_config.format: {error}") from error
+    return {"type": "json_schema", "json_schema": {"name": "output", "schema": schema}}
