@@ -50,10 +50,10 @@ def _event(kind: str, /, **fields: object) -> bytes:
 def _input(arguments: str) -> str:
     """A tool's input must be an object. Anything else is wrapped in one, which the harness can reject."""
     try:
-        _check_object(arguments or "{}")
+        _check_object(arguments)
     except (msgspec.DecodeError, RecursionError):
         return _encode({"invalid_arguments": arguments}).decode()
-    return arguments or "{}"
+    return arguments
 
 
 def _usage(usage: Usage) -> Json:
@@ -91,8 +91,9 @@ class _ToolUse:
         self.pieces.append(call.function.arguments or "")
         return self
 
-    def input(self) -> str:
-        return _input("".join(self.pieces))
+    def input(self, choice: Choice) -> str:
+        # No arguments mean an empty object, unless the turn was cut before them.
+        return _input("".join(self.pieces) or ("" if choice.finish_reason == "length" else "{}"))
 
     def block(self, tool_input: object) -> Json:
         return {"type": "tool_use", "id": self.id, "name": self.name, "input": tool_input}
@@ -129,7 +130,7 @@ class MessageWriter:
         if said.content:
             content.append({"type": "text", "text": said.content})
         uses = [_ToolUse().add(call) for call in said.tool_calls or ()]
-        content += [use.block(msgspec.Raw(use.input())) for use in uses]
+        content += [use.block(msgspec.Raw(use.input(choice))) for use in uses]
         return _encode(self._message(reply) | {"content": content} | _stop(choice, bool(uses)))
 
     def events(self, chat_events: bytes) -> bytes:
@@ -204,7 +205,9 @@ class MessageWriter:
         out = []
         for use in self._calls.values():
             out.append(self._begin(use.block({})))
-            out.append(_DELTA % (self._index, b"input_json", b"partial_json", _encode(use.input())))
+            out.append(
+                _DELTA % (self._index, b"input_json", b"partial_json", _encode(use.input(self._finish)))
+            )
         stop = _stop(self._finish, bool(self._calls))
         out += self._close(), _event("message_delta", delta=stop, usage=_usage(self._usage))
         return b"".join(out) + _event("message_stop")
