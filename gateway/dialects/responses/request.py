@@ -1,0 +1,234 @@
+"""A Responses request as a chat request."""
+
+from typing import Literal
+
+import msgspec
+
+from gateway.dialects.conversation import Conversation, Json, Part, image, tool_call
+from gateway.dialects.dialect import Translation
+from gateway.dialects.responses.tools import Toolbox, custom_arguments, function_name, read_as
+from gateway.errors import Refusal
+
+_STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
+# The same in chat. All but the first three are vLLM's, which a client sends as `extra_body`.
+_PASSED_ON = (
+    *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "presence_penalty"),
+    *("frequency_penalty", "repetition_penalty", "chat_template_kwargs"),
+)
+_WITHOUT_EFFECT = (
+    *("client_metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("safety_identifier", "service_tier", "stream_options", "user"),
+)
+_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class _Format(msgspec.Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Text(msgspec.Struct):
+    format: _Format | None = None
+    verbosity: str | None = None
+
+
+class _Reasoning(msgspec.Struct):
+    effort: str | None = None
+
+
+class _Request(msgspec.Struct):
+    input: str | list[Json]
+    model: str | None = None
+    instructions: str | None = None
+    tools: list[Json] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+    max_output_tokens: int | None = None
+    stream: bool | None = None
+    text: _Text | None = None
+    reasoning: _Reasoning | None = None
+    include: list[str] | None = None
+    truncation: str | None = None
+    metadata: Json | None = None
+
+
+class _Part(msgspec.Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+
+
+class _Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part]
+
+
+class _Thought(msgspec.Struct):
+    content: list[_Part] | None = None
+    summary: list[_Part] | None = None
+    encrypted_content: str | None = None
+
+
+class _FunctionCall(msgspec.Struct):
+    call_id: str
+    name: str
+    arguments: str
+    namespace: str | None = None
+
+
+class _CustomCall(msgspec.Struct):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+class _Output(msgspec.Struct):
+    call_id: str
+    output: str | list[_Part]
+
+
+_KNOWN = {*_Request.__struct_fields__, *_PASSED_ON, *_WITHOUT_EFFECT}
+
+
+def to_chat(body: Json) -> Translation:
+    for key in _STATEFUL:
+        if body.get(key):
+            raise Refusal(
+                400, "not_supported", f"{key}: no responses are stored; send the whole input each time"
+            )
+    request = read_as(body, _Request, "request")
+    conversation = _conversation_of(request)
+    notes = conversation.notes() + _left_out(request, body)
+    toolbox = Toolbox(request.tools or [], notes)
+    choice = request.tool_choice and toolbox.choice(request.tool_choice)
+    chat = {key: body.get(key) for key in _PASSED_ON} | {
+        "messages": conversation.messages(),
+        "max_tokens": request.max_output_tokens,
+        "stream": request.stream,
+        "response_format": _response_format(request.text and request.text.format),
+        "reasoning_effort": request.reasoning and request.reasoning.effort,
+    }
+    if not chat["messages"]:
+        raise Refusal(400, "bad_request", "input: at least one message is required")
+    if toolbox.functions:
+        chat["tools"] = list(toolbox.functions.values())
+        chat["tool_choice"] = choice or None
+        chat["parallel_tool_calls"] = request.parallel_tool_calls
+    # Tools and instructions are not echoed: they are large, and would cross the relay's loop with every reply.
+    echo = {key: body.get(key) for key in ("temperature", "top_p", "max_output_tokens", "metadata")} | {
+        "model": request.model or "",
+        "tools": [],
+        "tool_choice": request.tool_choice or "auto",
+        "parallel_tool_calls": request.parallel_tool_calls is not False,
+    }
+    return Translation(
+        {key: value for key, value in chat.items() if value is not None},
+        list(dict.fromkeys(notes)),
+        {"echo": echo, "aliases": toolbox.aliases},
+    )
+
+
+def _left_out(request: _Request, body: Json) -> list[str]:
+    names = [key for key, value in body.items() if value and key not in _KNOWN]
+    if request.text and request.text.verbosity:
+        names.append("text.verbosity")
+    if request.truncation == "auto":
+        names.append("truncation")
+    # Reasoning goes out in the clear, so it needs no encrypted copy to come back.
+    names += [f"include {name}" for name in request.include or () if name != "reasoning.encrypted_content"]
+    return [f"left_out: {name}" for name in names]
+
+
+def _response_format(wanted: _Format | None) -> Json | None:
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return {"type": "json_object"}
+    if wanted.schema is None or not wanted.name:
+        raise Refusal(400, "bad_request", "text.format: json_schema needs a name and a schema")
+    described = msgspec.to_builtins(wanted)
+    return {"type": described.pop("type"), "json_schema": described}
+
+
+def _conversation_of(request: _Request) -> Conversation:
+    conversation = Conversation()
+    conversation.system(request.instructions or "")
+    if isinstance(request.input, str):
+        conversation.user([request.input])
+    else:
+        for at, item in enumerate(request.input):
+            _add_item(conversation, item, f"input[{at}]")
+    return conversation
+
+
+def _add_item(conversation: Conversation, item: Json, field: str) -> None:
+    match kind := item.get("type") or "message":
+        case "message":
+            message = read_as(item, _Message, field)
+            if message.role == "user":
+                conversation.user(_parts(message.content, field))
+            elif message.role == "assistant":
+                conversation.assistant(text="".join(_texts(message.content, field)))
+            else:
+                conversation.system("\n\n".join(_texts(message.content, field)))
+        case "reasoning":
+            thought = read_as(item, _Thought, field)
+            if thought.content:
+                conversation.assistant(reasoning="".join(_texts(thought.content, field)))
+            elif thought.summary or thought.encrypted_content:
+                conversation.note("left_out: reasoning that is only summarised or encrypted")
+        case "function_call":
+            call = read_as(item, _FunctionCall, field)
+            _add_call(conversation, call, _renderable(call.arguments, conversation))
+        case "custom_tool_call":
+            custom = read_as(item, _CustomCall, field)
+            _add_call(conversation, custom, custom_arguments(custom.input))
+        case "function_call_output" | "custom_tool_call_output":
+            output = read_as(item, _Output, field)
+            conversation.tool_result(output.call_id, _parts(output.output, field))
+        case _:
+            raise Refusal(400, "not_supported", f"{field}: items of type {kind!r} are not supported")
+
+
+def _add_call(conversation: Conversation, call: _FunctionCall | _CustomCall, arguments: str) -> None:
+    conversation.assistant(call=tool_call(call.call_id, function_name(call.namespace, call.name), arguments))
+
+
+def _renderable(arguments: str, conversation: Conversation) -> str:
+    """Chat templates take only objects, and one broken call must not fail every later turn."""
+    try:
+        _decode_object(arguments or "{}")
+    except (ValueError, RecursionError):
+        conversation.note("edited: a call's malformed arguments are wrapped in an object")
+        return msgspec.json.encode({"malformed_arguments": arguments}).decode()
+    return arguments or "{}"
+
+
+def _parts(content: str | list[_Part], field: str) -> list[Part]:
+    return [content] if isinstance(content, str) else [_part(part, field) for part in content]
+
+
+def _part(part: _Part, field: str) -> Part:
+    if part.type == "input_image":
+        if not part.image_url:
+            raise Refusal(400, "not_supported", f"{field}: an image needs an image_url; no files are stored")
+        return image(part.image_url)
+    if part.type not in ("input_text", "output_text", "reasoning_text", "text", "refusal"):
+        raise Refusal(400, "not_supported", f"{field}: content of type {part.type!r} is not supported")
+    text = part.refusal if part.type == "refusal" else part.text
+    if text is None:
+        raise Refusal(400, "bad_request", f"{field}: content of type {part.type!r} lacks its text")
+    return text
+
+
+def _texts(content: str | list[_Part], field: str) -> list[str]:
+    parts = _parts(content, field)
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) < len(parts):
+        raise Refusal(400, "not_supported", f"{field}: only user messages and tool outputs take images")
+    return texts
