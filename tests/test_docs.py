@@ -12,7 +12,7 @@ import pytest
 from gateway.api import control, health, monitoring, reads, workers
 from gateway.cli import COMMANDS
 from gateway.config import Settings, flag_of, is_key
-from gateway.engine.splice import PATHS
+from gateway.dialects.routes import MODEL_ROUTES
 from storage.rows import Status
 
 ROOT = Path(__file__).parent.parent
@@ -60,7 +60,7 @@ def test_the_reference_lists_each_trainer_route():
 
 
 def test_the_reference_lists_each_model_route():
-    assert set(rows("reference.md", "Harness routes")) >= {f"POST /v1{path}" for path in PATHS.values()}
+    assert set(rows("reference.md", "Harness routes")) >= {f"POST /v1/{route}" for route in MODEL_ROUTES}
 
 
 def test_the_reference_lists_each_error_code():

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
@@ -24,13 +24,21 @@ def add_url(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def fetch(url: str, path: str, shape: type[T]) -> T:
+def fetch(url: str, path: str, shape: type[T], body: dict[str, Any] | None = None) -> T:
+    """A GET, or with a body a POST."""
     key = os.environ.get("PANE_ADMIN_KEY", "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UsageError("bad value for PANE_ADMIN_KEY: it must be printable ASCII")
     headers = {"authorization": f"Bearer {key}"} if key else {}
     try:
-        reply = httpx.get(url.rstrip("/") + path, headers=headers, timeout=TIMEOUT_S, trust_env=False)
+        reply = httpx.request(
+            "GET" if body is None else "POST",
+            url.rstrip("/") + path,
+            json=body,
+            headers=headers,
+            timeout=TIMEOUT_S,
+            trust_env=False,
+        )
     except httpx.ReadTimeout as error:
         raise UsageError(f"the gateway at {url} did not answer within {TIMEOUT_S:g} s") from error
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:

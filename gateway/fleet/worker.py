@@ -128,6 +128,7 @@ class Worker:
             "exact_tokens": self.exact_tokens_fault is None,
             "exact_tokens_fault": self.exact_tokens_fault,
             "models": list(self.report.models),
+            "max_model_len": min(filter(None, self.report.models.values()), default=None),
             "active_requests": len(self.slots),
             "queued_requests": self.report.queued,
             "open_sessions": len(self.seated),

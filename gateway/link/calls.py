@@ -70,6 +70,7 @@ class Record(Call):
     session_id: str
     route: Route
     timestamp: float
+    dialect: str = "openai"
     ending: Ending = "answered"
     error: str | None = None
     http_status: int | None = None
@@ -95,14 +96,25 @@ class Record(Call):
 
 
 class ReadBody(Call):
-    """Decompress and skim a body that would stall the relay. Answered with a BodyRead, and the body if new."""
+    """Unpack, translate and skim a body for the relay. Answered with a BodyRead, and the body if new."""
 
-    route: Route
+    route: str  # as in the harness's URL
     encoding: str
 
 
 class BodyRead(msgspec.Struct):
     asked: Asked
+    notes: list[str] = []  # these three of a translated request
+    context: dict[str, Any] = {}
+    max_tokens: int | None = None
+
+
+class CountTokens(Call):
+    """Answered with the length of this chat request's prompt."""
+
+    may_take_long = True
+
+    worker: WorkerAddress
 
 
 class Prepare(Call):
@@ -221,6 +233,7 @@ AnyCall = (
     | LastTokens
     | Locate
     | ReadBody
+    | CountTokens
     | FindSession
     | SaveSession
     | PlaceSession

@@ -10,13 +10,12 @@ from typing import Any
 import msgspec
 
 from gateway.config import Settings
-from gateway.engine.body import as_strict_json, as_utf8, decompress
 from gateway.engine.report import report_of
-from gateway.engine.splice import skim
 from gateway.errors import Refusal
 from gateway.link import calls
 from gateway.link.answerer import WithBlob
 from gateway.link.known_ids import KnownIds
+from gateway.recorder import bodies
 from gateway.recorder.followups import Followups
 from gateway.recorder.forest import Forest
 from gateway.recorder.locator import Locator
@@ -93,7 +92,11 @@ class Recorder:
                     return self._delete(call.session_ids)
                 return asyncio.ensure_future(self._upkeep.delete_in_batches(call.session_ids))
             case calls.ReadBody():
-                return self._read_body(call, first)
+                return bodies.read_body(call, first, self._settings.max_body_bytes)
+            case calls.CountTokens():
+                return asyncio.ensure_future(
+                    bodies.count_tokens(self._prompts.template(call.worker).engine, first)
+                )
             case calls.SaveFleet():
                 return submit(lambda db: writing.save_state(db, "fleet", call.fleet), hurry=True)
             case calls.Scrape():
@@ -181,14 +184,6 @@ class Recorder:
         for session_id in session_ids:
             self._forest.clear(session_id, committed)
         return committed
-
-    def _read_body(self, call: calls.ReadBody, sent: bytes) -> WithBlob:
-        body = as_utf8(decompress(sent, call.encoding, self._settings.max_body_bytes))
-        try:
-            asked = skim(body, call.route)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            asked = skim(as_strict_json(body), call.route)
-        return WithBlob(calls.BodyRead(asked), b"" if body is sent else body)
 
     async def _scrape(self) -> WithBlob:
         return WithBlob(None, await self._metrics.text())

@@ -80,6 +80,7 @@ class TraceMaker:
             exchange_id=record.exchange_id,
             choice=index,
             route=record.route,
+            dialect=record.dialect,
             model=request.model,
             timestamp=record.timestamp,
             status=status,

@@ -7,20 +7,20 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api import control, health, workers
 from gateway.api.routing import app_of, encode
-from gateway.engine.splice import Route
+from gateway.dialects.routes import MODEL_ROUTES
 from gateway.errors import Refusal
 from gateway.fleet.http import Pool, UpstreamError
 from gateway.relay.arrival import relay_model_call
-from gateway.relay.client import Client, ClientGone, reply_headers
+from gateway.relay.client import JSON, Client, ClientGone, reply_headers
 from gateway.relay.context import Relay
 
 _HARNESS_PATH = re.compile(
-    r"(?:/sessions/(?P<id>.+))?/v1/+(?P<route>chat/completions|completions|models(?:/.*)?)/?", re.DOTALL
+    rf"(?:/sessions/(?P<id>.+?))?/(?:v1/+(?P<route>{'|'.join(MODEL_ROUTES)}|models(?:/.*)?)|api/hello)/?",
+    re.DOTALL,
 )
 _SESSION_READ = re.compile(r"/sessions/(.+)/(?:traces|samples|tree)")
 _PUBLIC = frozenset({"/health"})
 _NEEDS_NO_STORE = frozenset({"/admin/stalls", "/admin/processes"})  # wanted most when the recorder is stuck
-_ROUTES: dict[str, Route] = {"chat/completions": "chat", "completions": "completions"}
 
 
 class App:
@@ -52,16 +52,20 @@ class App:
                 "harness" if harness else "trainer", client.status or 499
             ).inc()
 
-    async def _serve_harness(self, client: Client, route: str, session_id: str | None) -> None:
+    async def _serve_harness(self, client: Client, route: str | None, session_id: str | None) -> None:
+        if route is None:  # Claude Code's check that the server is there
+            await client.reply(200, JSON, b"{}")
+            return
+        if route in MODEL_ROUTES:
+            client.dialect = MODEL_ROUTES[route].dialect
         key = self._relay.access.check_harness(client)
-        method = "POST" if route in _ROUTES else "GET"
+        method = "POST" if route in MODEL_ROUTES else "GET"
         if client.scope["method"] != method:
             raise Refusal(405, "method_not_allowed", f"/v1/{route} takes {method} requests only.")
-        if key:  # it outranks X-Session-ID, which some harnesses fill with an id of their own
+        if key:  # it outranks the headers, which some harnesses fill with an id of their own
             session_id = await self._relay.sessions.confined_to(key, session_id)
-        session_id = session_id or client.header(b"x-session-id") or None
-        if route in _ROUTES:
-            await relay_model_call(self._relay, client, _ROUTES[route], session_id, key)
+        if route in MODEL_ROUTES:
+            await relay_model_call(self._relay, client, route, session_id, key)
         elif route.rstrip("/") == "models":
             await self._serve_models(client)
         else:
@@ -80,9 +84,7 @@ class App:
                 {"id": name, "object": "model", "created": 0, "owned_by": "vllm", "max_model_len": length}
                 for name, length in lengths.items()
             ]
-            await client.reply(
-                200, [(b"content-type", b"application/json")], encode({"object": "list", "data": cards})
-            )
+            await client.reply(200, JSON, encode({"object": "list", "data": cards}))
 
     async def _serve_trainer(self, client: Client) -> None:
         if client.scope["path"] not in _PUBLIC:

@@ -1,48 +1,67 @@
-"""From a harness's request to an exchange: read the body, skim it, and find its session."""
+"""From a harness's request to an exchange: read the body, skim or translate it, and find its session."""
 
 import time
 
 import msgspec
 
-from gateway.engine.splice import Asked, Route, skim
-from gateway.link.calls import BodyRead, ReadBody
+from gateway.dialects.routes import COUNT_TOKENS, MODEL_ROUTES
+from gateway.engine.splice import skim
+from gateway.errors import Refusal
+from gateway.link.calls import BodyRead, CountTokens, ReadBody
 from gateway.relay.access import SessionKey
-from gateway.relay.client import Client
+from gateway.relay.call import ModelCall
+from gateway.relay.client import JSON, Client
 from gateway.relay.context import Relay
 from gateway.relay.exact import session_of_unnamed
-from gateway.relay.exchange import Exchange, ModelCall
-from gateway.relay.marks import marks_of
+from gateway.relay.exchange import Exchange
+from gateway.relay.marks import marks_of, session_named_by
 
 SKIM_LIMIT_BYTES = 2 << 20  # skimming more than this would hold the loop for over 2 ms
 
 
 async def relay_model_call(
-    relay: Relay, client: Client, route: Route, session_id: str | None, key: SessionKey | None
+    relay: Relay, client: Client, route: str, session_id: str | None, key: SessionKey | None
 ) -> None:
     await relay.intake.wait_for_recorder()
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
-    body, asked = await _skimmed(relay, client, body, route)
-    call = ModelCall(route, body, asked, marks_of(client), arrived)
+    body, read = await _prepared(relay, client, body, route)
+    if route == COUNT_TOKENS:
+        await _count_tokens(relay, client, body, read.asked.model)
+        return
+    call = ModelCall(*MODEL_ROUTES[route], body, read, marks_of(client), arrived)
     if key:  # it may have been revoked while the body arrived
         await relay.sessions.confined_to(key, session_id)
-    session_id = session_id or await session_of_unnamed(relay, body, asked.has_replies)
-    session = await relay.sessions.open(session_id)
+    named, parent_id = session_named_by(client)
+    if session_id is None and named:
+        session_id, parent_id = relay.sessions.root_of(named, parent_id), ""
+    session = await relay.sessions.open(session_id or await session_of_unnamed(relay, call))
     if not key:
-        relay.sessions.adopt(session, client.header(b"x-parent-session-id"))
+        relay.sessions.adopt(session, parent_id)
     await Exchange(relay, client, session, call).run()
 
 
-async def _skimmed(relay: Relay, client: Client, body: bytes, route: Route) -> tuple[bytes, Asked]:
+async def _prepared(relay: Relay, client: Client, body: bytes, route: str) -> tuple[bytes, BodyRead]:
+    dialect, upstream = MODEL_ROUTES[route]
     encoding = client.header(b"content-encoding")
-    if not encoding and len(body) <= SKIM_LIMIT_BYTES:
+    if not (dialect.to_chat or encoding) and len(body) <= SKIM_LIMIT_BYTES:
         try:
-            return body, skim(body, route)
+            return body, BodyRead(skim(body, upstream))
         except (msgspec.DecodeError, ValueError, RecursionError):
             pass
-    read: BodyRead
     read, changed = await relay.recorder.ask_with_blob(
         ReadBody(route=route, encoding=encoding), BodyRead, body
     )
     client.hold(len(changed))
-    return changed or body, read.asked
+    return changed or body, read
+
+
+async def _count_tokens(relay: Relay, client: Client, body: bytes, model: str | None) -> None:
+    healthy = [worker for worker in relay.fleet.workers.values() if worker.healthy]
+    if not healthy:
+        raise Refusal(503, "no_healthy_worker", "No healthy worker can count the tokens.")
+    worker = min(
+        healthy, key=lambda worker: (not worker.serves(model), worker.state.drained, len(worker.slots))
+    )
+    count = await relay.recorder.ask(CountTokens(worker=worker.address), int, body)
+    await client.reply(200, JSON, b'{"input_tokens":%d}' % count)

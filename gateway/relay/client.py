@@ -7,10 +7,12 @@ from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
 
+from gateway.dialects.openai import OPENAI
 from gateway.errors import Refusal
 from gateway.fleet.http import Headers, Response
 from gateway.relay.intake import Intake
 
+JSON: Headers = [(b"content-type", b"application/json")]
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade content-length".split()
@@ -28,6 +30,7 @@ class ClientGone(Exception):
 class Client:
     def __init__(self, scope: Scope, receive: Receive, send: Send, intake: Intake) -> None:
         self.scope = scope
+        self.dialect = OPENAI
         self._intake = intake
         self._held_bytes = 0
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -46,7 +49,7 @@ class Client:
     def forwarded_headers(self, *, to_rank: bool = False) -> Headers:
         dropped = _NOT_FORWARDED | {b"x-data-parallel-rank"} if to_rank else _NOT_FORWARDED
         kept = [header for header in self.scope["headers"] if header[0] not in dropped]
-        return [*kept, (b"content-type", b"application/json")]
+        return kept + JSON
 
     def with_query(self, path: bytes) -> bytes:
         query: bytes = self.scope["query_string"]
@@ -111,7 +114,9 @@ class Client:
         await self.write(body, last=True)
 
     async def refuse(self, refusal: Refusal) -> None:
-        await self.reply(refusal.status, refusal.headers(), refusal.body())
+        await self.reply(
+            refusal.status, refusal.headers(), self.dialect.error(refusal.status, refusal.body())
+        )
 
 
 def reply_headers(response: Response) -> Headers:

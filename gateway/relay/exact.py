@@ -7,18 +7,22 @@ import os
 from gateway.errors import Refusal
 from gateway.fleet.worker import Worker
 from gateway.link.calls import Locate, Prepare, Prepared, Record
+from gateway.relay.call import ModelCall
 from gateway.relay.context import Relay
 
 
-async def session_of_unnamed(relay: Relay, body: bytes, has_replies: bool) -> str:
+async def session_of_unnamed(relay: Relay, call: ModelCall) -> str:
     """The one session whose turn the request continues, or a new one."""
     found: str | None = None
-    if has_replies:
+    if call.read.asked.has_replies:
         overrides = {"model": relay.settings.model} if relay.settings.model else {}
+        if workers := list(relay.fleet.workers.values()):
+            likely = max(workers, key=lambda worker: (worker.serves(call.read.asked.model), worker.healthy))
+            overrides = call.fitted_to(likely, overrides)[0]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(relay.settings.bridge_timeout_s):
                 await relay.sessions.recorded()
-                found = await relay.recorder.ask(Locate(overrides=overrides), str | None, body)
+                found = await relay.recorder.ask(Locate(overrides=overrides), str | None, call.body)
     return found or f"auto-{os.urandom(12).hex()}"
 
 

@@ -3,11 +3,11 @@
 import asyncio
 import os
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from gateway.engine.hiding import ReplyFilter, is_whole_object
 from gateway.engine.rendering import in_usual_words
-from gateway.engine.splice import PATHS, Asked, Route, count_of, pinned_keys, splice
+from gateway.engine.splice import PATHS, count_of, pinned_keys, splice
 from gateway.engine.weights import joined_salt
 from gateway.errors import Refusal
 from gateway.fleet.http import Response, Unreachable, UpstreamError
@@ -15,24 +15,17 @@ from gateway.fleet.placement import Need
 from gateway.fleet.session import Session
 from gateway.fleet.slot import Slot
 from gateway.link.calls import Ending, Record
+from gateway.relay.call import ModelCall
 from gateway.relay.client import Client, ClientGone, reply_headers
 from gateway.relay.context import Relay
 from gateway.relay.exact import exact_prompt
-from gateway.relay.marks import MAIN, Marks
+from gateway.relay.marks import MAIN
 from gateway.relay.outlet import Outlet
 
 TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
 CUTS_PER_ATTEMPT = 8  # a cut is Pane's own doing, so it uses up less of max_attempts than a failure
 _BYTES_PER_TOKEN = 4
 _MAX_GUESSED_TOKENS = 32_768  # the rest of a large body is likelier an image than text
-
-
-class ModelCall(NamedTuple):
-    route: Route
-    body: bytes
-    asked: Asked
-    marks: Marks
-    arrived: float
 
 
 class _Aborted(Exception):
@@ -53,22 +46,27 @@ class Exchange:
         overrides: dict[str, Any] = pinned_keys(session.facts.sampling_params, call.route)
         if settings.model:
             overrides["model"] = settings.model
-        session.own_salt = self._own_salt = overrides.get("cache_salt", call.asked.cache_salt)
+        self._overrides = overrides
+        session.own_salt = self._own_salt = overrides.get("cache_salt", call.read.asked.cache_salt)
         tokens = min(len(call.body) // _BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS)
-        self._need = Need(str(overrides.get("model", call.asked.model) or "") or None, tokens + 1)
+        self._need = Need(str(overrides.get("model", call.read.asked.model) or "") or None, tokens + 1)
         self._record = Record(
             exchange_id=f"{time.time_ns() >> 20:011x}{os.urandom(7).hex()}",  # ordered ids index cheaply
             session_id=session.id,
             route=call.route,
             timestamp=time.time() - (time.monotonic() - call.arrived),
-            choices=count_of(overrides.get("n", call.asked.n)) * call.asked.prompts,
+            choices=count_of(overrides.get("n", call.read.asked.n)) * call.read.asked.prompts,
             overrides=overrides,
+            dialect=call.dialect.name,
+            notes=list(call.read.notes),
             agent=call.marks.agent,
             kind=call.marks.kind,
             marked_by=call.marks.source,
         )
-        holds = call.asked.stream and settings.stream == "whole"
-        self._outlet = Outlet(client, settings.keepalive_s if holds else None)
+        holds = call.read.asked.stream and settings.stream == "whole"
+        self._outlet = Outlet(
+            client, call.dialect.writer(call.read.context), settings.keepalive_s if holds else None
+        )
         self._received: list[bytes] = []
         self._own_time_s: float | None = None  # spent before the request first left
         self._recorded: asyncio.Future[None] | None = (
@@ -154,6 +152,8 @@ class Exchange:
         record.worker_id, record.weight_version = slot.worker.id, slot.weight_version
         record.worker = slot.worker.address
         record.logprobs_mode = slot.worker.spec.logprobs_mode
+        record.overrides, notes = self._call.fitted_to(slot.worker, self._overrides)
+        record.notes += [note for note in notes if note not in record.notes]
         if slot.salt:
             record.overrides["cache_salt"] = joined_salt(self._own_salt, slot.salt)
         self._received = []
@@ -162,7 +162,7 @@ class Exchange:
     async def _run_on(self, slot: Slot) -> None:
         record, worker = self._record, slot.worker
         response = await self._send(slot)
-        shown = ReplyFilter(self._call.asked, record.choices, worker.fingerprint)
+        shown = ReplyFilter(self._call.read.asked, record.choices, worker.fingerprint)
         record.http_status = response.status
         record.streamed = response.status == 200 and response.header(b"content-type").startswith(
             b"text/event"
@@ -179,9 +179,9 @@ class Exchange:
     async def _send(self, slot: Slot) -> Response:
         call, record, worker = self._call, self._record, slot.worker
         prompt_ids = b""
-        if call.asked.has_replies and self._relay.settings.exact_tokens != "off":
+        if call.read.asked.has_replies and self._relay.settings.exact_tokens != "off":
             prompt_ids = await exact_prompt(self._relay, worker, record, call.body)
-        body = splice(call.body, call.asked, record.overrides, prompt_ids)
+        body = splice(call.body, call.read.asked, record.overrides, prompt_ids)
         target = self._client.with_query((worker.api_path + PATHS[call.route]).encode())
         if self._own_time_s is None:
             self._own_time_s = time.monotonic() - call.arrived - record.held_ms / 1000

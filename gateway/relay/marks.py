@@ -41,3 +41,12 @@ def marks_of(client: Client) -> Marks:
     else:
         agent = header(b"x-claude-code-agent-id")
     return Marks(agent[:MAX_AGENT_CHARS], kind or None, "harness_header") if agent else Marks()
+
+
+def session_named_by(client: Client) -> tuple[str, str]:
+    """The session that the headers name, and its parent. Either may be empty."""
+    header = client.header
+    if named := header(b"x-session-id"):  # opencode's subagents have ids of their own
+        return named, header(b"x-parent-session-id")
+    codex = header(b"session-id") if header(b"thread-id") else ""
+    return header(b"x-claude-code-session-id") or codex, header(b"x-parent-session-id")

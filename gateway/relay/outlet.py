@@ -2,19 +2,22 @@
 
 import asyncio
 
+from gateway.dialects.dialect import Writer
 from gateway.errors import Refusal
 from gateway.fleet.http import Headers
 from gateway.relay.client import Client
 
+_EVENTS_A_STEP = 128  # translating a long turn at once would hold the loop
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Outlet:
-    def __init__(self, client: Client, keepalive_s: float | None) -> None:
+    def __init__(self, client: Client, writer: Writer, keepalive_s: float | None) -> None:
         """With `keepalive_s`, a stream is held back until its turn is complete."""
         self.holds = keepalive_s is not None
         self.seen = False  # whether any of the turn has gone out, after which it cannot be redone
         self._client = client
+        self._writer = writer
         self._held: list[bytes] = []
         self._keeping_alive = keepalive_s and asyncio.create_task(self._keep_alive(keepalive_s))
 
@@ -25,21 +28,29 @@ class Outlet:
         if not self.seen:
             self.seen = True
             await self._client.begin(200, headers)
-        await self._client.write(events)
+        if shown := self._writer.events(events):
+            await self._client.write(shown)
 
     async def end_stream(self, headers: Headers) -> None:
         self.close()
+        self.seen, shown = True, []
+        for count, events in enumerate(self._held, 1):
+            shown.append(self._writer.events(events))
+            if count % _EVENTS_A_STEP == 0:
+                await asyncio.sleep(0)
         if not self._client.answered:
             await self._client.begin(200, headers)
-        await self._client.write(b"".join(self._held), last=True)
+        await self._client.write(b"".join(shown), last=True)
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
         self.close()
         if self._client.answered:
             # Left without its last chunk, the reply is closed as broken, which every client notices.
-            await self._client.write(b"data: %s\n\n" % body.replace(b"\n", b" "))
+            await self._client.write(self._writer.error_event(status, body))
+        elif status == 200:
+            await self._client.reply(status, headers, self._writer.whole(body))
         else:
-            await self._client.reply(status, headers, body)
+            await self._client.reply(status, headers, self._client.dialect.error(status, body))
 
     async def refuse(self, refusal: Refusal) -> None:
         await self.reply(refusal.status, refusal.headers(), refusal.body())
@@ -56,4 +67,4 @@ class Outlet:
             await asyncio.sleep(interval_s)
             if not self._client.answered:
                 await self._client.begin(200, _STREAM_HEADERS)
-            await self._client.write(b": keep-alive\n\n")
+            await self._client.write(self._writer.keepalive())

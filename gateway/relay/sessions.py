@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import time
+from collections import OrderedDict
 
 from gateway.errors import Refusal
 from gateway.fleet.fleet import Fleet
@@ -21,9 +22,10 @@ from gateway.link.known_ids import KnownIds
 from gateway.relay.access import SessionKey
 
 MAX_ID_CHARS = 512
+MAX_SUBAGENTS = 100_000  # whose root is remembered
 # In a URL, such an id would be read as another session's route, or be rewritten by the client.
 _UNREACHABLE_ID = re.compile(
-    r"/(?:traces|samples|tree)$|/v1/+(?:models(?:/|$)|(?:chat/)?completions/?$)|(?:^|/)\.\.?(?:/|$)"
+    r"/(?:traces|samples|tree)$|/v1/+(?:models(?:/|$)|(?:(?:chat/)?completions|messages(?:/count_tokens)?|responses)/?$)|(?:^|/)\.\.?(?:/|$)"
 )
 
 
@@ -43,6 +45,7 @@ class Sessions:
         self._known = known
         self._idle_s = idle_s
         self._live: dict[str, Session] = {}
+        self._roots: OrderedDict[str, str] = OrderedDict()
         # Turns that the harness has seen finish and that are not yet on their way to the recorder.
         self._finishing: dict[asyncio.Future[None], str] = {}
 
@@ -89,6 +92,16 @@ class Sessions:
         if session is None or session.facts.key_nonce != key.nonce:
             raise Refusal(401, "unauthorized", "This key's session has been deleted.")
         return key.session_id
+
+    def root_of(self, session_id: str, parent_id: str) -> str:
+        """A subagent belongs in its top ancestor's session, but names only its parent."""
+        if not parent_id:
+            return session_id
+        self._roots[checked_id(session_id)] = root = self._roots.get(parent_id, checked_id(parent_id))
+        self._roots.move_to_end(session_id)
+        if len(self._roots) > MAX_SUBAGENTS:
+            self._roots.popitem(last=False)
+        return root
 
     def adopt(self, session: Session, parent_id: str) -> None:
         """A subagent with a session of its own names its parent in a header, or has an id below the parent's."""
