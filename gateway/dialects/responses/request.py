@@ -110,7 +110,7 @@ def to_chat(body: Json) -> Translation:
         "messages": conversation.messages(),
         "max_tokens": request.max_output_tokens,
         "stream": request.stream,
-        "response_format": _response_format(request.text and request.text.format),
+        "response_format": _response_format(request.text.format if request.text else None),
         "reasoning_effort": request.reasoning and request.reasoning.effort,
     }
     if not chat["messages"]:
@@ -120,7 +120,7 @@ def to_chat(body: Json) -> Translation:
         chat["tool_choice"] = choice or None
         chat["parallel_tool_calls"] = request.parallel_tool_calls
     # Tools and instructions are not echoed: they are large, and would cross the relay's loop with every reply.
-    echo = {key: body.get(key) for key in ("temperature", "top_p", "max_output_tokens", "metadata")} | {
+    echo: Json = {key: body.get(key) for key in ("temperature", "top_p", "max_output_tokens", "metadata")} | {
         "model": request.model or "",
         "tools": [],
         "tool_choice": request.tool_choice or "auto",
