@@ -165,8 +165,7 @@ def test_results_follow_their_call_and_their_images_follow_them():
 
 def test_the_worker_is_asked_to_continue_a_last_assistant_message(sim, client):
     ask(client, messages=[*ASK, {"role": "assistant", "content": "They are"}])
-    sent = last_sent(sim)
-    assert (sent["continue_final_message"], sent["add_generation_prompt"]) == (True, False)
+    assert sim.tokenizer.decode(sim.requests()[-1]["prompt_token_ids"]).endswith("assistant\nThey are")
 
 
 def test_count_tokens_agrees_with_usage(client):

@@ -55,6 +55,10 @@ def _environment(url: str, session: Json, workers: list[Json]) -> dict[str, str]
     environment.setdefault("ENABLE_TOOL_SEARCH", "false")  # it would change Claude Code's tools midway
     if lengths := [worker["max_model_len"] for worker in workers if worker["max_model_len"]]:
         environment.setdefault("CLAUDE_CODE_MAX_CONTEXT_TOKENS", str(min(lengths)))
+    if models := [model for worker in workers for model in worker["models"]]:
+        environment.setdefault(
+            "ANTHROPIC_MODEL", models[0]
+        )  # under a name that it knows, it ignores that length
     return environment | {
         "PANE_SESSION_ID": session["session_id"],
         "OPENAI_BASE_URL": base_url,

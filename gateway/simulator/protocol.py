@@ -64,6 +64,7 @@ class Conversation(Struct, kw_only=True):
     messages: list[Json] | None = None
     tools: list[Json] | None = None
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     add_special_tokens: bool | None = None
     chat_template_kwargs: Json | None = None
     return_token_strs: bool | None = False

@@ -83,7 +83,7 @@ def _prepare(message: Json) -> Json:
 def render(options: Options, conversation: Conversation, route_arguments: Json) -> str:
     """`route_arguments` are the template variables that the chat route passes on and /tokenize does not."""
     try:
-        return compile_template(options.chat_template).render(
+        text = compile_template(options.chat_template).render(
             {"bos_token": options.bos_token, "eos_token": options.eos_token, "documents": None}
             | route_arguments
             | (conversation.chat_template_kwargs or {})
@@ -97,3 +97,7 @@ def render(options: Options, conversation: Conversation, route_arguments: Json) 
         raise ApiError(f"A message lacks the field {error}.") from error
     except (TemplateError, ValueError, TypeError, AttributeError) as error:
         raise ApiError(str(error)) from error
+    if conversation.continue_final_message and conversation.messages:
+        before, last, _ = text.rpartition(_prepare(conversation.messages[-1])["content"].strip() or text)
+        return before + last
+    return text
