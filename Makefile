@@ -6,8 +6,9 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+OFFLINE := unshare --net --map-root-user
 
-.PHONY: help install demo test test-engine engine lint bench pins
+.PHONY: help install demo test test-engine engine test-harnesses harnesses lint bench pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -25,6 +26,13 @@ test-engine: .venv/tools-installed engine ## Run the tests against real vLLM on 
 
 engine: | $(BIN)/pip ## Install vLLM for CPU and a small model into .cache
 	@PYTHON=$(BIN)/python scripts/install-engine.sh
+
+test-harnesses: .venv/tools-installed harnesses ## Run Claude Code, Codex, opencode and mini-swe-agent through the gateway
+	@$(OFFLINE) true || { echo "The harnesses run only in a network namespace, and '$(OFFLINE)' could not make one. It takes Linux with user namespaces allowed." >&2; exit 1; }
+	$(OFFLINE) $(BIN)/pytest tests/harnesses $(ARGS)
+
+harnesses: | $(BIN)/uv ## Install those harnesses into .cache (needs Node.js and npm)
+	@scripts/install-harnesses.sh
 
 lint: .venv/tools-installed ## Check style, types and the import rules
 	$(BIN)/ruff check .
