@@ -80,3 +80,7 @@ def test_subagents_make_one_tree_without_the_prefix(gateway, session_id, headers
         ("a", "subagent"),
         ("b", "subagent"),
     ]
+
+
+def test_a_finished_session_is_not_run_again(gateway, session_id):
+    assert [pane_run(gateway, "--session", session_id, "--", "true").returncode for _ in range(2)] == [0, 2]

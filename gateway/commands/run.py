@@ -36,8 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
         url, "/sessions", Json, {"session_id": arguments.session, "group": arguments.group}
     )
     workers = remote.fetch(url, "/admin/workers", list[Json])
-    status = _run_to_its_end(command, _environment(url, session, workers))
     path = f"/sessions/{quote(session['session_id'], '/:')}"
+    if remote.fetch(url, path, Json)["finished_at"]:
+        raise UsageError(f"the session {session['session_id']!r} is finished; name another, or delete it")
+    status = _run_to_its_end(command, _environment(url, session, workers))
     if not arguments.keep_open:
         remote.fetch(url, f"{path}/finish", Json, {"metadata": {"exit_status": status}})
     turns, samples = (
@@ -53,6 +55,9 @@ def _environment(url: str, session: Json, workers: list[Json]) -> dict[str, str]
     base_url, key = url + session["url"], session["api_key"] or "unused"
     environment = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     environment.setdefault("ENABLE_TOOL_SEARCH", "false")  # it would change Claude Code's tools midway
+    environment.setdefault(
+        "OPENAI_AGENTS_DISABLE_TRACING", "1"
+    )  # it would post the key and the rollout to OpenAI
     if lengths := [worker["max_model_len"] for worker in workers if worker["max_model_len"]]:
         environment.setdefault("CLAUDE_CODE_MAX_CONTEXT_TOKENS", str(min(lengths)))
     if models := [model for worker in workers for model in worker["models"]]:

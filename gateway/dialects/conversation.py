@@ -45,8 +45,9 @@ class Conversation:
     def __init__(self) -> None:
         self._system: list[str] = []
         self._turns = [_Turn()]  # the first has no assistant
-        self._callers: dict[str, _Turn] = {}
+        self._callers: set[str] = set()
         self._notes: dict[str, None] = {}
+        self._reply_id: str | None = None
 
     def note(self, note: str) -> None:
         self._notes[note] = None
@@ -64,6 +65,7 @@ class Conversation:
             self.user([text])
 
     def user(self, parts: list[Part]) -> None:
+        self._reply_id = None
         self._turns[-1].user.extend(parts or [""])
 
     def assistant(self, text: str = "", reasoning: str = "", call: Json | None = None) -> None:
@@ -75,11 +77,22 @@ class Conversation:
         turn.reasoning.append(reasoning)
         if call is not None:
             turn.calls.append(call)
-            self._callers[call["id"]] = turn
+            self._callers.add(call["id"])
+
+    def from_reply(self, reply_id: str) -> None:
+        """Says which reply the next item is part of. Two in a row were two turns, with nothing said between."""
+        turn = self._turns[-1]
+        if (
+            self._reply_id not in (None, reply_id)
+            and len(self._turns) > 1
+            and not (turn.results or turn.user)
+        ):
+            self._turns.append(_Turn())
+        self._reply_id = reply_id
 
     def tool_result(self, call_id: str, parts: list[Part]) -> None:
-        turn = self._callers.get(call_id)
-        if turn is None:
+        turn = self._turns[-1]  # also if an earlier one made the call: what came before must not change
+        if call_id not in self._callers:
             raise Refusal(
                 400, "bad_request", f"A tool result answers {call_id!r}, which no earlier call has."
             )

@@ -105,6 +105,7 @@ class MessageWriter:
     def __init__(self, context: Json) -> None:
         self._model: str | None = context.get("model")
         self._started = self._ended = False
+        self._blank = True  # harnesses leave a blank turn out, so it gets an empty thinking block
         self._index = -1
         self._open = b""  # the type of the open block
         self._calls: dict[int, _ToolUse] = {}
@@ -125,8 +126,8 @@ class MessageWriter:
         choice = reply.choices[0]
         said = choice.message
         content: list[Json] = []
-        if said.thought:
-            content.append({"type": "thinking", "thinking": said.thought, "signature": _SIGNATURE})
+        if said.thought or not (said.tool_calls or (said.content or "").strip()):
+            content.append({"type": "thinking", "thinking": said.thought or "", "signature": _SIGNATURE})
         if said.content:
             content.append({"type": "text", "text": said.content})
         uses = [_ToolUse().add(call) for call in said.tool_calls or ()]
@@ -165,6 +166,9 @@ class MessageWriter:
         self._usage = event.usage or self._usage
         for choice in event.choices:
             said = choice.delta
+            self._blank = self._blank and not (
+                said.thought or said.tool_calls or (said.content or "").strip()
+            )
             if thought := said.thought:
                 out.append(self._delta(b"thinking", thought))
             if said.content:
@@ -202,7 +206,7 @@ class MessageWriter:
         if self._finish is None or not _is_finished(self._finish):
             return self._fail(503, Failure("The worker did not finish the turn."))
         self._ended = True
-        out = []
+        out = [self._delta(b"thinking", "")] if self._blank else []
         for use in self._calls.values():
             out.append(self._begin(use.block({})))
             out.append(

@@ -80,6 +80,8 @@ class _Request(msgspec.Struct):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    seed: int | None = None  # these two are vLLM's own
+    chat_template_kwargs: Json | None = None
     thinking: Json | None = None
     output_config: Json | None = None
     output_format: Json | None = None  # the beta's name for output_config.format
@@ -112,6 +114,8 @@ def _translate(body: Json, request: _Request) -> Translation:
         "temperature": request.temperature,
         "top_p": request.top_p,
         "top_k": request.top_k,
+        "seed": request.seed,
+        "chat_template_kwargs": request.chat_template_kwargs,
         "stop": request.stop_sequences or None,
         "response_format": _response_format(conversation, request),
     }

@@ -14,6 +14,7 @@ import msgspec
 from gateway.dialects.chat import Call, Failure, Said, Usage, read_error, read_events, read_reply
 from gateway.dialects.conversation import Json
 from gateway.dialects.responses.tools import custom_input
+from gateway.errors import Refusal
 
 _encode = msgspec.json.encode
 _PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
@@ -109,8 +110,9 @@ class ResponseWriter:
                 call.index = index
             self._take(choice.message)
             self._finish_reason = choice.finish_reason
-        failure = reply.failure or self._unfinished()
-        return _encode(self._failed(failure.status, failure) if failure else self._finished())
+        if failure := reply.failure or self._unfinished():
+            raise Refusal(503, "turn_lost", failure.message)
+        return _encode(self._finished())
 
     def _begin(self) -> None:
         if not self._sequence:
@@ -203,9 +205,8 @@ class ResponseWriter:
         self._ended = True
 
     def _failed(self, status: int, failure: Failure) -> Json:
-        code = (
-            "server_error" if status >= 500 or status == 429 else "invalid_prompt"
-        )  # Codex retries the first
+        may_pass = status >= 500 or status == 429
+        code = "server_error" if may_pass else "invalid_prompt"  # Codex retries the first
         if failure.context_limit:
             code = "context_length_exceeded"
         return self._response("failed") | {"error": {"code": code, "message": failure.message}}

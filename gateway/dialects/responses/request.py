@@ -1,5 +1,6 @@
 """A Responses request as a chat request."""
 
+import re
 from typing import Literal
 
 import msgspec
@@ -19,6 +20,7 @@ _WITHOUT_EFFECT = (
     *("client_metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     *("safety_identifier", "service_tier", "stream_options", "user"),
 )
+_OUR_ITEM_ID = re.compile(r"(?:rs|msg|fc|ctc)_([0-9a-f]{24})_\d+")
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -167,6 +169,8 @@ def _conversation_of(request: _Request) -> Conversation:
 
 
 def _add_item(conversation: Conversation, item: Json, field: str) -> None:
+    if ours := _OUR_ITEM_ID.fullmatch(str(item.get("id"))):
+        conversation.from_reply(ours[1])
     match kind := item.get("type") or "message":
         case "message":
             message = read_as(item, _Message, field)
