@@ -69,6 +69,7 @@ def _session_from(row: tuple[Any, ...]) -> Session:
     session = Session(**dict(zip(Session.__struct_fields__, row, strict=True)))
     session.metadata = msgspec.json.decode(str(session.metadata))
     session.sampling_params = msgspec.json.decode(str(session.sampling_params))
+    session.turn_rewards = msgspec.json.decode(str(session.turn_rewards))
     session.may_lack_turns = bool(session.may_lack_turns)
     session.live = bool(session.live)
     return session

@@ -91,6 +91,11 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
         return not self.problems
 
     @property
+    def is_exact(self) -> bool:
+        """Whether its tokens and logprobs are proved, even if its versions are not."""
+        return all(problem.startswith(MIXED) for problem in self.problems)
+
+    @property
     def oldest_version(self) -> int:
         if self.version_spans:
             return min(span.version for span in self.version_spans)
@@ -129,5 +134,6 @@ class Session(msgspec.Struct, kw_only=True):
     context_tokens: int = 0
     finished_at: float | None = None
     reward: float | None = None
+    turn_rewards: dict[str, float] = {}  # by trace id
     may_lack_turns: bool = False
     live: bool = False  # whether the relay counts it as open, so that a turn may be on its way

@@ -28,11 +28,19 @@ MIGRATIONS = [
         context_tokens  INTEGER NOT NULL DEFAULT 0,
         finished_at     REAL,
         reward          REAL,
+        turn_rewards    TEXT NOT NULL DEFAULT '{}',
         may_lack_turns  INTEGER NOT NULL DEFAULT 0,
         live            INTEGER NOT NULL DEFAULT 0
     );
     CREATE INDEX sessions_by_age ON sessions (created_at);
     CREATE INDEX live_sessions ON sessions (live) WHERE live;
+
+    CREATE TABLE finished (
+        seq        INTEGER PRIMARY KEY AUTOINCREMENT,
+        session_id TEXT NOT NULL UNIQUE,
+        group_id   TEXT
+    );
+    CREATE INDEX finished_by_group ON finished (group_id, seq);
 
     CREATE TABLE turns (
         seq          INTEGER PRIMARY KEY,

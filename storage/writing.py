@@ -7,13 +7,17 @@ from sqlite3 import Connection
 from typing import Any
 
 from storage.codec import EncodedTurn, to_json
-from storage.reading import find_session, load_state
+from storage.reading import find_session, load_state, session_of_trace
 from storage.rows import Session
 
 MAX_METADATA_BYTES = 256 << 10
 
 
-class TooLarge(Exception):
+class Rejected(Exception):
+    """The caller asked for a change that cannot be. The message says why."""
+
+
+class TooLarge(Rejected):
     pass
 
 
@@ -55,20 +59,34 @@ def release_session(db: Connection, session_id: str) -> None:
     db.execute("UPDATE sessions SET live = 0 WHERE session_id = ?", (session_id,))
 
 
-def finish_session(db: Connection, session_id: str, reward: float | None, metadata: dict[str, Any]) -> None:
-    """Finishing again keeps the time, and whatever it leaves out."""
+def finish_session(
+    db: Connection,
+    session_id: str,
+    reward: float | None,
+    turn_rewards: dict[str, float],
+    metadata: dict[str, Any],
+) -> None:
+    """Finishing again keeps the time, the place in the feed, and whatever it leaves out."""
+    for trace_id in turn_rewards:
+        if session_of_trace(db, trace_id) != session_id:
+            raise Rejected(f"turn_rewards names {trace_id!r}, which is no trace of this session.")
     old = find_session(db, session_id) or Session(session_id=session_id, created_at=time.time())
     db.execute(
-        """INSERT INTO sessions (session_id, created_at, finished_at, reward, metadata) VALUES (?1, ?2, ?3, ?4, ?5)
-           ON CONFLICT (session_id) DO UPDATE SET finished_at = ?3, reward = ?4, metadata = ?5, live = 0""",
+        """INSERT INTO sessions (session_id, created_at, finished_at, reward, turn_rewards, metadata)
+           VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+           ON CONFLICT (session_id) DO UPDATE SET
+               finished_at = ?3, reward = ?4, turn_rewards = ?5, metadata = ?6, live = 0""",
         (
             session_id,
             old.created_at,
             old.finished_at or time.time(),
             old.reward if reward is None else reward,
+            to_json(old.turn_rewards | turn_rewards),
             _merged(old.metadata, metadata),
         ),
     )
+    if old.finished_at is None:
+        db.execute("INSERT INTO finished (session_id, group_id) VALUES (?, ?)", (session_id, old.group))
 
 
 def begin_run(db: Connection, run_id: str) -> int:
@@ -135,6 +153,7 @@ def delete_sessions(db: Connection, session_ids: Sequence[str]) -> int:
     chosen = "session_id IN (SELECT value FROM json_each(?))"
     ids = (json.dumps(session_ids),)
     db.execute(f"DELETE FROM sessions WHERE {chosen}", ids)
+    db.execute(f"DELETE FROM finished WHERE {chosen}", ids)
     db.execute(f"DELETE FROM set_aside WHERE {chosen}", ids)
     return db.execute(f"DELETE FROM turns WHERE {chosen}", ids).rowcount
 

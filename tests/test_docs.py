@@ -9,7 +9,7 @@ from typing import get_args
 import msgspec
 import pytest
 
-from gateway.api import control, health, monitoring, reads, workers
+from gateway.api import control, health, reader, workers
 from gateway.cli import COMMANDS
 from gateway.config import Settings, flag_of, is_key
 from gateway.dialects.routes import MODEL_ROUTES
@@ -53,7 +53,7 @@ def test_the_reference_lists_each_command_with_its_options():
 def test_the_reference_lists_each_trainer_route():
     served = {
         method + " " + re.sub(r"{.*?}", "{id}", route.path)
-        for route in (*control.ROUTES, *health.ROUTES, *monitoring.ROUTES, *reads.ROUTES, *workers.ROUTES)
+        for route in (*control.ROUTES, *health.ROUTES, *reader.ROUTES, *workers.ROUTES)
         for method in route.methods - {"HEAD"}
     }
     assert set(rows("reference.md", "Trainer routes")) == served

@@ -1,7 +1,7 @@
 import asyncio
 from pathlib import Path
 
-from gateway.api import monitoring, reads
+from gateway.api import reader
 from gateway.api.routing import app_of
 from gateway.api.store import Store
 from gateway.process import Launch, run_child
@@ -9,7 +9,7 @@ from gateway.serving import serve
 
 
 async def main(launch: Launch, stop: asyncio.Event) -> None:
-    app = app_of([*monitoring.ROUTES, *reads.ROUTES])
+    app = app_of(reader.ROUTES)
     app.state.board = launch.board()
     app.state.store = Store(Path(launch.settings.db))
     await serve(app, launch.listener(), stop, drain_s=1)

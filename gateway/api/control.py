@@ -30,6 +30,7 @@ class SessionIds(msgspec.Struct):
 
 class Outcome(msgspec.Struct, forbid_unknown_fields=True):
     reward: float | None = None
+    turn_rewards: dict[str, float] | None = None
     metadata: dict[str, Any] | None = None
 
 
@@ -62,7 +63,12 @@ async def delete_sessions(request: Request) -> Response:
 
 async def finish_session(request: Request) -> Response:
     outcome, session_id = await body_of(request, Outcome), request.path_params["session_id"]
-    call = FinishSession(session_id=session_id, reward=outcome.reward, metadata=outcome.metadata or {})
+    call = FinishSession(
+        session_id=session_id,
+        reward=outcome.reward,
+        turn_rewards=outcome.turn_rewards or {},
+        metadata=outcome.metadata or {},
+    )
     await relay_of(request).sessions.finish(call)
     return json_reply({"session_id": session_id, "finished": True})
 

@@ -10,15 +10,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import MAX_IDS, body_of, json_list, json_reply, query_of
+from gateway.api.routing import MAX_IDS, body_of, encode, json_list, json_reply, query_of
 from gateway.api.store import Store, store_of
 from gateway.api.views import session_view, trace_views, tree_view
 from gateway.errors import Refusal
-from gateway.training.packing import each_turn_once, pack, paths_through
-from gateway.training.selection import superseded
+from gateway.training.selection import SampleOptions
 from storage import reading
 from storage.history import History
-from storage.rows import MIXED
 
 
 class Page(msgspec.Struct, kw_only=True):
@@ -28,13 +26,6 @@ class Page(msgspec.Struct, kw_only=True):
 
 class TraceQuery(Page):
     session_ids: Annotated[list[str], msgspec.Meta(max_length=MAX_IDS)] = []
-
-
-class SampleOptions(msgspec.Struct, forbid_unknown_fields=True):
-    include_superseded: bool = False
-    include_mixed: bool = False
-    min_version: int = 0
-    max_staleness: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 def list_sessions(request: Request) -> Response:
@@ -87,21 +78,10 @@ def get_trace(request: Request) -> Response:
 
 def session_samples(request: Request) -> Response:
     options, store = query_of(request, SampleOptions), store_of(request)
-    session = store.session(request.path_params["session_id"])
-    history = History(store.db, session.session_id, with_text=False)
-    left_out = set() if options.include_superseded else superseded(history.turns.values())
-    oldest = options.min_version
-    if options.max_staleness is not None:
-        oldest = max(oldest, store.weight_version() - options.max_staleness)
-    chosen = [
-        turn
-        for turn in history.turns.values()
-        if all(options.include_mixed and problem.startswith(MIXED) for problem in turn.problems)
-        and turn.oldest_version >= oldest
-        and turn.trace_id not in left_out
-    ]
-    paths = each_turn_once(paths_through(history.turns, chosen))
-    return _listed(pack(path, history, session.reward) for path in paths)
+    packer = store.packer(request.path_params["session_id"])
+    reply = _listed(packer.samples(options, store.weight_version()))
+    reply.headers["x-pane-left-out"] = encode(dict(packer.left_out)).decode()
+    return reply
 
 
 def session_tree(request: Request) -> Response:

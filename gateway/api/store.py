@@ -12,7 +12,9 @@ from typing import Literal
 from starlette.requests import Request
 
 from gateway.errors import Refusal
+from gateway.training.packing import Packer
 from storage import reading
+from storage.history import History
 from storage.retention import find_tombstone
 from storage.rows import Session
 from storage.schema import open_for_reading
@@ -37,6 +39,11 @@ class Store(threading.local):
             when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(tombstone.removed_at))
             message = f"The {kind} {name!r} was removed by retention ({tombstone.rule}) at {when}."
             raise Refusal(410, "removed_by_retention", message)
+
+    def packer(self, session_id: str) -> Packer:
+        with self.db:  # one snapshot, or a session deleted meanwhile would seem to have no turns
+            self.db.execute("BEGIN")
+            return Packer(self.session(session_id), History(self.db, session_id, with_text=False))
 
     def weight_version(self) -> int:
         version: int = json.loads(reading.load_state(self.db, "fleet") or "{}").get("weight_version", 0)

@@ -194,6 +194,7 @@ class FinishSession(Call):
 
     session_id: str
     reward: float | None = None
+    turn_rewards: dict[str, float] = {}
     metadata: dict[str, Any] = {}
 
 

@@ -168,7 +168,10 @@ class Recorder:
     async def _finish(self, call: calls.FinishSession) -> None:
         await self._followups.wait(call.session_id)
         committed = self._writer.submit(
-            lambda db: writing.finish_session(db, call.session_id, call.reward, call.metadata), hurry=True
+            lambda db: writing.finish_session(
+                db, call.session_id, call.reward, call.turn_rewards, call.metadata
+            ),
+            hurry=True,
         )
         self._forest.retire(call.session_id, committed)
         await _within_limits(committed)
@@ -206,6 +209,8 @@ async def _within_limits(committed: "asyncio.Future[Any]") -> Any:
         return await committed
     except writing.TooLarge as error:
         raise Refusal(413, "body_too_large", str(error)) from error
+    except writing.Rejected as error:
+        raise Refusal(400, "bad_request", str(error)) from error
 
 
 def _facts_of(session: Session) -> calls.SessionFacts:

@@ -11,8 +11,10 @@ async def main(launch: Launch, stop: asyncio.Event) -> None:
     connections = Connections(launch.settings)
     sweeping = asyncio.create_task(connections.keep_closing_slow())
     async with running_relay(launch) as relay:
-        drain_s = launch.settings.shutdown_timeout_s
-        await serve(App(relay), launch.listener(), stop, drain_s, connections.accept)
+        app, drain_s = App(relay), launch.settings.shutdown_timeout_s
+        stopping = asyncio.create_task(stop.wait())
+        stopping.add_done_callback(lambda _: app.end_polls())
+        await serve(app, launch.listener(), stop, drain_s, connections.accept)
     sweeping.cancel()
 
 

@@ -1,5 +1,6 @@
 """The relay's front door: sends each request to a worker, to the control routes or to the reading process."""
 
+import asyncio
 import re
 
 from starlette.routing import Match
@@ -18,14 +19,16 @@ _HARNESS_PATH = re.compile(
     rf"(?:/sessions/(?P<id>.+?))?/(?:v1/+(?P<route>{'|'.join(MODEL_ROUTES)}|models(?:/.*)?)|api/hello)/?",
     re.DOTALL,
 )
-_SESSION_READ = re.compile(r"/sessions/(.+)/(?:traces|samples|tree)")
+_SESSION_READ = re.compile(r"/sessions/(.+)/(?:traces|samples|tree|logprob_check)")
 _PUBLIC = frozenset({"/health"})
-_NEEDS_NO_STORE = frozenset({"/admin/stalls", "/admin/processes"})  # wanted most when the recorder is stuck
+# The first two are wanted most when the recorder is stuck, and a finish is committed before it is answered.
+_NEEDS_NO_FLUSH = frozenset({"/admin/stalls", "/admin/processes", "/finished"})
 
 
 class App:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
+        self._polls: set[asyncio.Timeout] = set()
         self._control = app_of([*health.ROUTES, *workers.ROUTES, *control.ROUTES])
         self._control.state.relay = relay
 
@@ -91,13 +94,32 @@ class App:
             self._relay.access.check_trainer(client)
         if any(route.matches(client.scope)[0] is Match.FULL for route in self._control.routes):
             await self._control(client.scope, client.receive, client.send)
+        elif client.scope["path"] == "/finished":
+            await self._serve_poll(client)
         else:
             await self._serve_read(client)
+
+    async def _serve_poll(self, client: Client) -> None:
+        try:
+            async with asyncio.timeout(None) as poll:
+                self._polls.add(poll)
+                try:
+                    await self._serve_read(client)
+                finally:
+                    self._polls.remove(poll)
+        except TimeoutError:
+            if not client.answered:
+                raise Refusal(503, "upstream_failed", "The gateway is stopping; ask again.") from None
+
+    def end_polls(self) -> None:
+        """A trainer always has one open, and a shutdown need not wait for it."""
+        for poll in self._polls:
+            poll.reschedule(0)
 
     async def _serve_read(self, client: Client) -> None:
         body = await client.read_body(self._relay.settings.max_body_bytes)
         session = _SESSION_READ.fullmatch(client.scope["path"])
-        if client.scope["path"] not in _NEEDS_NO_STORE:
+        if client.scope["path"] not in _NEEDS_NO_FLUSH:
             await self._relay.flush(session[1] if session else None)
         await _pass_through(client, self._relay.reader, client.scope["raw_path"], body)
 

@@ -1,35 +1,102 @@
-"""Packing turns into masked sequences."""
+"""Packing a session's turns into masked sequences."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
-from storage.rows import Ids, Logprobs, Tokens, Turn
-
-NO_VERSION = -1  # at masked positions
-
-
-class TokenSource(Protocol):
-    def sequence(self, turn: Turn) -> Ids: ...
-    def tokens(self, turn: Turn) -> Tokens: ...
+from gateway.training.labels import LABELS, roles_of
+from gateway.training.sample import NO_VERSION, Layout, Run, Sample, TokenSource, id_of, turns_of
+from gateway.training.selection import SampleOptions, choose
+from gateway.training.trie import as_tree
+from storage.rows import Session, Turn
 
 
-@dataclass(slots=True)
-class Sample:
-    """Position i of every array describes token i."""
+class Packer:
+    def __init__(self, session: Session, source: TokenSource) -> None:
+        self.left_out: Counter[str] = Counter()  # turns, by reason; complete once `samples` has returned
+        self._session = session
+        self._source = source
+        self._roles = roles_of(source.turns)
+        self._numbers = {trace_id: number for number, trace_id in enumerate(source.turns)}
 
-    sample_id: str
-    session_id: str
-    trace_ids: list[str]  # the turns whose sampled tokens are unmasked here
-    reward: float | None
-    token_ids: Ids
-    loss_mask: NDArray[np.uint8]
-    logprobs: Logprobs
-    weight_versions: NDArray[np.int64]
-    loss_weights: NDArray[np.float64]
+    def samples(self, options: SampleOptions, latest_version: int) -> Iterator[Sample]:
+        """Chooses now, and packs each sample only when it is wanted."""
+        turns = self._source.turns
+        chosen, self.left_out = choose(turns, options, latest_version)
+        paths = paths_through(turns, chosen)
+        if options.max_paths is not None:
+            paths = self._by_importance(paths)[: options.max_paths]
+        holders = Counter(turn.trace_id for path in paths for turn in path)
+        self.left_out += Counter(max_paths=len(chosen) - len(holders))
+        chosen = [turn for turn in chosen if turn.trace_id in holders]
+        if options.weights == "branch_share":
+            weights = {trace_id: count / len(paths) for trace_id, count in holders.items()}
+        elif options.weights == "rollout_mean":
+            weights = dict.fromkeys(holders, 1 / (sum(turn.completion_tokens for turn in chosen) or 1))
+        else:
+            weights = dict.fromkeys(holders, 1.0)
+        batches = {"packed": each_turn_once(paths), "turns": [[turn] for turn in chosen], "tree": [chosen]}
+        is_tree = options.layout == "tree"
+        return (self._pack(trained, weights, is_tree) for trained in batches[options.layout] if trained)
+
+    def sample(self, sample_id: str) -> Sample:
+        """One that was given out before, with uniform weights. Raises LookupError."""
+        trained, is_tree = turns_of(sample_id, self._source.turns)
+        if not all(turn.is_exact for turn in trained) or not (
+            is_tree or len(paths_through(self._source.turns, trained)) == 1
+        ):
+            raise LookupError(sample_id)
+        return self._pack(trained, {turn.trace_id: 1.0 for turn in trained}, is_tree)
+
+    def _by_importance(self, paths: list[list[Turn]]) -> list[list[Turn]]:
+        """A path ranks by the best that it adds: one that ends in a summary may hold the main agent's work."""
+        paths = sorted(paths, key=lambda path: (self._rank(path[-1:]), -len(path)))
+        ranks = [self._rank(owned) for owned in each_turn_once(paths)]
+        return [paths[index] for index in sorted(range(len(paths)), key=ranks.__getitem__)]
+
+    def _rank(self, turns: list[Turn]) -> int:
+        return min(LABELS.index(self._roles[turn.trace_id].label) for turn in turns)
+
+    def _pack(self, trained: list[Turn], weights: Mapping[str, float], is_tree: bool) -> Sample:
+        session, source, last = self._session, self._source, trained[-1]
+        if is_tree:
+            layout = as_tree(trained, source)
+        else:
+            runs = [Run(turn, turn.prompt_tokens, 0, turn.completion_tokens) for turn in trained]
+            layout = Layout(source.sequence(last), runs)
+        length = len(layout.token_ids)
+        order = {turn.trace_id: index for index, turn in enumerate(trained)}
+        sample = Sample(
+            sample_id=id_of([self._numbers[trace_id] for trace_id in order], last.trace_id, as_tree=is_tree),
+            session_id=session.session_id,
+            group=session.group,
+            label=LABELS[self._rank(trained)],
+            trace_ids=list(order),
+            reward=session.reward,
+            turn_rewards=[session.turn_rewards.get(trace_id) for trace_id in order],
+            may_lack_turns=session.may_lack_turns,
+            token_ids=layout.token_ids,
+            loss_mask=np.zeros(length, np.uint8),
+            logprobs=np.zeros(length),
+            weight_versions=np.full(length, NO_VERSION),
+            loss_weights=np.zeros(length),
+            turn_spans=[],
+            position_ids=layout.position_ids,
+            segments=layout.segments,
+        )
+        for turn, position, first, end in layout.runs:
+            sampled = slice(position, position + end - first)
+            sample.turn_spans.append((sampled.start, sampled.stop, order[turn.trace_id]))
+            sample.loss_mask[sampled] = 1
+            sample.logprobs[sampled] = source.tokens(turn).logprobs[first:end]
+            sample.loss_weights[sampled] = weights[turn.trace_id]
+            sample.weight_versions[sampled] = turn.oldest_version
+            for span in turn.version_spans:
+                sample.weight_versions[sampled][max(0, span.start - first) : max(0, span.end - first)] = (
+                    span.version
+                )
+        return sample
 
 
 def paths_through(turns: Mapping[str, Turn], chosen: Iterable[Turn]) -> list[list[Turn]]:
@@ -60,29 +127,3 @@ def each_turn_once(paths: Iterable[list[Turn]]) -> list[list[Turn]]:
         owned.append([turn for turn in path if turn.trace_id not in taken])
         taken.update(turn.trace_id for turn in path)
     return owned
-
-
-def pack(trained: list[Turn], source: TokenSource, reward: float | None) -> Sample:
-    """The last turn's tokens, with the completions of all `trained` turns unmasked."""
-    last = trained[-1]
-    length = last.total_tokens
-    sample = Sample(
-        sample_id=last.trace_id,
-        session_id=last.session_id,
-        trace_ids=[turn.trace_id for turn in trained],
-        reward=reward,
-        token_ids=source.sequence(last),
-        loss_mask=np.zeros(length, np.uint8),
-        logprobs=np.zeros(length),
-        weight_versions=np.full(length, NO_VERSION),
-        loss_weights=np.zeros(length),
-    )
-    for turn in trained:
-        sampled = slice(turn.prompt_tokens, turn.total_tokens)
-        sample.loss_mask[sampled] = 1
-        sample.logprobs[sampled] = source.tokens(turn).logprobs
-        sample.weight_versions[sampled] = turn.oldest_version
-        for span in turn.version_spans:
-            sample.weight_versions[sampled][span.start : span.end] = span.version
-        sample.loss_weights[sampled] = 1.0
-    return sample

@@ -1,9 +1,53 @@
 """Which turns count."""
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from typing import Annotated, Literal
+
+import msgspec
 
 from storage.rows import Turn
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, lt=1 << 53)]
+
+
+class SampleOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    layout: Literal["packed", "turns", "tree"] = "packed"
+    weights: Literal["uniform", "branch_share", "rollout_mean"] = "uniform"
+    max_paths: _Positive | None = None
+    max_tokens: _Positive | None = None
+    min_version: _Count = 0
+    max_staleness: _Count | None = None
+    status: Literal["complete", "truncated"] | None = None
+    include_superseded: bool = False
+    include_mixed: bool = False
+
+
+def choose(
+    turns: Mapping[str, Turn], options: SampleOptions, latest_version: int
+) -> tuple[list[Turn], Counter[str]]:
+    """The turns to train, and how many are left out for which reason."""
+    abandoned = set() if options.include_superseded else superseded(turns.values())
+    oldest = options.min_version
+    if options.max_staleness is not None:
+        oldest = max(oldest, latest_version - options.max_staleness)
+    chosen = []
+    left_out: Counter[str] = Counter()
+    for turn in turns.values():
+        if not (turn.is_exact if options.include_mixed else turn.trainable):
+            left_out["untrainable"] += 1
+        elif turn.trace_id in abandoned:
+            left_out["superseded"] += 1
+        elif turn.oldest_version < oldest:
+            left_out["stale"] += 1
+        elif options.status not in (None, turn.status):
+            left_out["status"] += 1
+        elif turn.total_tokens > (options.max_tokens or turn.total_tokens):
+            left_out["max_tokens"] += 1
+        else:
+            chosen.append(turn)
+    return chosen, left_out
 
 
 def superseded(turns: Collection[Turn]) -> set[str]:

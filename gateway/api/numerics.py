@@ -1,0 +1,5 @@
+"""Holding a trainer's logprobs against the sampler's."""
+
+from starlette.routing import Route
+
+ROUTES: list[Route] = []

@@ -1,0 +1,5 @@
+"""Where the time of rollouts goes."""
+
+from starlette.routing import Route
+
+ROUTES: list[Route] = []

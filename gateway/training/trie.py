@@ -1,0 +1,77 @@
+"""The tree layout: a session's paths with what they share written once, depth first."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gateway.training.sample import Layout, Run, Segment, TokenSource
+from storage.rows import Ids, Turn
+
+
+@dataclass(slots=True, eq=False)
+class _Edge:
+    ids: Ids
+    turn: Turn | None = None  # that sampled them, from token `first` of its completion on
+    first: int = 0
+    children: list["_Edge"] = field(default_factory=list)
+
+
+def as_tree(trained: list[Turn], source: TokenSource) -> Layout:
+    """Context may lie along any tokens that equal it. Sampled tokens never merge: each has its own logprob."""
+    root = _Edge(np.empty(0, np.int32))
+    ends: dict[str | None, _Edge] = {}
+    for turn in trained:
+        base = source.turns.get(turn.extends_id or "")
+        while base and base.trace_id not in ends:
+            base = source.turns.get(base.extends_id or "")
+        ids = source.sequence(turn)
+        edge, known = (ends[base.trace_id], base.total_tokens) if base else (root, 0)
+        edge = _follow(edge, ids[known : turn.prompt_tokens])
+        ends[turn.trace_id] = _Edge(ids[turn.prompt_tokens :].copy(), turn)
+        edge.children.append(ends[turn.trace_id])
+    return _flattened(root)
+
+
+def _follow(edge: _Edge, ids: Ids) -> _Edge:
+    """The edge that ends where `ids` do, after splitting and adding as needed."""
+    while len(ids):
+        shared, index = max(
+            ((_shared(child.ids, ids), -at) for at, child in enumerate(edge.children)), default=(0, 0)
+        )
+        if not shared:
+            edge.children.append(_Edge(ids.copy()))
+            return edge.children[-1]
+        child = edge.children[-index]
+        if shared < len(child.ids):  # the tail stays the same object, since a turn may end there
+            edge.children[-index] = _Edge(child.ids[:shared], child.turn, child.first, [child])
+            child.ids, child.first = child.ids[shared:], child.first + shared
+        edge, ids = edge.children[-index], ids[shared:]
+    return edge
+
+
+def _shared(one: Ids, other: Ids) -> int:
+    length = min(len(one), len(other))
+    differs = one[:length] != other[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _flattened(root: _Edge) -> Layout:
+    pieces, positions, runs = [], [], []
+    segments: list[Segment] = []
+    written = 0
+    waiting = [(child, -1, 0) for child in reversed(root.children)]
+    while waiting:
+        edge, parent, depth = waiting.pop()
+        start = written
+        while True:  # a segment runs on to the next fork
+            pieces.append(edge.ids)
+            if edge.turn:
+                runs.append(Run(edge.turn, written, edge.first, edge.first + len(edge.ids)))
+            written += len(edge.ids)
+            if len(edge.children) != 1:
+                break
+            edge = edge.children[0]
+        positions.append(np.arange(depth, depth + written - start, dtype=np.int32))
+        waiting += [(child, len(segments), depth + written - start) for child in reversed(edge.children)]
+        segments.append(Segment(start, written, parent))
+    return Layout(np.concatenate(pieces), runs, np.concatenate(positions), segments)
