@@ -10,6 +10,9 @@ from gateway.errors import UsageError
 COMMANDS = {
     "serve": "run the gateway",
     "run": "run a command in a session of its own, and sum the rollout up",
+    "export": "write samples to Parquet or JSON Lines",
+    "replay": "score a sample again on each worker, and count where it disagrees",
+    "report": "split rollout time, and its cost, into model, gate and environment",
     "doctor": "say what a worker supports, and which vLLM flag mends each lack",
     "stalls": "show each time an event loop of a gateway stood still, with its stacks",
     "profile": "write a flame graph of a gateway that runs on this host",
