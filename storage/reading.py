@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from storage.rows import Session
+from storage.codec import decode_facts
+from storage.rows import Session, Turn
 
 PAGE_ROWS = 500
 
@@ -48,6 +49,12 @@ def session_ids(db: Connection) -> Iterator[str]:
     while page := db.execute(query, (after,)).fetchall():
         yield from (session_id for (session_id,) in page)
         after = page[-1][0]
+
+
+def turns_of(db: Connection, session_id: str) -> list[Turn]:
+    """Their facts alone."""
+    rows = db.execute("SELECT facts FROM turns WHERE session_id = ? ORDER BY seq", (session_id,)).fetchall()
+    return [decode_facts(facts) for (facts,) in rows]
 
 
 def session_of_trace(db: Connection, trace_id: str) -> str | None:

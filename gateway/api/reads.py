@@ -87,7 +87,9 @@ def session_samples(request: Request) -> Response:
 def session_tree(request: Request) -> Response:
     store = store_of(request)
     session_id = store.session(request.path_params["session_id"]).session_id
-    return json_reply(tree_view(session_id, History(store.db, session_id, with_text=False).turns))
+    return json_reply(
+        tree_view(session_id, {turn.trace_id: turn for turn in reading.turns_of(store.db, session_id)})
+    )
 
 
 ROUTES = [

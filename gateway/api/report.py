@@ -1,5 +1,46 @@
 """Where the time of rollouts goes."""
 
+import itertools
+from typing import Annotated
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
-ROUTES: list[Route] = []
+from gateway.api.routing import json_reply, query_of
+from gateway.api.store import store_of
+from gateway.errors import Refusal
+from gateway.training.timing import summary_of, timing_of
+from storage import reading
+
+Amount = Annotated[float, msgspec.Meta(ge=0, lt=1e12)]
+
+
+class ReportQuery(msgspec.Struct, forbid_unknown_fields=True):
+    since: Amount | None = None
+    group: str | None = None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] = 10_000
+    gpus: Amount | None = None  # by default, one for each worker that served these rollouts
+    gpu_hour: Amount | None = None
+    env_hour: Amount | None = None
+
+
+def report(request: Request) -> Response:
+    query, store = query_of(request, ReportQuery), store_of(request)
+    if (query.gpu_hour is None) != (query.env_hour is None):
+        raise Refusal(400, "bad_request", "Shares of the bill need both gpu_hour and env_hour.")
+    sessions = (
+        s for s in store.newest_sessions(query.since) if s.trace_count and query.group in (None, s.group)
+    )
+    timings, workers = [], set[str | None]()
+    for session in itertools.islice(sessions, query.limit):
+        if turns := reading.turns_of(store.db, session.session_id):
+            timings.append(timing_of(session, turns))
+            workers.update(turn.worker_id for turn in turns)
+    gpus = len(workers - {None}) if query.gpus is None else query.gpus
+    summary = summary_of(timings, gpus, query.gpu_hour, query.env_hour)
+    return json_reply(summary | {"more": next(sessions, None) is not None})
+
+
+ROUTES = [Route("/report", report)]
