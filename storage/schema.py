@@ -75,6 +75,17 @@ MIGRATIONS = [
         DELETE FROM removed_sessions WHERE id = new.session_id;
     END;
 
+    CREATE TABLE snapshots (
+        snapshot_id TEXT PRIMARY KEY,
+        sample_id   TEXT NOT NULL,
+        session_id  TEXT NOT NULL,
+        cause       TEXT NOT NULL,
+        created_at  REAL NOT NULL,
+        size_bytes  INTEGER NOT NULL,
+        document    BLOB NOT NULL
+    );
+    CREATE INDEX snapshots_by_sample ON snapshots (sample_id, size_bytes);
+
     CREATE TABLE state (name TEXT PRIMARY KEY, value TEXT NOT NULL)
     """
 ]

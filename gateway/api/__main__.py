@@ -12,6 +12,7 @@ async def main(launch: Launch, stop: asyncio.Event) -> None:
     app = app_of(reader.ROUTES)
     app.state.board = launch.board()
     app.state.store = Store(Path(launch.settings.db))
+    app.state.recorder_path = launch.socket_path("recorder")
     await serve(app, launch.listener(), stop, drain_s=1)
 
 

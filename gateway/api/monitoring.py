@@ -11,11 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from gateway.api import check_metrics
 from gateway.api.routing import json_reply
 from gateway.api.store import Store, store_of
 from gateway.errors import Refusal
 from probes.board import Board
 from probes.kernel import identity_of, status_of
+from storage import snapshots
 
 
 async def list_stalls(request: Request) -> Response:
@@ -54,6 +56,7 @@ class _Collector:
     def collect(self) -> Iterator[Metric]:
         yield from _process_metrics(self.board)
         yield from _database_metrics(self.store)
+        yield from check_metrics.REGISTRY.collect()
 
 
 def _process_metrics(board: Board) -> Iterator[Metric]:
@@ -79,6 +82,9 @@ def _database_metrics(store: Store) -> Iterator[Metric]:
     yield GaugeMetricFamily("pane_database_bytes", "Size of the SQLite file", _size_of(path))
     yield GaugeMetricFamily("pane_wal_bytes", "Size of its write-ahead log", _size_of(f"{path}-wal"))
     yield GaugeMetricFamily("pane_free_page_bytes", "Unused space inside the SQLite file", free_bytes)
+    count, size_bytes = snapshots.totals(store.db)
+    yield GaugeMetricFamily("pane_snapshots", "Samples pinned by failed logprob checks", count)
+    yield GaugeMetricFamily("pane_snapshot_bytes", "Their size", size_bytes)
 
 
 def _size_of(path: str) -> int:

@@ -202,6 +202,21 @@ class DeleteSessions(Call):
     session_ids: list[str]
 
 
+class PinSnapshot(Call):
+    """Keep the packed document that comes with it."""
+
+    snapshot_id: str
+    sample_id: str
+    of_session: str
+    cause: str
+
+
+class DeleteSnapshot(Call):
+    """Answered with how many were deleted."""
+
+    snapshot_id: str
+
+
 class SaveFleet(Call):
     fleet: str
 
@@ -241,6 +256,8 @@ AnyCall = (
     | ReleaseSession
     | FinishSession
     | DeleteSessions
+    | PinSnapshot
+    | DeleteSnapshot
     | SaveFleet
     | Flush
     | Reclaim

@@ -24,7 +24,7 @@ from gateway.recorder.prompts import Prompts
 from gateway.recorder.traces import TraceMaker, read_conversation
 from gateway.recorder.tree import Node
 from gateway.recorder.upkeep import Upkeep
-from storage import reading, writing
+from storage import reading, snapshots, writing
 from storage.codec import EncodedTurn, to_json
 from storage.rows import Session
 from storage.writer import Writer
@@ -91,6 +91,12 @@ class Recorder:
                 if len(call.session_ids) == 1:
                     return self._delete(call.session_ids)
                 return asyncio.ensure_future(self._upkeep.delete_in_batches(call.session_ids))
+            case calls.PinSnapshot():
+                names = (call.snapshot_id, call.sample_id, call.of_session, call.cause)
+                pinned = submit(lambda db: snapshots.pin(db, *names, first), hurry=True)
+                return asyncio.ensure_future(_within_limits(pinned))
+            case calls.DeleteSnapshot():
+                return submit(lambda db: snapshots.delete(db, call.snapshot_id), hurry=True)
             case calls.ReadBody():
                 return bodies.read_body(call, first, self._settings.max_body_bytes)
             case calls.CountTokens():

@@ -1,0 +1,44 @@
+"""The logprob check's figures as metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from gateway.training.gaps import Gaps
+from gateway.training.numerics import Report
+
+MAX_WORKERS = 256  # later ones share the label "other"
+MAX_LAG = 3  # versions grow without end, so the label is how far they are behind
+_RATIOS = (0.01, 0.1, 0.5, 0.8, 0.95, 1.05, 1.25, 2, 10, 100)
+
+REGISTRY = CollectorRegistry()
+_PART = ["worker", "lag"]
+_checks = Counter("pane_logprob_checks", "Logprob checks", ["ok", "cause"], registry=REGISTRY)
+_tokens = Counter("pane_logprob_tokens", "Tokens compared", _PART, registry=REGISTRY)
+_gap = Counter("pane_logprob_gap", "Sum of their gaps", _PART, registry=REGISTRY)
+_kl = Counter("pane_logprob_kl", "Sum of their KL estimates", _PART, registry=REGISTRY)
+_max_gap = Gauge("pane_logprob_max_gap", "Largest gap in the latest check", _PART, registry=REGISTRY)
+_ratios = Histogram(
+    "pane_logprob_sequence_ratio", "Trainer's over sampler's probability", buckets=_RATIOS, registry=REGISTRY
+)
+not_pinned = Counter("pane_snapshots_refused", "Failed samples that were not pinned", registry=REGISTRY)
+_workers: set[str] = set()
+
+
+def observe(report: Report, gaps: Gaps, latest_version: int) -> None:
+    _checks.labels(str(report.ok).lower(), report.cause or "none").inc()
+    for sample in report.samples:
+        _ratios.observe(sample.ratio)
+    current = latest_version if report.weight_version is None else report.weight_version
+    lags = (current - gaps.version).clip(-1, MAX_LAG)
+    for index, worker_id in enumerate(gaps.worker_ids):
+        if len(_workers) < MAX_WORKERS:
+            _workers.add(worker_id)
+        for lag, part in gaps.by(lags, gaps.worker == index).items():
+            labels = (
+                worker_id if worker_id in _workers else "other",
+                {-1: "ahead", MAX_LAG: f"{MAX_LAG}+"}.get(lag, str(lag)),
+            )
+            compared = part.tokens - part.not_finite
+            _tokens.labels(*labels).inc(compared)
+            _gap.labels(*labels).inc((part.mean_gap or 0) * compared)
+            _kl.labels(*labels).inc(max(0, part.kl or 0) * compared)
+            _max_gap.labels(*labels).set(part.max_gap or 0)

@@ -1,0 +1,110 @@
+"""The trainer's logprobs beside the sampler's, and figures on any part of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway.training.sample import Sample
+from storage.rows import Logprobs, Turn
+
+Mask = NDArray[np.bool_]
+Numbers = NDArray[np.int64]
+_Limit = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
+
+MIN_TOKENS = 32  # the mean of fewer says little of a worker, a version or a sample
+_MAX_EXPONENT = 50.0  # keeps ratios finite, since JSON has no infinity
+_ABSURD = 1e30  # a dtype's minimum, standing in for minus infinity
+
+
+class Limits(msgspec.Struct, kw_only=True):
+    max_mean_gap: _Limit = 0.1
+    max_token_gap: _Limit = 2.0
+
+
+class Scored(NamedTuple):
+    sample: Sample
+    turns: list[Turn]  # one for each of its trace ids
+    logprobs: Logprobs  # the trainer's, with NaN for a null
+
+
+class Figures(msgspec.Struct, kw_only=True):
+    """The gaps are None where no token has a finite logprob."""
+
+    tokens: int
+    not_finite: int
+    mean_gap: float | None = None
+    max_gap: float | None = None
+    kl: float | None = None
+    log_ratio: float = 0.0
+
+    def within(self, limits: Limits) -> bool:
+        return (
+            not self.not_finite
+            and (self.mean_gap or 0) <= limits.max_mean_gap
+            and (self.max_gap or 0) <= limits.max_token_gap
+        )
+
+
+@dataclass(slots=True)
+class Gaps:
+    """One entry for each trained token of every sample."""
+
+    sample: Numbers
+    position: Numbers
+    span: Numbers  # equal for the tokens of one unbroken run
+    turn: Numbers  # an index into its sample's turns
+    worker: Numbers  # an index into `worker_ids`
+    version: Numbers
+    sampled: Logprobs
+    recomputed: Logprobs  # NaN where the trainer's is not finite
+    worker_ids: list[str]
+
+    @classmethod
+    def of(cls, scored: Sequence[Scored]) -> "Gaps":
+        workers: dict[str, int] = {}
+        labels, lengths, runs = [], [], []
+        for index, (sample, turns, logprobs) in enumerate(scored):
+            for start, end, turn in sample.turn_spans:
+                worker = workers.setdefault(turns[turn].worker_id or "", len(workers))
+                labels.append((index, len(labels), turn, worker))
+                lengths.append(end - start)
+                at = np.arange(start, end)
+                runs.append((at, sample.weight_versions[at], sample.logprobs[at], logprobs[at]))
+        owner, span, turn_index, worker_index = np.repeat(np.array(labels), lengths, axis=0).T
+        position, version, sampled, recomputed = map(np.concatenate, zip(*runs, strict=True))
+        recomputed = np.where(np.abs(recomputed) < _ABSURD, recomputed, np.nan)
+        return cls(owner, position, span, turn_index, worker_index, version, sampled, recomputed, [*workers])
+
+    def figures(self, part: Mask | Numbers) -> Figures:
+        every = self.recomputed[part] - self.sampled[part]
+        known = every[~np.isnan(every)]
+        figures = Figures(tokens=len(every), not_finite=len(every) - len(known))
+        if len(known):
+            figures.mean_gap, figures.max_gap = float(np.abs(known).mean()), float(np.abs(known).max())
+            capped = np.minimum(known, _MAX_EXPONENT)
+            figures.kl = float((np.expm1(capped) - capped).mean())  # k3, which is never negative
+            figures.log_ratio = float(known.sum())
+        return figures
+
+    def by(self, keys: Numbers, part: Mask) -> dict[int, Figures]:
+        order = np.flatnonzero(part)[np.argsort(keys[part], kind="stable")]
+        names, starts = np.unique(keys[order], return_index=True)
+        return dict(zip(names.tolist(), map(self.figures, np.split(order, starts[1:])), strict=False))
+
+    def agree(self, part: Mask, limits: Limits) -> bool:
+        """Good tokens must not dilute a bad worker, version or sample."""
+        return self.figures(part).within(limits) and not any(
+            at_fault(self.by(keys, part), limits) for keys in (self.worker, self.version, self.sample)
+        )
+
+
+def at_fault(groups: Mapping[Any, Figures], limits: Limits) -> list[Any]:
+    return [name for name, group in groups.items() if group.tokens >= MIN_TOKENS and not group.within(limits)]
+
+
+def ratio_of(log_ratio: float) -> float:
+    return float(np.exp(min(log_ratio, _MAX_EXPONENT)))

@@ -1,0 +1,58 @@
+"""Samples that failed a logprob check. They lean on no other row, and only their own deletion removes them."""
+
+import time
+from sqlite3 import Connection
+
+import msgspec
+import zstandard
+
+from storage.writing import TooLarge
+
+MAX_BYTES = 256 << 20  # of all together, as stored
+
+
+class Heading(msgspec.Struct):
+    snapshot_id: str
+    sample_id: str
+    session_id: str
+    cause: str
+    created_at: float
+    size_bytes: int
+
+
+def pack(document: bytes) -> bytes:
+    return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(document)
+
+
+def pin(db: Connection, snapshot_id: str, sample_id: str, session_id: str, cause: str, packed: bytes) -> None:
+    """Refuses rather than evicts: the first failure is usually the one worth having."""
+    if db.execute("SELECT 1 FROM snapshots WHERE snapshot_id = ?", (snapshot_id,)).fetchone():
+        return
+    if totals(db)[1] + len(packed) > MAX_BYTES:
+        raise TooLarge(f"Snapshots are at their limit of {MAX_BYTES} bytes; delete some to pin more.")
+    row = (snapshot_id, sample_id, session_id, cause, time.time(), len(packed), packed)
+    db.execute("INSERT INTO snapshots VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def delete(db: Connection, snapshot_id: str) -> int:
+    return db.execute("DELETE FROM snapshots WHERE snapshot_id = ?", (snapshot_id,)).rowcount
+
+
+def totals(db: Connection) -> tuple[int, int]:
+    """How many there are, and their bytes."""
+    count, size_bytes = db.execute("SELECT count(*), total(size_bytes) FROM snapshots").fetchone()
+    return count, int(size_bytes)
+
+
+def newest_first(db: Connection) -> list[Heading]:
+    rows = db.execute(f"SELECT {', '.join(Heading.__struct_fields__)} FROM snapshots ORDER BY rowid DESC")
+    return [Heading(*row) for row in rows]
+
+
+def find(db: Connection, name: str) -> bytes | None:
+    """The document of the snapshot with this id, or of this sample's newest."""
+    row = db.execute(
+        "SELECT document FROM snapshots WHERE ? IN (snapshot_id, sample_id) ORDER BY rowid DESC LIMIT 1",
+        (name,),
+    ).fetchone()
+    return zstandard.decompress(row[0]) if row else None
