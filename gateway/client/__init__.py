@@ -1,0 +1,27 @@
+"""The trainer's client, and Pane's only public Python surface."""
+
+from gateway.client import converters
+from gateway.client.asynchronous import AsyncClient, AsyncSession
+from gateway.client.blocking import Client, Session
+from gateway.client.errors import PaneError, PaneWarning
+from gateway.client.importance import importance_weights
+from gateway.client.results import LogprobCheck, Paused, Rollout
+from gateway.client.sample import Sample, SampleOptions, Samples, Segment
+
+__all__ = [
+    "AsyncClient",
+    "AsyncSession",
+    "Client",
+    "LogprobCheck",
+    "PaneError",
+    "PaneWarning",
+    "Paused",
+    "Rollout",
+    "Sample",
+    "SampleOptions",
+    "Samples",
+    "Segment",
+    "Session",
+    "converters",
+    "importance_weights",
+]

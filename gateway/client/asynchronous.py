@@ -1,0 +1,138 @@
+"""The client for asyncio. It mirrors the blocking one."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, Self, SupportsFloat, Unpack
+
+from numpy.typing import ArrayLike
+
+from gateway.client import checking, fetching, sessions, weights
+from gateway.client.connection import AsyncConnection, Endpoint
+from gateway.client.feed import Feed
+from gateway.client.results import LogprobCheck, Paused, Rollout
+from gateway.client.sample import Sample, SampleOptions, Samples
+
+
+class AsyncSession:
+    """One rollout. Give its harness `base_url` and `api_key`."""
+
+    def __init__(self, client: "AsyncClient", opened: sessions.Opened) -> None:
+        self.id = opened.id
+        self.base_url = opened.base_url
+        self.api_key = opened.api_key
+        self._client = client
+        self._opened = opened
+
+    async def finish(
+        self,
+        reward: SupportsFloat | None = None,
+        *,
+        turn_rewards: Mapping[str, SupportsFloat] | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> None:
+        """Stores the reward and puts the rollout in the feed. It may come after the `with` block."""
+        await self._client.finish(self.id, reward, turn_rewards=turn_rewards, metadata=metadata)
+        self._opened.finished = True
+
+
+class AsyncClient:
+    """`url` and `admin_key` default to PANE_URL and PANE_ADMIN_KEY. Tasks of one loop may share one."""
+
+    def __init__(
+        self, url: str | None = None, admin_key: str | None = None, *, timeout_s: float = 60.0
+    ) -> None:
+        self._endpoint = Endpoint(url, admin_key, timeout_s)
+        self._gateway = AsyncConnection(self._endpoint)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._gateway.close()
+
+    @asynccontextmanager
+    async def session(
+        self,
+        session_id: str | None = None,
+        *,
+        group: str | int | None = None,
+        metadata: dict[str, Any] | None = None,
+        sampling_params: dict[str, Any] | None = None,
+    ) -> AsyncIterator[AsyncSession]:
+        """Leaving the block frees the session's place. Only `finish` puts it in the feed."""
+        opened = await self._gateway.run(
+            sessions.create(self._endpoint.url, session_id, group, metadata, sampling_params)
+        )
+        try:
+            yield AsyncSession(self, opened)
+        finally:
+            await self._gateway.run(sessions.leave(opened))
+
+    async def finish(
+        self,
+        session_id: str,
+        reward: SupportsFloat | None = None,
+        *,
+        turn_rewards: Mapping[str, SupportsFloat] | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> None:
+        """A session enters the feed once, at its first finish. A later one only changes what is stored."""
+        await self._gateway.run(sessions.finish(session_id, reward, turn_rewards, metadata))
+
+    async def finished(
+        self, after: int = 0, *, group_size: int = 1, wait_s: float | None = None, retry_s: float = 120.0
+    ) -> AsyncIterator[Rollout]:
+        """Ends once nothing has come for `wait_s`, by default never. Bears an outage of up to `retry_s`."""
+        async for group in self.finished_groups(group_size, after=after, wait_s=wait_s, retry_s=retry_s):
+            for rollout in group:
+                yield rollout
+
+    async def finished_groups(
+        self, group_size: int, *, after: int = 0, wait_s: float | None = None, retry_s: float = 120.0
+    ) -> AsyncIterator[list[Rollout]]:
+        """Each group once it is whole; store its last member's cursor. A rollout of no group comes alone."""
+        feed = Feed(after, group_size, wait_s, retry_s)
+        while group := await self._gateway.run(feed.next_group()):
+            yield group
+
+    async def samples(self, session_ids: str | Iterable[str], **options: Unpack[SampleOptions]) -> Samples:
+        """The samples of one session or of many, in the order asked."""
+        return await self._gateway.run(fetching.fetch(sessions.distinct(session_ids), options))
+
+    async def logprob_check(
+        self, samples: Sequence[Sample], logprobs: Sequence[ArrayLike], weight_version: int | None = None
+    ) -> LogprobCheck:
+        """Takes an array for each sample, in which position i describes token i, and the trainer's own version."""
+        return await self._gateway.run(checking.check(samples, logprobs, weight_version))
+
+    async def delete(self, session_ids: str | Iterable[str]) -> int:
+        """Returns the number of turns deleted."""
+        return await self._gateway.run(sessions.delete(sessions.distinct(session_ids)))
+
+    @asynccontextmanager
+    async def weight_sync(
+        self,
+        version: int,
+        *,
+        mode: weights.Mode = "turn",
+        kv: weights.Kv = "rebuild",
+        timeout_s: float = 120.0,
+        workers: list[str] | None = None,
+    ) -> AsyncIterator[Paused]:
+        """Load the weights inside the block. If it raises, the gateway stays paused at the old version."""
+        paused = await self._gateway.run(weights.pause(version, mode, kv, timeout_s, workers))
+        with weights.updating(version):
+            yield paused
+        await self.resume(version, kv=kv, workers=workers)
+
+    async def resume(
+        self, version: int | None, *, kv: weights.Kv = "rebuild", workers: list[str] | None = None
+    ) -> None:
+        """Ends a pause. `version` is what the workers now hold; None says that their weights are unchanged."""
+        await self._gateway.run(weights.resume(version, kv, workers))
+
+    async def weight_version(self) -> int:
+        return await self._gateway.run(weights.current_version())

@@ -1,0 +1,50 @@
+"""Having one gateway hold a trainer's logprobs against the sampler's."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from gateway.client.connection import Call, Steps, decoding
+from gateway.client.results import LogprobCheck
+from gateway.client.sample import Sample, checked_logprobs
+from gateway.client.sessions import path_of
+
+
+def check(
+    samples: Sequence[Sample], logprobs: Sequence[ArrayLike], version: int | None
+) -> Steps[LogprobCheck]:
+    if not samples:
+        raise ValueError("There are no samples to check.")
+    posted: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    tokens: Counter[str] = Counter()
+    for sample, values in zip(samples, checked_logprobs(samples, logprobs), strict=True):
+        posted[sample.session_id].append({"sample_id": sample.sample_id, "logprobs": values})
+        tokens[sample.session_id] += int(sample.loss_mask.sum())
+    replies = {}
+    for session_id, entries in posted.items():
+        body = {"samples": entries, "weight_version": version}
+        replies[session_id] = yield Call(path_of(session_id, "logprob_check"), body)
+    with decoding("the logprob check"):
+        return _merged(
+            {session_id: json.loads(reply.content) for session_id, reply in replies.items()}, tokens
+        )
+
+
+def _merged(answers: dict[str, dict[str, Any]], tokens: Mapping[str, int]) -> LogprobCheck:
+    def mean(name: str) -> float:
+        total: float = sum(answer[name] * tokens[session_id] for session_id, answer in answers.items())
+        return total / max(sum(tokens.values()), 1)
+
+    ranked = sorted(answers.values(), key=lambda answer: (answer["ok"], -answer["max_gap"]))
+    return LogprobCheck(
+        ok=ranked[0]["ok"],
+        mean_gap=mean("mean_gap"),
+        max_gap=max(answer["max_gap"] for answer in ranked),
+        kl=mean("kl"),
+        cause=ranked[0]["cause"],
+        worst=[token for answer in ranked for token in answer["worst"]],
+        sessions=answers,
+    )

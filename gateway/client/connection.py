@@ -1,0 +1,185 @@
+"""The I/O with one gateway, once blocking and once not.
+
+All else is written once, as `Steps`: a generator that yields calls and is sent their replies, or thrown a PaneError.
+"""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import httpx
+import numpy as np
+
+from gateway.client.errors import PaneError
+
+T = TypeVar("T")
+
+DEFAULT_URL = "http://127.0.0.1:8090"
+# The gateway closes idle connections; one that is dropped earlier here is never used just as that happens.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    path: str
+    body: dict[str, Any] | None = None  # makes it a POST
+    query: dict[str, Any] | None = None
+    silent_s: float = 0.0  # how long the gateway may rightly take, on top of the client's timeout
+    delay_s: float = 0.0  # before it is sent
+    sink: Callable[[bytes], None] | None = None  # takes a successful reply's body as it arrives
+
+
+class Reply(NamedTuple):
+    headers: httpx.Headers
+    content: bytes
+
+
+Steps = Generator[Call, Reply, T]
+
+
+class Endpoint:
+    """Where a gateway is, and how to speak to it."""
+
+    def __init__(self, url: str | None, admin_key: str | None, timeout_s: float) -> None:
+        self.url = (url or os.environ.get("PANE_URL", "").strip() or DEFAULT_URL).rstrip("/")
+        if not self.url.startswith(("http://", "https://")):
+            raise ValueError(f"A gateway's URL begins with http:// or https://, unlike {self.url!r}.")
+        key = (os.environ.get("PANE_ADMIN_KEY", "") if admin_key is None else admin_key).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError("The admin key must be printable ASCII.")
+        self._headers = {"content-type": "application/json"} | (
+            {"authorization": f"Bearer {key}"} if key else {}
+        )
+        self._timeout_s = timeout_s
+
+    def request(self, call: Call) -> httpx.Request:
+        return httpx.Request(
+            "GET" if call.body is None else "POST",
+            self.url + call.path,
+            params=call.query,
+            content=None if call.body is None else _encoded(call.body),
+            headers=self._headers,
+            extensions={
+                "timeout": httpx.Timeout(self._timeout_s, read=self._timeout_s + call.silent_s).as_dict()
+            },
+        )
+
+    @contextmanager
+    def reporting(self, call: Call) -> Iterator[None]:
+        try:
+            yield
+        except httpx.RequestError as error:
+            raise PaneError(
+                f"No whole answer came from {self.url}{call.path}: {error!r}", "unreachable"
+            ) from error
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._http = httpx.Client(limits=_LIMITS, trust_env=False)
+
+    def run(self, steps: Steps[T]) -> T:
+        try:
+            call = next(steps)
+            while True:
+                try:
+                    reply = self._send(call)
+                except PaneError as error:
+                    call = steps.throw(error)
+                else:
+                    call = steps.send(reply)
+        except StopIteration as done:
+            result: T = done.value
+            return result
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _send(self, call: Call) -> Reply:
+        if call.delay_s:
+            time.sleep(call.delay_s)
+        with self._endpoint.reporting(call):
+            response = self._http.send(self._endpoint.request(call), stream=True)
+            try:
+                if not (call.sink and response.is_success):
+                    return _reply(response, response.read())
+                for chunk in response.iter_bytes():
+                    call.sink(chunk)
+                return _reply(response, b"")
+            finally:
+                response.close()
+
+
+class AsyncConnection:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._http = httpx.AsyncClient(limits=_LIMITS, trust_env=False)
+
+    async def run(self, steps: Steps[T]) -> T:
+        try:
+            call = next(steps)
+            while True:
+                try:
+                    reply = await self._send(call)
+                except PaneError as error:
+                    call = steps.throw(error)
+                else:
+                    call = steps.send(reply)
+        except StopIteration as done:
+            result: T = done.value
+            return result
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def _send(self, call: Call) -> Reply:
+        if call.delay_s:
+            await asyncio.sleep(call.delay_s)
+        with self._endpoint.reporting(call):
+            response = await self._http.send(self._endpoint.request(call), stream=True)
+            try:
+                if not (call.sink and response.is_success):
+                    return _reply(response, await response.aread())
+                async for chunk in response.aiter_bytes():
+                    call.sink(chunk)
+                return _reply(response, b"")
+            finally:
+                await response.aclose()
+
+
+@contextmanager
+def decoding(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError) as error:
+        raise PaneError(f"The gateway's answer about {what} cannot be read: {error!r}") from error
+
+
+def _reply(response: httpx.Response, content: bytes) -> Reply:
+    if response.is_success:
+        return Reply(response.headers, content)
+    try:
+        refusal = json.loads(content)["error"]
+        message, code = refusal["message"], refusal["code"]
+    except (ValueError, LookupError, TypeError):
+        message, code = f"{response.url} answered {content[:300]!r}", "bad_reply"
+    raise PaneError(f"{message} ({response.status_code} {code})", code, response.status_code)
+
+
+def _encoded(body: dict[str, Any]) -> bytes:
+    """Not by msgspec, which would write NaN as null."""
+    return json.dumps(
+        body, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_plain
+    ).encode()
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"A {type(value).__name__} cannot be sent as JSON.")

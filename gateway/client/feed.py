@@ -1,0 +1,64 @@
+"""Following one gateway's feed of finished rollouts."""
+
+import json
+import logging
+import math
+import time
+
+import msgspec
+
+from gateway.client.connection import Call, Reply, Steps, decoding
+from gateway.client.errors import PaneError
+from gateway.client.results import Rollout
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 20.0
+_RETRY_DELAY_S = 0.25
+
+
+class Feed:
+    def __init__(self, after: int, group_size: int, wait_s: float | None, retry_s: float) -> None:
+        self._cursor = after
+        self._group_size = group_size
+        self._wait_s = math.inf if wait_s is None else wait_s
+        self._retry_s = retry_s
+
+    def next_group(self) -> Steps[list[Rollout]]:
+        """Empty if nothing finished in time."""
+        deadline = time.monotonic() + self._wait_s
+        while True:
+            reply = yield from self._poll(deadline)
+            with decoding("finished rollouts"):
+                page = json.loads(reply.content)
+                # Only a group's last member moves the cursor: to stop inside one repeats it, and skips nothing.
+                cursors = [self._cursor] * (len(page["sessions"]) - 1) + [page["cursor"]]
+                group = [
+                    msgspec.convert(session | {"cursor": cursor}, Rollout)
+                    for session, cursor in zip(page["sessions"], cursors, strict=False)
+                ]
+            self._cursor = cursors[-1]
+            if group or time.monotonic() >= deadline:
+                return group
+
+    def _poll(self, deadline: float) -> Steps[Reply]:
+        give_up_at: float | None = None
+        while True:
+            # After a failure the question is only whether the gateway is back, so that one does not wait.
+            wait_s = 0.0 if give_up_at else round(min(max(deadline - time.monotonic(), 0.0), _POLL_S), 3)
+            # A page has one cursor. With a limit of 1 it holds one rollout or group, so each gets its own.
+            query = {"after": self._cursor, "group_size": self._group_size, "limit": 1, "wait_s": wait_s}
+            try:
+                return (
+                    yield Call(
+                        "/finished", query=query, silent_s=wait_s, delay_s=_RETRY_DELAY_S if give_up_at else 0
+                    )
+                )
+            except PaneError as error:
+                if error.code != "unreachable" and error.status not in (502, 503, 504):
+                    raise
+                if give_up_at is None:
+                    give_up_at = time.monotonic() + self._retry_s
+                    log.warning("the feed is interrupted; trying again for %g s: %s", self._retry_s, error)
+                if time.monotonic() >= give_up_at:
+                    raise

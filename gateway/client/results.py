@@ -1,0 +1,50 @@
+"""What the client's calls return, apart from samples."""
+
+from typing import Any
+
+import msgspec
+
+
+class Rollout(msgspec.Struct, frozen=True, kw_only=True):
+    """A finished session. Once it is dealt with, store `cursor` and pass it as `after` to go on from here."""
+
+    session_id: str
+    group: str | None
+    reward: float | None
+    turn_rewards: dict[str, float]  # by trace id
+    metadata: dict[str, Any]
+    trace_count: int
+    may_lack_turns: bool
+    finished_at: float
+    cursor: int
+
+
+class Paused(msgspec.Struct, frozen=True, kw_only=True):
+    """How the running turns came to rest."""
+
+    workers: list[str]
+    finished: int
+    cut: int
+    frozen: int
+    open_sessions: int
+    seconds: float
+    warnings: list[str]
+
+
+class LogprobCheck(msgspec.Struct, frozen=True, kw_only=True):
+    """It is `ok` only if every session is. Means are over all trained tokens."""
+
+    ok: bool
+    mean_gap: float
+    max_gap: float
+    kl: float
+    cause: str | None  # that of the session that fared worst
+    worst: list[dict[str, Any]]  # tokens, those of that session first
+    sessions: dict[str, dict[str, Any]]  # the gateway's whole answer for each
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        figures = f"mean_gap={self.mean_gap:.4g}, max_gap={self.max_gap:.4g}, kl={self.kl:.4g}"
+        return f"LogprobCheck(ok={self.ok}, {figures}, cause={self.cause!r})"

@@ -1,0 +1,122 @@
+"""Samples as a trainer holds them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, NamedTuple, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+_DTYPES = {
+    "token_ids": np.int32,
+    "loss_mask": np.uint8,
+    "logprobs": np.float64,
+    "weight_versions": np.int64,
+    "loss_weights": np.float64,
+    "position_ids": np.int32,
+}
+
+
+class SampleOptions(TypedDict, total=False):
+    layout: Literal["packed", "turns", "tree"]
+    weights: Literal["uniform", "branch_share", "rollout_mean"]
+    max_paths: int | None
+    max_tokens: int | None
+    min_version: int
+    max_staleness: int | None
+    status: Literal["complete", "truncated"] | None
+    include_superseded: bool
+    include_mixed: bool
+
+
+class Segment(NamedTuple):
+    """A stretch of a tree sample that has no fork in it."""
+
+    start: int
+    end: int
+    parent: int  # an index into the segments, or -1
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Sample:
+    """Position i of every array describes token i; nothing is shifted."""
+
+    sample_id: str
+    session_id: str
+    group: str | None
+    label: str
+    trace_ids: list[str]  # the turns whose sampled tokens are unmasked here
+    reward: float | None
+    turn_rewards: list[float | None]  # one for each of those turns
+    may_lack_turns: bool
+    token_ids: NDArray[np.int32]
+    loss_mask: NDArray[np.uint8]
+    logprobs: NDArray[np.float64]
+    weight_versions: NDArray[np.int64]
+    loss_weights: NDArray[np.float64]
+    turn_spans: list[tuple[int, int, int]]  # start, end, and which of those turns sampled the tokens between
+    position_ids: NDArray[np.int32] | None  # these two in the tree layout alone
+    segments: list[Segment] | None
+
+    def attention_mask(self) -> NDArray[np.bool_]:
+        """`mask[i, j]` says whether token i attends to token j. It takes a byte for each pair."""
+        segments, length = self._stretches(), len(self.token_ids)
+        mask = np.zeros((length, length), np.bool_)
+        for start, end, parent in segments:
+            if parent >= 0:
+                mask[start:end] = mask[segments[parent].end - 1]
+            mask[start:end, start:end] = np.tri(end - start, dtype=np.bool_)
+        return mask
+
+    def logit_positions(self) -> NDArray[np.int64]:
+        """For each token, the position whose logits predict it, or -1 if nothing comes before it."""
+        segments = self._stretches()
+        positions = np.arange(-1, len(self.token_ids) - 1, dtype=np.int64)
+        for start, _, parent in segments:
+            positions[start] = segments[parent].end - 1 if parent >= 0 else -1
+        return positions
+
+    def _stretches(self) -> list[Segment]:
+        return self.segments or [Segment(0, len(self.token_ids), -1)]
+
+
+class Samples(list[Sample]):
+    """A list that also counts, by reason, the turns that it leaves out."""
+
+    def __init__(self, samples: Iterable[Sample] = (), left_out: Mapping[str, int] | None = None) -> None:
+        super().__init__(samples)
+        self.left_out = dict(left_out or {})
+
+
+def sample_from(row: Mapping[str, Any]) -> Sample:
+    """From a row of JSON or of Arrow. Fields that a newer gateway adds are passed over."""
+    values = {field.name: row[field.name] for field in fields(Sample)}
+    for name, dtype in _DTYPES.items():
+        if values[name] is not None:
+            values[name] = np.asarray(values[name], dtype)
+    values["turn_spans"] = [tuple(map(int, span)) for span in row["turn_spans"]]
+    if row["segments"] is not None:
+        values["segments"] = [Segment(each["start"], each["end"], each["parent"]) for each in row["segments"]]
+    return Sample(**values)
+
+
+def checked_logprobs(samples: Sequence[Sample], logprobs: Sequence[ArrayLike]) -> list[NDArray[np.float64]]:
+    """A trainer's logprobs, with 0 in place of whatever it had at masked positions."""
+    if len(samples) != len(logprobs):
+        raise ValueError(f"There are {len(samples)} samples, but {len(logprobs)} arrays of logprobs.")
+    checked = []
+    for sample, given in zip(samples, logprobs, strict=True):
+        values = np.asarray(given, np.float64)
+        if values.shape != sample.token_ids.shape:
+            raise ValueError(
+                f"Sample {sample.sample_id} has {len(sample.token_ids)} tokens, but its logprobs have the shape "
+                f"{values.shape}. Position i must describe token i, prompt included."
+            )
+        values = np.where(sample.loss_mask, values, 0.0)
+        if len(bad := np.flatnonzero(~np.isfinite(values))):
+            raise ValueError(
+                f"The logprob at position {bad[0]} of sample {sample.sample_id} is {values[bad[0]]}; "
+                f"{len(bad)} of its trained tokens have none that is finite."
+            )
+        checked.append(values)
+    return checked
