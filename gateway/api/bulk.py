@@ -1,5 +1,52 @@
 """Many sessions' samples in one binary stream."""
 
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Annotated
+
+import msgspec
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-ROUTES: list[Route] = []
+from gateway.api.routing import MAX_IDS, body_of
+from gateway.api.store import Store, store_of
+from gateway.errors import Refusal
+from gateway.training.sample import Sample
+from gateway.training.selection import SampleOptions
+
+ARROW_STREAM = "application/vnd.apache.arrow.stream"
+
+
+class SampleQuery(SampleOptions, kw_only=True):
+    session_ids: Annotated[list[str], msgspec.Meta(max_length=MAX_IDS)]
+
+
+async def query_samples(request: Request) -> Response:
+    return await run_in_threadpool(_answer, store_of(request), await body_of(request, SampleQuery))
+
+
+def _answer(store: Store, query: SampleQuery) -> Response:
+    try:
+        from gateway.api.arrow_stream import stream_of
+    except ImportError as error:
+        message = f"The gateway cannot write Arrow ({error}): pip install 'pane-gateway[arrow]'."
+        raise Refusal(501, "arrow_missing", message) from error
+    for session_id in query.session_ids:
+        store.session(session_id)
+    chunks = stream_of(_packed(store, query))
+    # The first is made now, while a failure can still be answered with a status and its cause.
+    return StreamingResponse(itertools.chain([next(chunks)], chunks), media_type=ARROW_STREAM)
+
+
+def _packed(store: Store, query: SampleQuery) -> Iterator[tuple[str, Mapping[str, int], list[Sample]]]:
+    """A session that is deleted meanwhile breaks the stream, which is better than a gap."""
+    latest_version = store.weight_version()
+    for session_id in query.session_ids:
+        packer = store.packer(session_id)
+        samples = list(packer.samples(query, latest_version))
+        yield session_id, packer.left_out, samples
+
+
+ROUTES = [Route("/samples", query_samples, methods=["POST"])]

@@ -1,0 +1,203 @@
+"""How fast a batch of long rollouts becomes NumPy arrays: `python -m bench.fetch`.
+
+The yardstick is a thread that holds the same arrays ready and sends them over a bare loopback socket: first
+into new arrays, as a fetch must, and then into the same ones again, which spares the page faults. The limit is held
+against the second. During each fetch, another process asks the relay for /health every few milliseconds.
+"""
+
+import argparse
+import multiprocessing
+import socket
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+from numpy.typing import NDArray
+from prometheus_client.parser import text_string_to_metric_families
+
+from bench.processes import ProcessTree
+from gateway.client.arrow import ArrowReader
+from gateway.local import LocalGateway
+from storage import codec, writing
+from storage.rows import Text, Tokens, Turn
+from storage.schema import open_for_writing
+
+MAX_RATIO = 5.0
+MAX_LAG_S = 0.01
+TURNS, TURN_TOKENS, SAMPLED_TOKENS = 50, 2000, 500
+PROBE_EVERY_S = 0.005
+ARRAYS = ("token_ids", "loss_mask", "logprobs", "weight_versions", "loss_weights")
+
+Arrays = list[NDArray[Any]]
+
+
+def write_rollouts(path: Path, session_ids: list[str], turns: int = TURNS) -> None:
+    """Stores them as the recorder would, side by side. Ids and logprobs are random, so they compress badly."""
+    random = np.random.default_rng(0)
+    with closing(open_for_writing(path)) as db, db:
+        db.execute("BEGIN")
+        for number in range(turns):
+            for index, session_id in enumerate(session_ids):
+                before = f"{index:016x}{number - 1:016x}" if number else None
+                turn = Turn(
+                    trace_id=f"{index:016x}{number:016x}",
+                    session_id=session_id,
+                    exchange_id=f"{index:016x}{number:016x}",
+                    model="model",
+                    timestamp=time.time(),
+                    http_status=200,
+                    finish_reason="stop",
+                    worker_id="worker",
+                    weight_version=1,
+                    sampling={"temperature": 1.0},
+                    prompt_tokens=(number + 1) * TURN_TOKENS - SAMPLED_TOKENS,
+                    completion_tokens=SAMPLED_TOKENS,
+                    latency_ms=1234.5,
+                    parent_id=before,
+                    extends_id=before,
+                    request_digest=number,
+                    token_base_id=before,
+                    shared_tokens=number * TURN_TOKENS,
+                )
+                ids = random.integers(150_000, size=TURN_TOKENS, dtype=np.int32)
+                logprobs = -random.standard_exponential(SAMPLED_TOKENS, np.float32).astype(np.float64)
+                tokens = Tokens(ids[:-SAMPLED_TOKENS], ids[-SAMPLED_TOKENS:], logprobs)
+                writing.add_turn(db, codec.encode_turn(turn, tokens, Text([], {}), None))
+
+
+def _fetch(http: httpx.Client, session_ids: list[str]) -> Arrays:
+    reader, arrays = ArrowReader(), []
+    with http.stream("POST", "/samples", json={"session_ids": session_ids}) as reply:
+        for chunk in reply.raise_for_status().iter_raw():
+            arrays += [row[name] for _, _, rows in reader.feed(chunk) for row in rows for name in ARRAYS]
+    reader.close()
+    return arrays
+
+
+def _send_raw(listener: socket.socket, arrays: Arrays) -> None:
+    with listener.accept()[0] as connection:
+        for array in arrays:
+            connection.sendall(array.data)
+
+
+def _raw_seconds(arrays: Arrays, into: Arrays) -> float:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        sender = threading.Thread(target=_send_raw, args=(listener, arrays), daemon=True)
+        sender.start()
+        began = time.perf_counter()
+        with socket.create_connection(listener.getsockname()) as connection:
+            for array in into:
+                if connection.recv_into(array.data, 0, socket.MSG_WAITALL) != array.nbytes:
+                    raise ConnectionError("the raw arrays did not all arrive")
+        return time.perf_counter() - began
+
+
+def _probe(port: int, parent: Connection) -> None:
+    waits = []
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        parent.send("ready")
+        while not parent.poll(PROBE_EVERY_S):
+            began = time.perf_counter()
+            connection.sendall(b"GET /health HTTP/1.1\r\nhost: pane\r\n\r\n")
+            while (piece := connection.recv(1 << 16)) and not piece.endswith(b"}"):
+                pass
+            waits.append(time.perf_counter() - began)
+    parent.send(waits)
+
+
+@contextmanager
+def _probing(port: int, waits: list[float]) -> Iterator[None]:
+    ours, theirs = multiprocessing.Pipe()
+    prober = multiprocessing.get_context("spawn").Process(target=_probe, args=(port, theirs), daemon=True)
+    prober.start()
+    theirs.close()
+    ours.recv()
+    yield
+    ours.send(None)
+    waits += ours.recv()
+    prober.join()
+
+
+def _lag_buckets(http: httpx.Client) -> Counter[float]:
+    return Counter(
+        {
+            float(sample.labels["le"]): int(sample.value)
+            for family in text_string_to_metric_families(http.get("/metrics").text)
+            for sample in family.samples
+            if sample.name == "pane_event_loop_lag_seconds_bucket" and sample.labels["process"] == "relay"
+        }
+    )
+
+
+def _measure(gateway: LocalGateway, http: httpx.Client, session_ids: list[str], rounds: int) -> bool:
+    tree = ProcessTree(gateway.process.pid)
+    _fetch(http, session_ids[:1])  # both sides import pyarrow
+    fetch_s, raw_new_s, raw_s = [], [], []
+    waits: list[float] = []
+    cpu_ns: Counter[str] = Counter()
+    beats: Counter[float] = Counter()
+    for _ in range(rounds):
+        with _probing(gateway.port, waits):
+            beats.subtract(_lag_buckets(http))
+            cpu_ns.subtract(tree.cpu_ns() + Counter(client=time.process_time_ns()))
+            began = time.perf_counter()
+            arrays = _fetch(http, session_ids)
+            fetch_s.append(time.perf_counter() - began)
+            cpu_ns.update(tree.cpu_ns() + Counter(client=time.process_time_ns()))
+        beats.update(_lag_buckets(http))
+        if [len(array) for array in arrays] != [TURNS * TURN_TOKENS] * len(ARRAYS) * len(session_ids):
+            sys.exit("FAILED the samples are not those that were stored")
+        size = sum(array.nbytes for array in arrays)
+        received = [np.empty_like(array) for array in arrays]
+        raw_new_s.append(_raw_seconds(arrays, received))
+        raw_s.append(_raw_seconds(arrays, received))
+        del arrays, received
+    ratio = statistics.median(fetch_s) / statistics.median(raw_s)
+    probe_p99 = float(np.quantile(waits, 0.99))
+    beat_p99 = min(bound for bound, count in beats.items() if count >= 0.99 * beats[np.inf])
+    print(f"{len(session_ids)} rollouts of {TURNS * TURN_TOKENS:,} tokens: {size / 1e6:.0f} MB of arrays")
+    for name, times in (("raw, new", raw_new_s), ("raw, reused", raw_s), ("through Pane", fetch_s)):
+        print(f"{name:<14}{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})")
+    print(
+        f"{'ratio':<14}{ratio:.1f} ({statistics.median(fetch_s) / statistics.median(raw_new_s):.1f} to new arrays)"
+    )
+    print(
+        f"{'CPU a fetch':<14}" + ", ".join(f"{k} {v / rounds / 1e9:.2f} s" for k, v in cpu_ns.most_common(3))
+    )
+    print(f"{'probes':<14}p99 {probe_p99 * 1e3:.1f} ms, longest {max(waits) * 1e3:.1f} ms, of {len(waits)}")
+    print(f"{'relay lag':<14}p99 at most {beat_p99 * 1e3:g} ms, of {beats[np.inf]} beats")
+    return ratio <= MAX_RATIO and max(probe_p99, beat_p99) <= MAX_LAG_S
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.fetch", description="Measure a bulk fetch.")
+    parser.add_argument("--rollouts", type=int, default=256, help="in the batch (default: 256)")
+    parser.add_argument("--rounds", type=int, default=5, help="fetches to take the median of (default: 5)")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the database here for the next run")
+    arguments = parser.parse_args()
+    if min(arguments.rollouts, arguments.rounds) < 1:
+        parser.error("--rollouts and --rounds must be at least 1")
+    session_ids = [f"rollout-{number}" for number in range(arguments.rollouts)]
+    with tempfile.TemporaryDirectory() as scratch:
+        gateway = LocalGateway((arguments.keep or Path(scratch)) / f"fetch-{len(session_ids)}", [])
+        if not gateway.db.exists():
+            write_rollouts(gateway.db, session_ids)
+        with gateway, httpx.Client(base_url=gateway.url, timeout=60, trust_env=False) as http:
+            if _measure(gateway, http, session_ids, arguments.rounds):
+                return 0
+    print(f"FAILED the limits are {MAX_RATIO:g} times and {MAX_LAG_S * 1e3:g} ms", file=sys.stderr)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,89 @@
+"""Samples as an Arrow IPC stream. This module needs the `arrow` extra."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from gateway.training.sample import Sample
+
+_SEGMENT = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("parent", pa.int64())])
+_PER_TOKEN = {
+    "token_ids": pa.int32(),
+    "loss_mask": pa.uint8(),
+    "logprobs": pa.float64(),
+    "weight_versions": pa.int64(),
+    "loss_weights": pa.float64(),
+    "position_ids": pa.int32(),
+}
+_TYPES = {
+    **dict.fromkeys(("sample_id", "session_id", "group", "label"), pa.string()),
+    **{name: pa.list_(item) for name, item in _PER_TOKEN.items()},
+    "trace_ids": pa.list_(pa.string()),
+    "reward": pa.float64(),
+    "turn_rewards": pa.list_(pa.float64()),
+    "may_lack_turns": pa.bool_(),
+    "turn_spans": pa.list_(pa.list_(pa.int64())),
+    "segments": pa.list_(_SEGMENT),
+}
+SCHEMA = pa.schema([(name, _TYPES[name]) for name in Sample.__dataclass_fields__])
+
+# Most of a sample's bytes are long runs of one value, which LZ4 removes faster than they could be sent.
+_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+_MARKER = b"\xff\xff\xff\xff"  # opens each message, and the end mark too
+
+
+def stream_of(sessions: Iterable[tuple[str, Mapping[str, int], list[Sample]]]) -> Iterator[bytes]:
+    """One record batch for each session.
+
+    Arrow's readers accept a stream that stops between two messages. So each chunk ends inside the next
+    message, and a stream that breaks off is an error to them even if it was saved to a file first.
+    """
+    sink, sent = _Sink(), 0
+    writer = pa.ipc.new_stream(sink, SCHEMA, options=_OPTIONS)
+    for session_id, left_out, samples in sessions:
+        notes = {"session_id": session_id, "left_out": json.dumps(left_out)}
+        writer.write_batch(_batch_of(samples), custom_metadata=notes)
+        sink.write(_MARKER)
+        yield sink.take(sent)
+        sent = len(_MARKER)
+    writer.close()
+    yield sink.take(sent)
+
+
+class _Sink:
+    """Keeps the writer's buffers, so that they are copied once."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self._pieces: list[Any] = []
+
+    def write(self, piece: Any) -> None:
+        self._pieces.append(piece)
+
+    def take(self, skipped: int) -> bytes:
+        first, *rest = self._pieces
+        self._pieces = []
+        return b"".join([first[skipped:], *rest])
+
+
+def _batch_of(samples: list[Sample]) -> Any:
+    columns = []
+    for name in SCHEMA.names:
+        values = [getattr(sample, name) for sample in samples]
+        if name in _PER_TOKEN and values and values[0] is not None:
+            columns.append(_lists_of(values, _TYPES[name]))
+        else:
+            columns.append(pa.array(msgspec.to_builtins(values), _TYPES[name]))
+    return pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
+
+
+def _lists_of(arrays: list[Any], kind: Any) -> Any:
+    offsets = pa.array([0, *itertools.accumulate(map(len, arrays))], pa.int32())
+    values = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+    return pa.ListArray.from_arrays(offsets, pa.array(values), kind)

@@ -1,0 +1,114 @@
+"""Decodes the answer of `POST /samples` as its bytes arrive. No I/O, so both clients share it."""
+
+import json
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_MARKER = b"\xff\xff\xff\xff"  # opens each message, and the length of its header follows
+_PREFIX_BYTES = 8
+_BODY_LENGTH_SLOT = 10  # where the vtable of Arrow's Message table points to bodyLength
+
+SessionRows = tuple[str, dict[str, int], list[dict[str, Any]]]
+
+
+class ArrowReader:
+    """pyarrow's own reader pulls from a file, and takes a stream without its end mark for a whole one."""
+
+    def __init__(self) -> None:
+        try:
+            import pyarrow
+        except ImportError as error:
+            raise ImportError("Reading Arrow needs pyarrow: pip install 'pane-gateway[arrow]'") from error
+        self._arrow = pyarrow
+        self._options = pyarrow.ipc.IpcReadOptions(use_threads=False)
+        self._schema = b""
+        self._pieces: list[bytes | memoryview] = []
+        self._missing = _PREFIX_BYTES
+        self._ended = False
+
+    def feed(self, chunk: bytes) -> list[SessionRows]:
+        """For each session that `chunk` completes: its id, the turns left out by reason, and its samples."""
+        return [(session_id, left_out, _rows(batch)) for session_id, left_out, batch in self.batches(chunk)]
+
+    def batches(self, chunk: bytes) -> Iterator[tuple[str, dict[str, int], Any]]:
+        """The same, with the samples as a `pyarrow.RecordBatch`."""
+        for message in self._messages(memoryview(chunk)):
+            if not self._schema:
+                self._schema = message
+                continue
+            try:
+                stream = self._arrow.ipc.open_stream(self._schema + message, options=self._options)
+                batch, notes = stream.read_next_batch_with_custom_metadata()
+                session_id, left_out = notes[b"session_id"].decode(), json.loads(notes[b"left_out"])
+            except (OSError, KeyError, TypeError, StopIteration) as error:
+                raise ValueError(f"the Arrow stream is damaged ({error!r})") from error
+            yield session_id, left_out, batch
+
+    def close(self) -> None:
+        if not self._ended:
+            raise ValueError("the Arrow stream was cut short")
+
+    def _messages(self, data: memoryview) -> Iterator[bytes]:
+        while data:
+            if self._ended:
+                raise ValueError("the Arrow stream goes on after its end")
+            piece, data = data[: self._missing], data[self._missing :]
+            self._pieces.append(piece)
+            self._missing -= len(piece)
+            if self._missing:
+                return
+            known = b"".join(self._pieces)
+            self._pieces, self._missing = [known], _message_length(known) - len(known)
+            if not self._missing:
+                self._pieces, self._missing = [], _PREFIX_BYTES
+                self._ended = len(known) == _PREFIX_BYTES
+                if not self._ended:
+                    yield known
+
+
+def _message_length(start: bytes) -> int:
+    """As far as it can be told: the prefix gives the header's length, and the header the body's."""
+    marker, header_length = struct.unpack_from("<4sI", start)
+    if marker != _MARKER:
+        raise ValueError("the answer is not an Arrow stream")
+    if len(start) == _PREFIX_BYTES:
+        return _PREFIX_BYTES + int(header_length)
+    try:
+        table = _PREFIX_BYTES + struct.unpack_from("<I", start, _PREFIX_BYTES)[0]
+        vtable = table - struct.unpack_from("<i", start, table)[0]
+        has_slot = struct.unpack_from("<H", start, vtable)[0] > _BODY_LENGTH_SLOT
+        field = struct.unpack_from("<H", start, vtable + _BODY_LENGTH_SLOT)[0] if has_slot else 0
+        body_length = struct.unpack_from("<Q", start, table + field)[0] if field else 0
+    except struct.error as error:
+        raise ValueError("the Arrow stream is damaged") from error
+    return _PREFIX_BYTES + int(header_length + body_length)
+
+
+_ARRAYS = {
+    "token_ids": np.int32,
+    "loss_mask": np.uint8,
+    "logprobs": np.float64,
+    "weight_versions": np.int64,
+    "loss_weights": np.float64,
+    "position_ids": np.int32,
+}
+
+
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    columns = {
+        name: _arrays(column, _ARRAYS[name]) if name in _ARRAYS else column.to_pylist()
+        for name, column in zip(batch.schema.names, batch.columns, strict=True)
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _arrays(column: Any, dtype: type[np.generic]) -> list[Any]:
+    """Views of the decompressed buffer. `to_numpy` would make them read-only, at which torch warns."""
+    values = np.frombuffer(column.values.buffers()[1] or b"", dtype, len(column.values))
+    if not values.flags.writeable:
+        values = values.copy()
+    offsets = column.offsets.to_pylist()
+    return [values[offsets[at] : offsets[at + 1]] if row.is_valid else None for at, row in enumerate(column)]

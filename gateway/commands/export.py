@@ -1,0 +1,217 @@
+"""`pane export`: the samples of many sessions, as one Parquet or JSON Lines file."""
+
+import argparse
+import os
+import signal
+import sys
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import quote
+
+import httpx
+import msgspec
+from tqdm import tqdm
+
+from gateway.client.arrow import ArrowReader
+from gateway.commands import remote
+from gateway.errors import UsageError
+from gateway.logs import printable
+from gateway.training.selection import SampleOptions
+
+IDS_PER_REQUEST = 1000
+ROW_GROUP_BYTES = 64 << 20
+SILENCE_TIMEOUT_S = 300.0
+
+_OPTIONS = {
+    "layout": "packed (default), turns or tree",
+    "weights": "uniform (default), branch_share or rollout_mean",
+    "max_paths": "keep this many paths of a session, the main agent's first",
+    "max_tokens": "leave out turns longer than this, with their prompt",
+    "min_version": "leave out turns sampled by older weights",
+    "max_staleness": "leave out turns more than this many versions behind",
+    "status": "keep only complete, or only truncated turns",
+    "include_superseded": "also train attempts that the harness abandoned",
+    "include_mixed": "also train turns whose weight versions are not proved",
+}
+
+Written = Iterator[tuple[int, dict[str, int]]]  # for each session: its samples, and its turns left out
+
+
+class _Session(msgspec.Struct):
+    session_id: str
+    created_at: float
+    group: str | None
+    finished_at: float | None
+    may_lack_turns: bool
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="ends in .parquet or .jsonl")
+    parser.add_argument("--force", action="store_true", help="replace the file if it exists")
+    remote.add_url(parser)
+    which = parser.add_argument_group("which sessions (default: all; each flag narrows the choice)")
+    which.add_argument("--session", action="append", metavar="ID", help="this one; may be repeated")
+    which.add_argument("--group", action="append", help="those of this group; may be repeated")
+    which.add_argument("--finished", action="store_true", help="those that have finished")
+    which.add_argument("--since", type=_moment, metavar="TIME", help="those created since (Unix or ISO 8601)")
+    how = parser.add_argument_group("sample options")
+    for name, meaning in _OPTIONS.items():
+        action = "store_true" if name.startswith("include_") else "store"
+        how.add_argument(f"--{name.replace('_', '-')}", action=action, default=None, help=meaning)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path, options = arguments.file, _options(arguments)
+    write = {".parquet": _write_parquet, ".jsonl": _write_json_lines}.get(path.suffix)
+    if write is None:
+        raise UsageError(f"cannot tell the format of {path}: its name must end in .parquet or .jsonl")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished file is removed
+    samples, empty = 0, 0
+    left_out: Counter[str] = Counter()
+    with _whole_or_absent(path, arguments.force) as file:
+        sessions = _chosen(arguments)
+        with _connected(arguments.url) as http:
+            written = write(http, [session.session_id for session in sessions], options, file)
+            for count, reasons in tqdm(written, total=len(sessions), unit="session", disable=None):
+                samples, empty = samples + count, empty + (not count)
+                left_out.update(reasons)
+    print(f"Wrote {samples} samples of {len(sessions) - empty} sessions to {path}")
+    if left_out:
+        print("Turns left out: " + ", ".join(f"{count} {why}" for why, count in left_out.most_common()))
+    if empty:
+        print(f"Sessions with nothing to train: {empty}")
+    if lacking := sum(session.may_lack_turns for session in sessions):
+        print(f"Sessions that may lack turns (see the column may_lack_turns): {lacking}", file=sys.stderr)
+    return 0
+
+
+def _moment(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        try:
+            return datetime.fromisoformat(text).timestamp()
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is neither a Unix time nor an ISO 8601 one") from None
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    try:
+        options = msgspec.convert(given, SampleOptions, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"bad sample option: {error}") from error
+    return {name: getattr(options, name) for name in given}
+
+
+def _chosen(arguments: argparse.Namespace) -> list[_Session]:
+    if arguments.session:
+        named = dict.fromkeys(arguments.session)
+        sessions = [remote.fetch(arguments.url, _path_of(session_id), _Session) for session_id in named]
+    else:
+        sessions = remote.fetch(arguments.url, "/sessions", list[_Session])[::-1]
+    if missing := set(arguments.group or ()) - {session.group for session in sessions}:
+        raise UsageError(f"no session is in the group {min(missing)!r}, so nothing was written")
+    chosen = [
+        session
+        for session in sessions
+        if (not arguments.group or session.group in arguments.group)
+        and (not arguments.finished or session.finished_at is not None)
+        and session.created_at >= (arguments.since or 0)
+    ]
+    if not chosen:
+        raise UsageError("no session matches, so nothing was written")
+    return chosen
+
+
+def _path_of(session_id: str) -> str:
+    return "/sessions/" + quote(session_id, safe="", errors="replace").replace(".", "%2E")
+
+
+@contextmanager
+def _whole_or_absent(path: Path, force: bool) -> Iterator[BinaryIO]:
+    def refuse_to_replace() -> None:
+        if os.path.lexists(path) and not force:
+            raise UsageError(f"{path} exists; pass --force to replace it")
+
+    refuse_to_replace()
+    partial = path.with_name(f".pane-export-{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            try:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                refuse_to_replace()  # it may have appeared meanwhile
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _connected(url: str) -> Iterator[httpx.Client]:
+    def refuse_failure(reply: httpx.Response) -> None:
+        if not reply.is_success:
+            cause = printable(reply.read()[:300].decode(errors="replace"))
+            raise UsageError(f"nothing was written: {url} answered {reply.status_code}: {cause}")
+
+    key = os.environ.get("PANE_ADMIN_KEY", "").strip()
+    try:
+        with httpx.Client(
+            base_url=url,
+            headers={"authorization": f"Bearer {key}"} if key else {},
+            timeout=SILENCE_TIMEOUT_S,
+            trust_env=False,
+            event_hooks={"response": [refuse_failure]},
+        ) as http:
+            yield http
+    except (httpx.HTTPError, ValueError) as error:
+        message = f"nothing was written: the answer of {url} broke off ({error}); was a session deleted?"
+        raise UsageError(message) from error
+
+
+def _write_json_lines(http: httpx.Client, ids: list[str], options: dict[str, Any], file: BinaryIO) -> Written:
+    for session_id in ids:
+        reply = http.get(f"{_path_of(session_id)}/samples", params=options)
+        samples = msgspec.json.decode(reply.content, type=list[msgspec.Raw])
+        file.writelines(bytes(sample) + b"\n" for sample in samples)
+        yield len(samples), msgspec.json.decode(reply.headers["x-pane-left-out"])
+
+
+def _write_parquet(http: httpx.Client, ids: list[str], options: dict[str, Any], file: BinaryIO) -> Written:
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        from gateway.api.arrow_stream import SCHEMA
+    except ImportError as error:
+        raise UsageError(
+            "Parquet needs pyarrow: pip install 'pane-gateway[arrow]', or write .jsonl"
+        ) from error
+    waiting, waiting_bytes = [], 0
+    with closing(pq.ParquetWriter(file, SCHEMA, compression="zstd")) as writer:
+        for done, (_, left_out, batch) in enumerate(_batches(http, ids, options), 1):
+            waiting.append(batch)
+            waiting_bytes += batch.nbytes
+            if waiting_bytes >= ROW_GROUP_BYTES or done == len(ids):
+                writer.write_table(pa.Table.from_batches(waiting))
+                waiting, waiting_bytes = [], 0
+            yield batch.num_rows, left_out
+
+
+def _batches(
+    http: httpx.Client, ids: list[str], options: dict[str, Any]
+) -> Iterator[tuple[str, dict[str, int], Any]]:
+    for start in range(0, len(ids), IDS_PER_REQUEST):
+        reader, query = ArrowReader(), {"session_ids": ids[start : start + IDS_PER_REQUEST], **options}
+        with http.stream("POST", "/samples", json=query) as reply:
+            for chunk in reply.iter_bytes():
+                yield from reader.batches(chunk)
+        reader.close()
