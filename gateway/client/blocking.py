@@ -102,10 +102,18 @@ class Client:
         return self._gateway.run(fetching.fetch(sessions.distinct(session_ids), options))
 
     def logprob_check(
-        self, samples: Sequence[Sample], logprobs: Sequence[ArrayLike], weight_version: int | None = None
+        self,
+        samples: Sequence[Sample],
+        logprobs: Sequence[ArrayLike],
+        weight_version: int | None = None,
+        *,
+        max_mean_gap: float | None = None,
+        max_token_gap: float | None = None,
     ) -> LogprobCheck:
         """Takes an array for each sample, in which position i describes token i, and the trainer's own version."""
-        return self._gateway.run(checking.check(samples, logprobs, weight_version))
+        return self._gateway.run(
+            checking.check(samples, logprobs, weight_version, max_mean_gap, max_token_gap)
+        )
 
     def delete(self, session_ids: str | Iterable[str]) -> int:
         """Returns the number of turns deleted."""

@@ -14,7 +14,11 @@ from gateway.client.sessions import path_of
 
 
 def check(
-    samples: Sequence[Sample], logprobs: Sequence[ArrayLike], version: int | None
+    samples: Sequence[Sample],
+    logprobs: Sequence[ArrayLike],
+    version: int | None,
+    max_mean_gap: float | None,
+    max_token_gap: float | None,
 ) -> Steps[LogprobCheck]:
     if not samples:
         raise ValueError("There are no samples to check.")
@@ -23,9 +27,11 @@ def check(
     for sample, values in zip(samples, checked_logprobs(samples, logprobs), strict=True):
         posted[sample.session_id].append({"sample_id": sample.sample_id, "logprobs": values})
         tokens[sample.session_id] += int(sample.loss_mask.sum())
+    options = {"weight_version": version, "max_mean_gap": max_mean_gap, "max_token_gap": max_token_gap}
+    given = {name: value for name, value in options.items() if value is not None}
     replies = {}
     for session_id, entries in posted.items():
-        body = {"samples": entries, "weight_version": version}
+        body = {"samples": entries, **given}
         replies[session_id] = yield Call(path_of(session_id, "logprob_check"), body)
     with decoding("the logprob check"):
         return _merged(

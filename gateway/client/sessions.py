@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -53,7 +52,7 @@ def create(
     with decoding("a new session"):
         created = json.loads(reply.content)
         # A gateway without an admin key makes no session keys, and SDKs insist on having one.
-        key = created["api_key"] or os.environ.get("PANE_API_KEY", "").strip() or "unused"
+        key = created["api_key"] or "unused"
         return Opened(created["session_id"], url + created["url"], key)
 
 
