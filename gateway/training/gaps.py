@@ -66,7 +66,8 @@ class Gaps:
     @classmethod
     def of(cls, scored: Sequence[Scored]) -> "Gaps":
         workers: dict[str, int] = {}
-        labels, lengths, runs = [], [], []
+        labels: list[tuple[int, int, int, int]] = []
+        lengths, runs = [], []
         for index, (sample, turns, logprobs) in enumerate(scored):
             for start, end, turn in sample.turn_spans:
                 worker = workers.setdefault(turns[turn].worker_id or "", len(workers))

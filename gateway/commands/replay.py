@@ -1,0 +1,190 @@
+"""`pane replay`: whether the workers still give a sample the logprobs that were recorded."""
+
+import argparse
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Iterator
+from urllib.parse import quote
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway.commands.remote import add_url, fetch
+from gateway.engine.control import Engine, EngineError
+from gateway.engine.scoring import score
+from gateway.errors import UsageError
+from gateway.fleet.address import rank_of, split_worker_url
+from gateway.fleet.http import bearer
+from gateway.logs import printable
+from gateway.training.gaps import Limits
+from gateway.training.sample import Segment
+from storage.rows import Logprobs, Turn
+
+SHOWN_POSITIONS = 5
+
+
+class _Sample(msgspec.Struct):
+    sample_id: str
+    token_ids: list[int]
+    loss_mask: list[int]
+    logprobs: list[float]
+    weight_versions: list[int]
+    segments: list[Segment] | None
+
+
+class _Check(msgspec.Struct):
+    cause: str
+    limits: Limits
+
+
+class _Subject(msgspec.Struct):
+    sample: _Sample
+    turns: list[Turn]
+    snapshot_id: str | None = None  # these three of a snapshot alone
+    trainer_logprobs: list[float | None] | None = None
+    check: _Check | None = None
+
+
+class _Worker(msgspec.Struct):
+    worker_id: str
+    url: str
+    api_path: str
+    healthy: bool
+    fault: str | None
+    paused: str | None
+    weight_version: int
+    models: list[str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sample", metavar="SAMPLE", help="the id of a snapshot or of a sample")
+    parser.add_argument("--times", type=int, default=3, metavar="N", help="runs on each worker (default: 3)")
+    for name in Limits.__struct_fields__:
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=float,
+            metavar="GAP",
+            help=f"default: the failed check's, or {getattr(Limits(), name):g}",
+        )
+    parser.add_argument("--timeout-s", type=float, default=300.0, help="for one call (default: 300)")
+    add_url(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """The status is 1 if a run disagrees, a worker fails, or no worker can be asked."""
+    if arguments.times < 1 or not arguments.timeout_s > 0:
+        raise UsageError("--times and --timeout-s must be above 0")
+    key = os.environ.get("PANE_WORKER_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError("bad value for PANE_WORKER_KEY: it must be printable ASCII")
+    subject = fetch(arguments.url, f"/samples/{quote(arguments.sample, '', errors='replace')}", _Subject)
+    replay = _Replay(subject, _limits_of(arguments, subject), arguments.times, arguments.timeout_s, key)
+    replay.introduce()
+    outcomes = []
+    for worker in fetch(arguments.url, "/admin/workers", list[_Worker]):
+        print(printable(f"{worker.worker_id} at {worker.url}, version {worker.weight_version}"), flush=True)
+        if not worker.healthy or worker.paused:  # a paused engine would queue the call without a word
+            print(
+                f"  skipped: {'it is paused' if worker.healthy else printable(worker.fault or 'it is down')}"
+            )
+            continue
+        try:
+            outcomes.append(asyncio.run(replay.agrees_on(worker)))
+        except EngineError as error:
+            hint = "; set PANE_WORKER_KEY to its API key" if error.status in (401, 403) else ""
+            print(f"  failed: {printable(str(error))}{hint}")
+            outcomes.append(False)
+    if not outcomes:
+        print("No worker could be asked.")
+    return 0 if outcomes and all(outcomes) else 1
+
+
+def _limits_of(arguments: argparse.Namespace, subject: _Subject) -> Limits:
+    limits = msgspec.structs.asdict(subject.check.limits if subject.check else Limits())
+    given = {name: getattr(arguments, name) for name in limits if getattr(arguments, name) is not None}
+    try:
+        return msgspec.convert(limits | given, Limits)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"bad limit: {error}") from error
+
+
+class _Replay:
+    def __init__(self, subject: _Subject, limits: Limits, times: int, timeout_s: float, key: str) -> None:
+        self._subject, self._limits, self._times, self._timeout_s = subject, limits, times, timeout_s
+        self._key = key
+        self._ids = np.array(subject.sample.token_ids)
+        self._trained = np.flatnonzero(subject.sample.loss_mask)
+        self._recorded = np.array(subject.sample.logprobs)[self._trained]
+        self._versions = sorted(set(np.array(subject.sample.weight_versions)[self._trained].tolist()))
+        self._version_names = ", ".join(map(str, self._versions))
+
+    def introduce(self) -> None:
+        subject = self._subject
+        samplers = ", ".join(sorted({turn.worker_id or "?" for turn in subject.turns}))
+        print(
+            f"{subject.sample.sample_id}: {len(self._trained)} of {len(self._ids)} tokens trained, "
+            f"sampled by {printable(samplers)} at version {self._version_names}"
+        )
+        if subject.check:
+            print(f"{subject.snapshot_id} was pinned by a check that failed with {subject.check.cause}")
+
+    async def agrees_on(self, worker: _Worker) -> bool:
+        if self._versions != [worker.weight_version]:
+            print(f"  its version is not the sample's ({self._version_names}), so it may honestly disagree")
+        rank = rank_of(worker.url)
+        to_rank = [] if rank is None else [(b"x-data-parallel-rank", b"%d" % rank)]
+        engine = Engine(split_worker_url(worker.url)[0], worker.api_path, bearer(self._key or None) + to_rank)
+        turn = self._subject.turns[-1]
+        model = turn.served_model or turn.model or next(iter(worker.models), None)
+        try:
+            runs = np.array([await self._score(engine, model) for _ in range(self._times)])
+        finally:
+            engine.pool.close_idle(0)
+        return self._tell(runs)
+
+    async def _score(self, engine: Engine, model: str | None) -> Logprobs:
+        scores = np.full(len(self._ids), np.nan)
+        for path in _paths(self._subject.sample):
+            scored = await score(engine, model, self._ids[path].tolist(), self._timeout_s)
+            scores[path] = np.array(scored, np.float64)
+        if len(missing := self._trained[np.isnan(scores[self._trained])]):
+            raise EngineError(f"it gave no logprob for position {missing[0]}", 200)
+        return scores[self._trained]
+
+    def _tell(self, runs: Logprobs) -> bool:
+        gaps, limits = np.abs(runs - self._recorded), self._limits
+        wild, broad = gaps > limits.max_token_gap, gaps.mean(axis=1) > limits.max_mean_gap
+        disagreeing = int((broad | wild.any(axis=1)).sum())
+        print(
+            f"  disagrees in {disagreeing} of {len(runs)} runs: mean gap {gaps.mean():.3f}, "
+            f"largest {gaps.max():.3f}, largest between runs {np.ptp(runs, axis=0).max():.3f}"
+        )
+        # Where a run fails by its mean, every token above that limit has a part in it.
+        counts = (wild | (broad[:, None] & (gaps > limits.max_mean_gap))).sum(axis=0)
+        places = Counter({at: gaps[:, at].max() for at in np.flatnonzero(counts)})
+        for at, _ in places.most_common(SHOWN_POSITIONS):
+            position = self._trained[at]
+            print(
+                f"  position {position} (token {self._ids[position]}) in {counts[at]} of {len(runs)} runs: "
+                f"recorded {self._recorded[at]:.3f}, replayed {runs[gaps[:, at].argmax(), at]:.3f}"
+            )
+        if len(places) > SHOWN_POSITIONS:
+            print(f"  and {len(places) - SHOWN_POSITIONS} more positions")
+        if self._subject.trainer_logprobs:
+            theirs = np.abs(runs - np.array(self._subject.trainer_logprobs, np.float64)[self._trained])
+            if len(known := theirs[np.isfinite(theirs)]):
+                print(f"  against the trainer: mean gap {known.mean():.3f}, largest {known.max():.3f}")
+        return not disagreeing
+
+
+def _paths(sample: _Sample) -> Iterator[NDArray[np.int64]]:
+    """The positions from the root to each leaf."""
+    segments = sample.segments or [Segment(0, len(sample.token_ids), -1)]
+    for index in sorted(set(range(len(segments))) - {segment.parent for segment in segments}):
+        pieces = []
+        while index >= 0:
+            pieces.append(np.arange(segments[index].start, segments[index].end))
+            index = segments[index].parent
+        yield np.concatenate(pieces[::-1])
