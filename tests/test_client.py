@@ -147,12 +147,19 @@ def test_a_rollout_goes_from_harness_to_sample_whatever_its_id(client, gateway, 
     assert (raised.value.status, raised.value.code) == (404, "session_not_found")
 
 
-def test_a_session_left_unfinished_enters_the_feed_with_its_later_reward(client, start):
+@pytest.mark.filterwarnings("error::gateway.client.PaneWarning")
+def test_a_session_left_unfinished_frees_its_place_and_keeps_its_later_reward(client, gateway, start):
+    def seated():
+        return gateway.get("/admin/workers")[0]["open_sessions"]
+
+    before = seated()
     with pytest.raises(ZeroDivisionError), client.session() as crashed:
         talk(crashed)
         raise ZeroDivisionError
     with client.session() as judged_later:
         talk(judged_later)
+        assert seated() == before + 1
+    assert seated() == before
     assert list(client.finished(start, wait_s=0)) == []
 
     judged_later.finish(reward=1)

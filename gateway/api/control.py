@@ -73,6 +73,12 @@ async def finish_session(request: Request) -> Response:
     return json_reply({"session_id": session_id, "finished": True})
 
 
+async def release_session(request: Request) -> Response:
+    session_id = request.path_params["session_id"]
+    await relay_of(request).sessions.release(session_id)
+    return json_reply({"session_id": session_id, "released": True})
+
+
 async def flush(request: Request) -> Response:
     await relay_of(request).flush()
     return json_reply({"status": "flushed"})
@@ -87,6 +93,7 @@ ROUTES = [
     Route("/sessions/batch_delete", delete_sessions, methods=["POST"]),
     Route("/sessions/{session_id:path}", delete_session, methods=["DELETE"]),
     Route("/sessions/{session_id:path}/finish", finish_session, methods=["POST"]),
+    Route("/sessions/{session_id:path}/release", release_session, methods=["POST"]),
     Route("/admin/flush", flush, methods=["POST"]),
     Route("/admin/reclaim", reclaim, methods=["POST"]),
 ]

@@ -116,6 +116,13 @@ class Sessions:
         await self._recorder.ask(call, None)
         self._forget(call.session_id)
 
+    async def release(self, session_id: str) -> None:
+        """Frees the session's place, as if it had gone idle. It can still go on, or be finished."""
+        await self.recorded({session_id})
+        if session_id in self._live:
+            self._forget(session_id)
+            self._recorder.tell(ReleaseSession(session_id=session_id))
+
     async def delete(self, session_ids: list[str]) -> int:
         await self.recorded(set(session_ids))
         deleted: int = await self._recorder.ask(DeleteSessions(session_ids=session_ids), int)
