@@ -70,5 +70,9 @@ def _to_planes(values: NDArray[Any]) -> bytes:
 
 
 def _from_planes(planes: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
-    width = np.dtype(dtype).itemsize
-    return np.stack(list(planes.reshape(width, -1)), axis=1).view(dtype).ravel()
+    interleaved = np.empty(len(planes), np.uint8)
+    values = interleaved.view(dtype)
+    width, count = values.itemsize, len(values)
+    for byte in range(width):  # faster than np.stack, which counts when a batch has thousands of turns
+        interleaved[byte::width] = planes[byte * count : (byte + 1) * count]
+    return values

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import pyarrow as pa
+import pyarrow as pa  # type: ignore[import-untyped]
 
 from gateway.training.sample import Sample
 

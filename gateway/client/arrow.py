@@ -19,7 +19,7 @@ class ArrowReader:
 
     def __init__(self) -> None:
         try:
-            import pyarrow
+            import pyarrow  # type: ignore[import-untyped]
         except ImportError as error:
             raise ImportError("Reading Arrow needs pyarrow: pip install 'pane-gateway[arrow]'") from error
         self._arrow = pyarrow
@@ -87,7 +87,7 @@ def _message_length(start: bytes) -> int:
     return _PREFIX_BYTES + int(header_length + body_length)
 
 
-_ARRAYS = {
+_ARRAYS: dict[str, type[np.generic]] = {
     "token_ids": np.int32,
     "loss_mask": np.uint8,
     "logprobs": np.float64,

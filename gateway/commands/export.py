@@ -187,8 +187,8 @@ def _write_json_lines(http: httpx.Client, ids: list[str], options: dict[str, Any
 
 def _write_parquet(http: httpx.Client, ids: list[str], options: dict[str, Any], file: BinaryIO) -> Written:
     try:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+        import pyarrow as pa  # type: ignore[import-untyped]
+        import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
         from gateway.api.arrow_stream import SCHEMA
     except ImportError as error:
