@@ -8,7 +8,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 OFFLINE := unshare --net --map-root-user
 
-.PHONY: help install demo test test-engine engine test-harnesses harnesses lint bench pins
+.PHONY: help install demo example test test-engine engine test-harnesses harnesses lint bench pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -17,6 +17,9 @@ install: .venv/product-installed ## Install the gateway as .venv/bin/pane
 
 demo: .venv/product-installed ## Run rollouts through the gateway and simulated workers (ARGS=--keep leaves it up)
 	@$(BIN)/pane demo $(ARGS)
+
+example: .venv/product-installed engine ## Train a small model with GRPO through the gateway, on the CPU
+	@$(BIN)/python -m tests.engine.example $(ARGS)
 
 test: .venv/tools-installed ## Run the tests that need no vLLM
 	$(BIN)/pytest -n 3 $(ARGS)

@@ -1,0 +1,33 @@
+"""Runs examples/grpo.py against a gateway, in the engine's Python, which has torch.
+
+By hand, with a vLLM and a gateway of its own: `python -m tests.engine.example [OPTIONS OF THE EXAMPLE]`.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from gateway.local import LocalGateway
+from tests.engine import vllm
+
+
+def run(module, pane_url, vllm_url, *options, **how):
+    command = [vllm.ENGINE / "bin/python", "-m", module, "--pane", pane_url, "--vllm", vllm_url, *options]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "no_proxy": "*"}
+    return subprocess.run(command, cwd=vllm.ROOT, env=environment, **how)
+
+
+def main():
+    print("Starting vLLM on the CPU, which takes about a minute", file=sys.stderr)
+    with (
+        TemporaryDirectory() as folder,
+        vllm.running(Path(folder) / "vllm.log") as vllm_url,
+        LocalGateway(Path(folder), [vllm_url]) as gateway,
+    ):
+        return run("examples.grpo", gateway.url, vllm_url, *sys.argv[1:]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
