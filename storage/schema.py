@@ -33,11 +33,12 @@ MIGRATIONS = [
         live            INTEGER NOT NULL DEFAULT 0
     );
     CREATE INDEX sessions_by_age ON sessions (created_at);
+    CREATE INDEX sessions_by_group ON sessions (group_id) WHERE group_id IS NOT NULL;
     CREATE INDEX live_sessions ON sessions (live) WHERE live;
 
     CREATE TABLE finished (
         seq        INTEGER PRIMARY KEY AUTOINCREMENT,
-        session_id TEXT NOT NULL UNIQUE,
+        session_id TEXT UNIQUE,
         group_id   TEXT
     );
     CREATE INDEX finished_by_group ON finished (group_id, seq);

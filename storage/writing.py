@@ -152,8 +152,16 @@ def delete_sessions(db: Connection, session_ids: Sequence[str]) -> int:
     """Returns how many turns went with them."""
     chosen = "session_id IN (SELECT value FROM json_each(?))"
     ids = (json.dumps(session_ids),)
+    groups = db.execute(f"SELECT DISTINCT group_id FROM sessions WHERE {chosen}", ids).fetchall()
     db.execute(f"DELETE FROM sessions WHERE {chosen}", ids)
-    db.execute(f"DELETE FROM finished WHERE {chosen}", ids)
+    db.execute(f"DELETE FROM finished WHERE {chosen} AND group_id IS NULL", ids)
+    # A deleted member keeps its place in the feed while its group lasts, or the others would be counted wrongly.
+    db.execute(f"UPDATE finished SET session_id = NULL WHERE {chosen}", ids)
+    db.executemany(
+        """DELETE FROM finished WHERE group_id = ?1 AND session_id IS NULL
+           AND NOT EXISTS (SELECT 1 FROM sessions WHERE group_id = ?1)""",
+        groups,
+    )
     db.execute(f"DELETE FROM set_aside WHERE {chosen}", ids)
     return db.execute(f"DELETE FROM turns WHERE {chosen}", ids).rowcount
 

@@ -132,7 +132,7 @@ def test_a_rollout_goes_from_harness_to_sample_whatever_its_id(client, gateway, 
         [sample] = client.samples(name)
         session.finish(np.float32(0.5), turn_rewards={sample.trace_ids[0]: 2}, metadata={"won": True})
 
-    [rollout] = client.finished(start, wait_s=0)
+    [rollout] = client.finished(after=start, wait_s=0)
     assert (rollout.session_id, rollout.group, rollout.reward) == (name, "7", 0.5)
     assert rollout.metadata == {"task": 7, "won": True}
     [sample] = client.samples(name)
@@ -160,11 +160,11 @@ def test_a_session_left_unfinished_frees_its_place_and_keeps_its_later_reward(cl
         talk(judged_later)
         assert seated() == before + 1
     assert seated() == before
-    assert list(client.finished(start, wait_s=0)) == []
+    assert list(client.finished(after=start, wait_s=0)) == []
 
     judged_later.finish(reward=1)
     client.finish(crashed.id, -1)
-    fed = [(rollout.session_id, rollout.reward) for rollout in client.finished(start, wait_s=0)]
+    fed = [(rollout.session_id, rollout.reward) for rollout in client.finished(after=start, wait_s=0)]
     assert fed == [(judged_later.id, 1.0), (crashed.id, -1.0)]
 
 
@@ -174,7 +174,7 @@ def test_a_reward_that_is_not_finite_is_refused(client, start):
             session.finish(float("nan"))
         with pytest.raises(ValueError, match="reward of turn 'a' is inf"):
             session.finish(1, turn_rewards={"a": np.inf})
-        assert list(client.finished(start, wait_s=0)) == []
+        assert list(client.finished(after=start, wait_s=0)) == []
         session.finish(0)
 
 
@@ -183,10 +183,10 @@ def test_every_cursor_resumes_without_a_gap(client, start):
     ids = [finish_in(client, group) for group in (one, other, other, one, "never whole " + one)]
 
     def ids_after(cursor, **options):
-        return [rollout.session_id for rollout in client.finished(cursor, wait_s=0, **options)]
+        return [rollout.session_id for rollout in client.finished(after=cursor, wait_s=0, **options)]
 
     assert ids_after(start) == ids
-    for count, rollout in enumerate(client.finished(start, wait_s=0), 1):
+    for count, rollout in enumerate(client.finished(after=start, wait_s=0), 1):
         assert ids_after(rollout.cursor) == ids[count:]
 
     first, second = client.finished_groups(2, after=start, wait_s=0)
@@ -201,18 +201,18 @@ def test_every_cursor_resumes_without_a_gap(client, start):
 def test_the_feed_outlives_a_restart_but_not_a_long_outage(gateway, start, caplog):
     async def first_async():
         async with AsyncClient(gateway.url, KEY) as client:
-            return await anext(client.finished(before.cursor, wait_s=30, retry_s=30))
+            return await anext(client.finished(after=before.cursor, wait_s=30, retry_s=30))
 
     with Client(gateway.url, KEY) as client, ThreadPoolExecutor() as pool:
         finish_in(client, None)
-        feed = client.finished(start, wait_s=30, retry_s=30)
+        feed = client.finished(after=start, wait_s=30, retry_s=30)
         before = next(feed)
         gateway.stop()
         try:
             waiting = [pool.submit(next, feed), pool.submit(asyncio.run, first_async())]
             eventually(lambda: caplog.text.count("the feed is interrupted") == 2)
             with pytest.raises(PaneError) as raised:
-                list(client.finished(start, wait_s=0, retry_s=0.1))
+                list(client.finished(after=start, wait_s=0, retry_s=0.1))
             assert raised.value.code == "unreachable"
         finally:
             gateway.start()
@@ -356,3 +356,26 @@ def test_importing_the_client_loads_neither_the_server_nor_pyarrow():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "gateway.client" in loaded
     assert not loaded & {"pyarrow", "storage", "starlette", "gateway.training", "gateway.config"}
+
+
+def test_old_sessions_are_excused_by_current_ones_and_a_bad_turn_is_not_diluted(tmp_path, sim):
+    with Gateway(tmp_path, [sim.url]) as gateway, Client(gateway.url) as client:
+        messages = [{"role": "user", "content": "Hi"}]
+        gateway.chat("old", messages, sim={"text": "word " * 60})
+        client.resume(1)
+        for words in (900, 40):
+            reply = gateway.chat("new", messages, sim={"text": "word " * words}).json()["choices"][0][
+                "message"
+            ]
+            messages = [*messages, reply, messages[0]]
+        gateway.post("/sessions", session_id="none")
+        old, new = samples = client.samples(["old", "none", "new"])
+        assert samples.empty_sessions == ["none"]
+        drifted = old.logprobs - 0.4
+        assert client.logprob_check([old], [drifted], 1).cause == "all_stale"
+        assert client.logprob_check(samples, [drifted, new.logprobs], 1).ok
+        start, end, _ = new.turn_spans[1]
+        wrong = new.logprobs.copy()
+        wrong[start:end] -= 1
+        check = client.logprob_check([new], [wrong], 1)
+        assert (check.mean_gap < 0.1, check.ok) == (True, False)

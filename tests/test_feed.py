@@ -77,3 +77,23 @@ def test_a_long_poll_ends_with_the_next_finish_or_with_the_gateway(gateway, curs
         gateway.process.terminate()
         assert poll.result().status_code == 503
     gateway.restart()
+
+
+def test_deleting_a_member_neither_strands_its_group_nor_mixes_rounds(gateway, cursor):
+    for number in range(3):
+        finish(gateway, f"m{number}", "m")
+    gateway.http.delete("/sessions/m0")
+    first = gateway.get("/finished", after=cursor, group_size=3)
+    for number in range(3, 6):
+        finish(gateway, f"m{number}", "m")
+    second = gateway.get("/finished", after=first["cursor"], group_size=3)
+    assert (names(first), names(second)) == (["m1", "m2"], ["m3", "m4", "m5"])
+
+
+def test_a_finished_session_takes_no_second_rollout(gateway, sim):
+    harness = Harness(gateway, sim)
+    first = harness.ask([user("Hi")], "One.")
+    again = gateway.http.post("/sessions", json={"session_id": harness.session_id, "exist_ok": False})
+    gateway.post(f"/sessions/{harness.session_id}/finish", reward=1)
+    harness.ask(first.then(), "Two.")
+    assert (again.status_code, harness.trained()) == (409, [[0]])

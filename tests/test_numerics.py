@@ -172,7 +172,7 @@ def test_staleness_is_told_from_mismatch(gateway, session_id):
     assert verdict(40) == (False, "staleness", 1)
     assert verdict(41, weight_version=41) == (False, "other_weights", 1)
     assert verdict(40, 41, weight_version=41) == (False, "other_weights", 1)
-    assert verdict(40, 41, weight_version=50) == (False, "all_stale", 1)
+    assert verdict(40, 41, weight_version=50) == (False, "all_stale", 0)
     assert check(gateway, [sample], lambda own: np.roll(own, 1), weight_version=50)["cause"] == "off_by_one"
     assert metric(gateway, "pane_logprob_tokens_total", lag="3+") == 400
 

@@ -1,6 +1,6 @@
 """The logprob check's figures as metrics."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from gateway.training.gaps import Gaps
 from gateway.training.numerics import Report
@@ -9,6 +9,7 @@ MAX_WORKERS = 256  # later ones share the label "other"
 MAX_LAG = 3  # versions grow without end, so the label is how far they are behind
 _RATIOS = (0.01, 0.1, 0.5, 0.8, 0.95, 1.05, 1.25, 2, 10, 100)
 
+disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
 _PART = ["worker", "lag"]
 _checks = Counter("pane_logprob_checks", "Logprob checks", ["ok", "cause"], registry=REGISTRY)

@@ -21,6 +21,7 @@ class NewSession(msgspec.Struct, forbid_unknown_fields=True):  # a misspelt key 
     session_id: str | None = None
     metadata: dict[str, Any] | None = None
     sampling_params: dict[str, Any] | None = None
+    exist_ok: bool = True
     group: Annotated[str, msgspec.Meta(max_length=MAX_ID_CHARS)] | int | None = None
 
 
@@ -45,7 +46,7 @@ async def create_session(request: Request) -> Response:
         sampling_params=new.sampling_params or {},
     )
     relay = relay_of(request)
-    key = relay.access.key_for(await relay.sessions.create(call))
+    key = relay.access.key_for(await relay.sessions.create(call, exist_ok=new.exist_ok))
     url = f"/sessions/{quote(call.session_id, '/:')}/v1"
     return json_reply({"session_id": call.session_id, "url": url, "api_key": key})
 

@@ -49,7 +49,7 @@ async def logprob_check(request: Request) -> Response:
     scored, report = await run_in_threadpool(
         _check, store_of(request), request.path_params["session_id"], body
     )
-    if not report.ok:
+    if not report.ok and report.cause != "all_stale":  # that is every old rollout of an asynchronous run
         await _pin_failed(request, scored, report)
     return json_reply(report)
 

@@ -1,6 +1,6 @@
 """The client for asyncio. It mirrors the blocking one."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self, SupportsFloat, Unpack
 
@@ -83,7 +83,7 @@ class AsyncClient:
         await self._gateway.run(sessions.finish(session_id, reward, turn_rewards, metadata))
 
     async def finished(
-        self, after: int = 0, *, group_size: int = 1, wait_s: float | None = None, retry_s: float = 120.0
+        self, *, after: int = 0, group_size: int = 1, wait_s: float | None = None, retry_s: float = 120.0
     ) -> AsyncIterator[Rollout]:
         """Ends once nothing has come for `wait_s`, by default never. Bears an outage of up to `retry_s`."""
         async for group in self.finished_groups(group_size, after=after, wait_s=wait_s, retry_s=retry_s):
@@ -98,7 +98,7 @@ class AsyncClient:
         while group := await self._gateway.run(feed.next_group()):
             yield group
 
-    async def samples(self, session_ids: str | Iterable[str], **options: Unpack[SampleOptions]) -> Samples:
+    async def samples(self, session_ids: sessions.Chosen, **options: Unpack[SampleOptions]) -> Samples:
         """The samples of one session or of many, in the order asked."""
         return await self._gateway.run(fetching.fetch(sessions.distinct(session_ids), options))
 
@@ -116,7 +116,7 @@ class AsyncClient:
             checking.check(samples, logprobs, weight_version, max_mean_gap, max_token_gap)
         )
 
-    async def delete(self, session_ids: str | Iterable[str]) -> int:
+    async def delete(self, session_ids: sessions.Chosen) -> int:
         """Returns the number of turns deleted."""
         return await self._gateway.run(sessions.delete(sessions.distinct(session_ids)))
 

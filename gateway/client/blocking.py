@@ -1,6 +1,6 @@
 """The client for code without an event loop."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, SupportsFloat, Unpack
 
@@ -83,7 +83,7 @@ class Client:
         self._gateway.run(sessions.finish(session_id, reward, turn_rewards, metadata))
 
     def finished(
-        self, after: int = 0, *, group_size: int = 1, wait_s: float | None = None, retry_s: float = 120.0
+        self, *, after: int = 0, group_size: int = 1, wait_s: float | None = None, retry_s: float = 120.0
     ) -> Iterator[Rollout]:
         """Ends once nothing has come for `wait_s`, by default never. Bears an outage of up to `retry_s`."""
         for group in self.finished_groups(group_size, after=after, wait_s=wait_s, retry_s=retry_s):
@@ -97,7 +97,7 @@ class Client:
         while group := self._gateway.run(feed.next_group()):
             yield group
 
-    def samples(self, session_ids: str | Iterable[str], **options: Unpack[SampleOptions]) -> Samples:
+    def samples(self, session_ids: sessions.Chosen, **options: Unpack[SampleOptions]) -> Samples:
         """The samples of one session or of many, in the order asked."""
         return self._gateway.run(fetching.fetch(sessions.distinct(session_ids), options))
 
@@ -115,7 +115,7 @@ class Client:
             checking.check(samples, logprobs, weight_version, max_mean_gap, max_token_gap)
         )
 
-    def delete(self, session_ids: str | Iterable[str]) -> int:
+    def delete(self, session_ids: sessions.Chosen) -> int:
         """Returns the number of turns deleted."""
         return self._gateway.run(sessions.delete(sessions.distinct(session_ids)))
 

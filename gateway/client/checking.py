@@ -12,6 +12,8 @@ from gateway.client.results import LogprobCheck
 from gateway.client.sample import Sample, checked_logprobs
 from gateway.client.sessions import path_of
 
+_ENOUGH_TOKENS = 32
+
 
 def check(
     samples: Sequence[Sample],
@@ -44,13 +46,25 @@ def _merged(answers: dict[str, dict[str, Any]], tokens: Mapping[str, int]) -> Lo
         total: float = sum(answer[name] * tokens[session_id] for session_id, answer in answers.items())
         return total / max(sum(tokens.values()), 1)
 
-    ranked = sorted(answers.values(), key=lambda answer: (answer["ok"], -answer["max_gap"]))
+    # The gateway sees one session at a time, but current tokens in any of them show that the trainer is sound.
+    current = sum(answer["tokens"] - answer["stale_tokens"] for answer in answers.values() if answer["ok"])
+    excused: dict[str, Any] = {
+        "ok": True,
+        "cause": "staleness",
+        "detail": "Old sessions differ; current ones agree.",
+    }
+    judged = [
+        answer | excused if answer["cause"] == "all_stale" and current >= _ENOUGH_TOKENS else answer
+        for answer in answers.values()
+    ]
+    ranked = sorted(judged, key=lambda answer: (answer["ok"], -answer["max_gap"]))
     return LogprobCheck(
         ok=ranked[0]["ok"],
         mean_gap=mean("mean_gap"),
         max_gap=max(answer["max_gap"] for answer in ranked),
         kl=mean("kl"),
         cause=ranked[0]["cause"],
+        detail=ranked[0]["detail"],
         worst=[token for answer in ranked for token in answer["worst"]],
         sessions=answers,
     )

@@ -19,6 +19,13 @@ def fetch(session_ids: list[str], options: SampleOptions) -> Steps[Samples]:
     if unknown := sorted(options.keys() - SampleOptions.__annotations__.keys()):
         raise TypeError(f"samples() has no option {', '.join(unknown)}.")
     given = {name: value for name, value in options.items() if value is not None}
+    samples = yield from _as_either(session_ids, given)
+    sampled = {sample.session_id for sample in samples}
+    samples.empty_sessions = [session_id for session_id in session_ids if session_id not in sampled]
+    return samples
+
+
+def _as_either(session_ids: list[str], given: dict[str, Any]) -> Steps[Samples]:
     if len(session_ids) > 1 and find_spec("pyarrow"):
         try:
             return (yield from _as_arrow(session_ids, given))

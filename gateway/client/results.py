@@ -39,6 +39,7 @@ class LogprobCheck(msgspec.Struct, frozen=True, kw_only=True):
     max_gap: float
     kl: float
     cause: str | None  # that of the session that fared worst
+    detail: str | None
     worst: list[dict[str, Any]]  # tokens, those of that session first
     sessions: dict[str, dict[str, Any]]  # the gateway's whole answer for each
 
@@ -47,4 +48,4 @@ class LogprobCheck(msgspec.Struct, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         figures = f"mean_gap={self.mean_gap:.4g}, max_gap={self.max_gap:.4g}, kl={self.kl:.4g}"
-        return f"LogprobCheck(ok={self.ok}, {figures}, cause={self.cause!r})"
+        return f"LogprobCheck(ok={self.ok}, {figures}, cause={self.cause!r}, detail={self.detail!r})"

@@ -1,5 +1,6 @@
 """Samples as a trainer holds them."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple, TypedDict
@@ -55,8 +56,8 @@ class Sample:
     weight_versions: NDArray[np.int64]
     loss_weights: NDArray[np.float64]
     turn_spans: list[tuple[int, int, int]]  # start, end, and which of those turns sampled the tokens between
-    position_ids: NDArray[np.int32] | None  # these two in the tree layout alone
-    segments: list[Segment] | None
+    position_ids: NDArray[np.int32]
+    segments: list[Segment] | None  # in the tree layout alone
 
     def attention_mask(self) -> NDArray[np.bool_]:
         """`mask[i, j]` says whether token i attends to token j. It takes a byte for each pair."""
@@ -86,18 +87,28 @@ class Samples(list[Sample]):
     def __init__(self, samples: Iterable[Sample] = (), left_out: Mapping[str, int] | None = None) -> None:
         super().__init__(samples)
         self.left_out = dict(left_out or {})
+        self.empty_sessions: list[str] = []  # asked for, but with no sample
 
 
 def sample_from(row: Mapping[str, Any]) -> Sample:
     """From a row of JSON or of Arrow. Fields that a newer gateway adds are passed over."""
     values = {field.name: row[field.name] for field in fields(Sample)}
+    if values["position_ids"] is None:
+        values["position_ids"] = _counting(len(values["token_ids"]).bit_length())[: len(values["token_ids"])]
     for name, dtype in _DTYPES.items():
-        if values[name] is not None:
-            values[name] = np.asarray(values[name], dtype)
+        values[name] = np.asarray(values[name], dtype)
     values["turn_spans"] = [tuple(map(int, span)) for span in row["turn_spans"]]
     if row["segments"] is not None:
         values["segments"] = [Segment(each["start"], each["end"], each["parent"]) for each in row["segments"]]
     return Sample(**values)
+
+
+@functools.cache
+def _counting(bits: int) -> NDArray[np.int32]:
+    """Shared by all plain samples, and so read-only."""
+    positions = np.arange(1 << bits, dtype=np.int32)
+    positions.flags.writeable = False
+    return positions
 
 
 def checked_logprobs(samples: Sequence[Sample], logprobs: Sequence[ArrayLike]) -> list[NDArray[np.float64]]:

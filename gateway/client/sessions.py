@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from gateway.client.connection import Call, Steps, decoding
 from gateway.client.errors import PaneError, PaneWarning
+from gateway.client.results import Rollout
 
 _IDS_PER_CALL = 500  # the longest ids then still fit into a body of 1 MiB
 
@@ -26,8 +27,12 @@ def path_of(session_id: str, action: str) -> str:
     return f"/sessions/{quote(session_id, safe='')}/{action}"
 
 
-def distinct(session_ids: str | Iterable[str]) -> list[str]:
-    return [session_ids] if isinstance(session_ids, str) else list(dict.fromkeys(session_ids))
+Chosen = str | Rollout | Iterable[str | Rollout]
+
+
+def distinct(chosen: Chosen) -> list[str]:
+    each = [chosen] if isinstance(chosen, str | Rollout) else chosen
+    return list(dict.fromkeys(one if isinstance(one, str) else one.session_id for one in each))
 
 
 def batches(session_ids: list[str]) -> Iterator[list[str]]:
@@ -47,6 +52,7 @@ def create(
         "group": group,
         "metadata": metadata,
         "sampling_params": sampling_params,
+        "exist_ok": False,
     }
     reply = yield Call("/sessions", body)
     with decoding("a new session"):

@@ -19,7 +19,9 @@ _OPTIONS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     remote.add_url(parser)
     for name, meaning in _OPTIONS.items():
-        parser.add_argument("--" + name.replace("_", "-"), help=meaning)
+        parser.add_argument(
+            "--" + name.replace("_", "-"), type={"group": str, "limit": int}.get(name, float), help=meaning
+        )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -76,8 +76,12 @@ class Sessions:
         session.last_seen = time.monotonic()
         return session
 
-    async def create(self, call: SaveSession) -> SessionKey:
+    async def create(self, call: SaveSession, *, exist_ok: bool) -> SessionKey:
         facts = (await self.open(call.session_id)).facts
+        if not exist_ok and (facts.worker_id or facts.finished_at):
+            raise Refusal(
+                409, "session_exists", f"The session {call.session_id!r} has run; delete it, or name another."
+            )
         facts.key_nonce = call.key_nonce = facts.key_nonce or os.urandom(6).hex()
         await self._recorder.ask(call, None)
         facts.group = facts.group if call.group is None else call.group

@@ -16,6 +16,7 @@ Numbers = NDArray[np.int64]
 _Limit = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
 
 MIN_TOKENS = 32  # the mean of fewer says little of a worker, a version or a sample
+TURN_LEEWAY = 2.0  # among thousands of short turns, some honest one is noisier than the rest
 _MAX_EXPONENT = 50.0  # keeps ratios finite, since JSON has no infinity
 _ABSURD = 1e30  # a dtype's minimum, standing in for minus infinity
 
@@ -97,9 +98,16 @@ class Gaps:
         return dict(zip(names.tolist(), map(self.figures, np.split(order, starts[1:])), strict=False))
 
     def agree(self, part: Mask, limits: Limits) -> bool:
-        """Good tokens must not dilute a bad worker, version or sample."""
+        """Good tokens must not dilute a bad worker, version, sample or turn."""
+        per_turn = Limits(max_mean_gap=TURN_LEEWAY * limits.max_mean_gap, max_token_gap=limits.max_token_gap)
+        groupings = (
+            (self.worker, limits),
+            (self.version, limits),
+            (self.sample, limits),
+            (self.span, per_turn),
+        )
         return self.figures(part).within(limits) and not any(
-            at_fault(self.by(keys, part), limits) for keys in (self.worker, self.version, self.sample)
+            at_fault(self.by(keys, part), within) for keys, within in groupings
         )
 
 

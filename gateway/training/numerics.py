@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from gateway.training.causes import Cause, cause_of, off_by_one
-from gateway.training.gaps import Figures, Gaps, Limits, Mask, Scored, ratio_of
+from gateway.training.gaps import MIN_TOKENS, Figures, Gaps, Limits, Mask, Scored, ratio_of
 
 WORST_TOKENS = 10
 
@@ -53,7 +53,11 @@ def check(scored: Sequence[Scored], gaps: Gaps, limits: Limits, trainer_version:
     ok = cause is None
     if ok and not gaps.agree(stale, limits):
         cause = Cause("staleness", f"Tokens older than version {trainer_version} differ; current ones agree.")
-    blamed = {index for index, own in gaps.by(gaps.sample, judged).items() if not (ok or own.within(limits))}
+    blamed = {
+        index
+        for index in range(len(scored))
+        if not (ok or gaps.agree(judged & (gaps.sample == index), limits))
+    }
     return Report(
         **msgspec.structs.asdict(gaps.figures(every)),
         ok=ok,
@@ -87,8 +91,8 @@ def _verdict(gaps: Gaps, stale: Mask, limits: Limits, version: int | None) -> tu
         return judged, None
     if shifted := off_by_one(gaps, stale):
         return stale, shifted
-    if stale.all():
-        detail = f"Every token is older than version {version}, so none can show that age is the only cause."
+    if (~stale).sum() < MIN_TOKENS:
+        detail = f"Too few tokens are of version {version} to show that age is the only cause."
         return stale, Cause("all_stale", detail)
     return judged, None
 

@@ -23,7 +23,7 @@ class Packer:
     def samples(self, options: SampleOptions, latest_version: int) -> Iterator[Sample]:
         """Chooses now, and packs each sample only when it is wanted."""
         turns = self._source.turns
-        chosen, self.left_out = choose(turns, options, latest_version)
+        chosen, self.left_out = choose(self._session, turns, options, latest_version)
         paths = paths_through(turns, chosen)
         if options.max_paths is not None:
             paths = self._by_importance(paths)[: options.max_paths]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from storage.rows import Turn
+from storage.rows import Session, Turn
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, lt=1 << 53)]
@@ -25,7 +25,7 @@ class SampleOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def choose(
-    turns: Mapping[str, Turn], options: SampleOptions, latest_version: int
+    session: Session, turns: Mapping[str, Turn], options: SampleOptions, latest_version: int
 ) -> tuple[list[Turn], Counter[str]]:
     """The turns to train, and how many are left out for which reason."""
     abandoned = set() if options.include_superseded else superseded(turns.values())
@@ -37,6 +37,8 @@ def choose(
     for turn in turns.values():
         if not (turn.is_exact if options.include_mixed else turn.trainable):
             left_out["untrainable"] += 1
+        elif turn.timestamp > (session.finished_at or turn.timestamp):
+            left_out["after_finish"] += 1
         elif turn.trace_id in abandoned:
             left_out["superseded"] += 1
         elif turn.oldest_version < oldest:
