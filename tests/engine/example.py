@@ -4,6 +4,7 @@ By hand, with a vLLM and a gateway of its own: `python -m tests.engine.example [
 """
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ def run(module, pane_url, vllm_url, *options, **how):
 
 
 def main():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that vLLM is stopped too
     print("Starting vLLM on the CPU, which takes about a minute", file=sys.stderr)
     with (
         TemporaryDirectory() as folder,
