@@ -8,7 +8,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 OFFLINE := unshare --net --map-root-user
 
-.PHONY: help install demo example test test-engine engine test-harnesses harnesses lint bench pins
+.PHONY: help install demo example test test-engine engine test-harnesses harnesses test-browser test-deploy lint bench pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -36,6 +36,14 @@ test-harnesses: .venv/tools-installed harnesses ## Run Claude Code, Codex, openc
 
 harnesses: | $(BIN)/uv ## Install those harnesses into .cache (needs Node.js and npm)
 	@scripts/install-harnesses.sh
+
+test-browser: .venv/tools-installed ## Test the page in Chromium
+	@scripts/install-browser.sh
+	$(BIN)/pytest tests/browser $(ARGS)
+
+test-deploy: .venv/tools-installed ## Test shards behind nginx, the deployment files and the wheel
+	@scripts/install-deploy-tools.sh
+	$(BIN)/pytest -n 2 --dist loadfile tests/deploy $(ARGS)
 
 lint: .venv/tools-installed ## Check style, types and the import rules
 	$(BIN)/ruff check .

@@ -20,8 +20,6 @@ from gateway.client import Client, importance_weights
 
 # Any other setting would sample from another distribution than the one that the trainer scores.
 SAMPLING = {"temperature": 1.0, "top_p": 1.0}
-# Each rollout is judged alone, and over a dozen tokens bfloat16 noise now and then passes the default of 0.1.
-MAX_MEAN_GAP = 0.25
 
 
 def train(pane: Client, policy: Policy, options: argparse.Namespace) -> None:
@@ -37,7 +35,7 @@ def train(pane: Client, policy: Policy, options: argparse.Namespace) -> None:
             sys.exit(f"Step {step}: Pane left turns out: {samples.left_out}")
         logprobs = policy.logprobs(samples)
         rows = [row[: len(s.token_ids)] for row, s in zip(logprobs.detach().numpy(), samples, strict=True)]
-        check = pane.logprob_check(samples, rows, weight_version=step, max_mean_gap=MAX_MEAN_GAP)
+        check = pane.logprob_check(samples, rows, weight_version=step)
         if not check.ok:
             sys.exit(f"Step {step}: the logprob check failed: {check.cause}, as in {check.worst[0]}")
 

@@ -10,6 +10,8 @@ from gateway.errors import UsageError
 COMMANDS = {
     "serve": "run the gateway",
     "run": "run a command in a session of its own, and sum the rollout up",
+    "status": "show the workers, the gate and the packing of a running gateway",
+    "show": "show one session as a tree and a conversation",
     "export": "write samples to Parquet or JSON Lines",
     "replay": "score a sample again on each worker, and count where it disagrees",
     "report": "split rollout time, and its cost, into model, gate and environment",

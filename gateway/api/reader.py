@@ -1,6 +1,14 @@
 """The routes of the reading process."""
 
-from gateway.api import bulk, feed, monitoring, numerics, reads, report
+from gateway.api import bulk, feed, inspection, monitoring, numerics, reads, report
 
 # `reads` comes last: any path under /sessions/ can be taken for a session's id.
-ROUTES = [*monitoring.ROUTES, *feed.ROUTES, *bulk.ROUTES, *numerics.ROUTES, *report.ROUTES, *reads.ROUTES]
+ROUTES = [
+    *monitoring.ROUTES,
+    *feed.ROUTES,
+    *bulk.ROUTES,
+    *numerics.ROUTES,
+    *report.ROUTES,
+    *inspection.ROUTES,
+    *reads.ROUTES,
+]

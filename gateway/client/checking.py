@@ -58,6 +58,11 @@ def _merged(answers: dict[str, dict[str, Any]], tokens: Mapping[str, int]) -> Lo
         for answer in answers.values()
     ]
     ranked = sorted(judged, key=lambda answer: (answer["ok"], -answer["max_gap"]))
+    limit = ranked[0]["limits"]["max_mean_gap"]
+    fresh = not any(answer["stale_tokens"] for answer in ranked)
+    if ranked[0]["ok"] and fresh and sum(tokens.values()) >= _ENOUGH_TOKENS and mean("mean_gap") > limit:
+        detail = "Each session is too short to tell, but together they disagree."
+        ranked[0] = ranked[0] | {"ok": False, "cause": "unknown", "detail": detail}
     return LogprobCheck(
         ok=ranked[0]["ok"],
         mean_gap=mean("mean_gap"),

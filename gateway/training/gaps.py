@@ -43,9 +43,10 @@ class Figures(msgspec.Struct, kw_only=True):
     log_ratio: float = 0.0
 
     def within(self, limits: Limits) -> bool:
+        noisier = max(1.0, MIN_TOKENS / (self.tokens or 1)) ** 0.5  # as the mean of few tokens is
         return (
             not self.not_finite
-            and (self.mean_gap or 0) <= limits.max_mean_gap
+            and (self.mean_gap or 0) <= limits.max_mean_gap * noisier
             and (self.max_gap or 0) <= limits.max_token_gap
         )
 
