@@ -1,5 +1,142 @@
-"""What the page and the terminal show."""
+"""What the page and the terminal show. These routes are internal, and may change with any release."""
 
+from typing import Annotated, Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
-ROUTES: list[Route] = []
+from gateway.api.routing import json_reply, query_of
+from gateway.api.store import store_of
+from gateway.api.transcript import exchange_of, path_to, token_window
+from gateway.api.views import session_view, tree_view
+from gateway.errors import Refusal
+from gateway.training.packing import paths_through
+from gateway.training.selection import SampleOptions, choose
+from gateway.training.timing import timing_of
+from storage import reading
+from storage.history import History
+from storage.rows import Session, Turn
+
+Offset = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
+
+
+class Search(msgspec.Struct):
+    search: str = ""
+    start: Offset = 0
+    limit: Annotated[int, msgspec.Meta(ge=1, le=500)] = 50
+
+
+class OneSession(msgspec.Struct):
+    session: str
+
+
+class Conversation(OneSession):
+    trace: str | None = None
+    start: Offset = 0
+    limit: Annotated[int, msgspec.Meta(ge=1, le=500)] = 20
+    max_chars: Offset = 2000
+
+
+class Window(OneSession):
+    trace: str
+    start: Offset = 0
+    limit: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 1024
+
+
+def find_sessions(request: Request) -> Response:
+    """`?search&start&limit` answers `{sessions, more}`, newest first.
+
+    `search` is part of an id, a group or the metadata, in either case.
+    """
+    query = query_of(request, Search)
+    found = reading.select_sessions(
+        store_of(request).db,
+        """WHERE instr(lower(session_id || ' ' || coalesce(group_id, '') || ' ' || metadata), lower(?))
+           ORDER BY created_at DESC, session_id DESC LIMIT ? OFFSET ?""",
+        query.search,
+        query.limit + 1,
+        query.start,
+    )
+    return json_reply(
+        {"sessions": [*map(session_view, found[: query.limit])], "more": len(found) > query.limit}
+    )
+
+
+def outline(request: Request) -> Response:
+    """`?session` answers `{session, nodes, paths, timing, packing}`, without any message or token.
+
+    `nodes` and `paths` are those of the tree route. `timing` is `{span: [start, end], model_s, held_s,
+    environment_s}`, or null without turns. `packing` is `{samples, tokens, unpacked_tokens, trained_tokens,
+    left_out}` under the default options; `left_out` counts turns by reason.
+    """
+    store = store_of(request)
+    session = store.session(query_of(request, OneSession).session)
+    turns = {turn.trace_id: turn for turn in reading.turns_of(store.db, session.session_id)}
+    tree = tree_view(session.session_id, turns)
+    return json_reply(
+        {
+            "session": session_view(session),
+            "nodes": tree["nodes"],
+            "paths": tree["paths"],
+            "timing": timing_of(session, list(turns.values()))._asdict() if turns else None,
+            "packing": _packing(session, turns),
+        }
+    )
+
+
+def conversation(request: Request) -> Response:
+    """`?session&trace&start&limit&max_chars` answers `{total, turns}`: `limit` turns from the `start`th on.
+
+    They are those from the root to `trace`, or without it all of the session's, in the order recorded.
+    Each is `{trace_id, messages, reply}`, where `messages` are only those that its parent did not have.
+    A message or a reply is `{role, parts}`. A part is `{kind, name, text, chars}`: `kind` is `text`, `reasoning`
+    or `tool_call`, `name` is the tool's, and `text` is the first `max_chars` (0: all) of `chars` characters.
+    """
+    query, store = query_of(request, Conversation), store_of(request)
+    history = History(store.db, store.session(query.session).session_id)
+    turns = path_to(history, _turn(history, query.trace)) if query.trace else list(history.turns.values())
+    shown = turns[query.start : query.start + query.limit]
+    return json_reply(
+        {"total": len(turns), "turns": [exchange_of(history, turn, query.max_chars) for turn in shown]}
+    )
+
+
+def tokens(request: Request) -> Response:
+    """`?session&trace&start&limit` answers `{total, start, ids, logprobs, spans}` of a prompt and its completion.
+
+    `spans` lists every sampled run of the whole sequence as `{trace_id, start, end, trained}`.
+    A logprob is null outside them, and where the worker gave none.
+    """
+    query, store = query_of(request, Window), store_of(request)
+    session = store.session(query.session)
+    history = History(store.db, session.session_id, with_text=False)
+    trained = {turn.trace_id for turn in choose(session, history.turns, SampleOptions(), 0)[0]}
+    return json_reply(token_window(history, _turn(history, query.trace), trained, query.start, query.limit))
+
+
+def _turn(history: History, trace_id: str) -> Turn:
+    if trace_id not in history.turns:
+        raise Refusal(404, "trace_not_found", f"The session has no trace with the id {trace_id!r}.")
+    return history.turns[trace_id]
+
+
+def _packing(session: Session, turns: dict[str, Turn]) -> dict[str, Any]:
+    chosen, left_out = choose(session, turns, SampleOptions(), 0)
+    paths = paths_through(turns, chosen)
+    return {
+        "samples": len(paths),
+        "tokens": sum(path[-1].total_tokens for path in paths),
+        "unpacked_tokens": sum(turn.total_tokens for turn in chosen),
+        "trained_tokens": sum(turn.completion_tokens for turn in chosen),
+        "left_out": dict(left_out),
+    }
+
+
+ROUTES = [
+    Route("/ui/api/sessions", find_sessions),
+    Route("/ui/api/outline", outline),
+    Route("/ui/api/conversation", conversation),
+    Route("/ui/api/tokens", tokens),
+]
