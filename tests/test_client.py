@@ -381,12 +381,13 @@ def test_old_sessions_are_excused_by_current_ones_and_a_bad_turn_is_not_diluted(
         assert (check.mean_gap < 0.1, check.ok) == (True, False)
 
 
-def test_short_sessions_are_judged_together(gateway, session_id):
+def test_short_sessions_are_judged_together(gateway, client, session_id):
     names = [f"{session_id}-{number}" for number in range(12)]
     for name in names:
-        gateway.chat(name, [{"role": "user", "content": "Hi"}], max_tokens=4)
-    with Client(gateway.url) as client:
-        samples = client.samples(names)
-        off = [sample.logprobs - 0.2 for sample in samples]
-        assert client.logprob_check(samples[:1], off[:1]).ok
-        assert not client.logprob_check(samples, off).ok
+        with client.session(name) as session:
+            key = {"authorization": f"Bearer {session.api_key}"}
+            gateway.chat(name, [{"role": "user", "content": "Hi"}], key, max_tokens=4)
+    samples = client.samples(names)
+    off = [sample.logprobs - 0.2 for sample in samples]
+    assert client.logprob_check(samples[:1], off[:1]).ok
+    assert not client.logprob_check(samples, off).ok

@@ -1,9 +1,22 @@
 """The routes of the reading process."""
 
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
 from gateway.api import bulk, feed, inspection, monitoring, numerics, reads, report
+from gateway.api.routing import json_reply
+
+
+def describe(request: Request) -> Response:
+    from gateway.api.openapi import document  # only now, since it imports the relay's routes too
+
+    return json_reply(document())
+
 
 # `reads` comes last: any path under /sessions/ can be taken for a session's id.
 ROUTES = [
+    Route("/openapi.json", describe),
     *monitoring.ROUTES,
     *feed.ROUTES,
     *bulk.ROUTES,

@@ -13,7 +13,7 @@ from storage.history import History
 from storage.rows import Session, Turn
 
 _UNKNOWN_SAMPLING = dict.fromkeys((*CORE_SAMPLING, "logprobs_mode"))
-_PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status trainable problems notes finish_reason
+PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status trainable problems notes finish_reason
     stop_reason http_status worker_id weight_version final_version version_spans cached_tokens timestamp
     latency_ms held_ms first_byte_ms parent_id prefix_break bridged""".split()
 
@@ -29,7 +29,7 @@ def trace_views(history: History, session: Session | None, turns: list[Turn]) ->
     for turn in turns:
         ids, logprobs = history.sequence(turn), history.tokens(turn).logprobs
         template_arguments = dict(history.preamble(turn))
-        view = {name: getattr(turn, name) for name in _PLAIN_FACTS} | {
+        view = {name: getattr(turn, name) for name in PLAIN_FACTS} | {
             "model": turn.served_model or turn.model,
             "superseded": turn.trace_id in left_behind,
             "sampling": _UNKNOWN_SAMPLING | turn.sampling,
@@ -53,9 +53,7 @@ def trace_views(history: History, session: Session | None, turns: list[Turn]) ->
 def tree_view(session_id: str, turns: Mapping[str, Turn]) -> dict[str, Any]:
     roles, left_behind = roles_of(turns), superseded(turns.values())
     nodes: dict[str, dict[str, Any]] = {
-        trace_id: {
-            name: getattr(turn, name) for name in (*_PLAIN_FACTS, "prompt_tokens", "completion_tokens")
-        }
+        trace_id: {name: getattr(turn, name) for name in (*PLAIN_FACTS, "prompt_tokens", "completion_tokens")}
         | roles[trace_id]._asdict()
         | {"superseded": trace_id in left_behind, "children": []}
         for trace_id, turn in turns.items()
