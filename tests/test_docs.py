@@ -55,6 +55,7 @@ def test_the_reference_lists_each_trainer_route():
         method + " " + re.sub(r"{.*?}", "{id}", route.path)
         for route in (*control.ROUTES, *health.ROUTES, *reader.ROUTES, *workers.ROUTES)
         for method in route.methods - {"HEAD"}
+        if not route.path.startswith("/ui")
     }
     assert set(rows("reference.md", "Trainer routes")) == served
 

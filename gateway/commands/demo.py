@@ -187,6 +187,9 @@ def _next_steps(outcome: Outcome, keep: bool) -> Iterator[str]:
         yield f"The gateway is at {url} until Ctrl-C, which also deletes its data. Explore it:"
     else:
         yield "`pane demo --keep` (or `make demo ARGS=--keep`) stays up and prints these with its URL:"
+    yield f"  {url}/ui"
+    yield f"  pane status --url {url}"
+    yield f"  pane show --url {url} {SESSIONS[0]}"
     yield f"  curl {url}/sessions"
     yield f"  curl {url}/sessions/{SESSIONS[0]}/samples"
     yield f'  curl "{url}/sessions/{SESSIONS[0]}/traces?limit=1"'

@@ -24,7 +24,14 @@ def add_url(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def fetch(url: str, path: str, shape: type[T], body: dict[str, Any] | None = None) -> T:
+def fetch(url: str, path: str, shape: type[T], body: dict[str, Any] | None = None, also_ok: int = 200) -> T:
+    try:
+        return msgspec.json.decode(send(url, path, body, also_ok).content, type=shape)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise UsageError(f"{url} did not answer {path} as Pane does: {printable(str(error))}") from error
+
+
+def send(url: str, path: str, body: dict[str, Any] | None = None, also_ok: int = 200) -> httpx.Response:
     """A GET, or with a body a POST."""
     key = os.environ.get("PANE_ADMIN_KEY", "").strip()
     if not (key.isascii() and key.isprintable()):
@@ -38,6 +45,7 @@ def fetch(url: str, path: str, shape: type[T], body: dict[str, Any] | None = Non
             headers=headers,
             timeout=TIMEOUT_S,
             trust_env=False,
+            verify=url.lower().startswith("https"),  # loading the certificates takes longer than the call
         )
     except httpx.ReadTimeout as error:
         raise UsageError(f"the gateway at {url} did not answer within {TIMEOUT_S:g} s") from error
@@ -45,9 +53,6 @@ def fetch(url: str, path: str, shape: type[T], body: dict[str, Any] | None = Non
         raise UsageError(f"cannot reach a gateway at {url}: {error}; set --url or PANE_URL") from error
     if reply.status_code in (401, 403):
         raise UsageError(f"the gateway at {url} refused the request; set PANE_ADMIN_KEY to its admin key")
-    if not reply.is_success:
+    if reply.status_code not in (200, also_ok):
         raise UsageError(f"{url} answered {path} with {reply.status_code}: {printable(reply.text[:300])}")
-    try:
-        return msgspec.json.decode(reply.content, type=shape)
-    except (msgspec.DecodeError, ValueError) as error:
-        raise UsageError(f"{url} did not answer {path} as Pane does: {printable(str(error))}") from error
+    return reply

@@ -61,6 +61,13 @@ class Request:
         return self.tools is not None and b"{" in bytes(memoryview(self.tools)[:64])
 
     @property
+    def has_grammar(self) -> bool:
+        wanted = self.options.get("response_format")
+        formatted = isinstance(wanted, dict) and wanted.get("type") != "text"
+        forced_call = self.options.get("tool_choice", "auto") not in ("auto", "none")
+        return formatted or forced_call or bool(self.options.get("structured_outputs"))
+
+    @property
     def template_arguments(self) -> dict[str, Any]:
         return {name: self.options[name] for name in TEMPLATE_ARGUMENTS if self.options.get(name)}
 

@@ -100,6 +100,8 @@ class TraceMaker:
             kind=record.kind,
             marked_by=record.marked_by,
         )
+        if request.has_grammar:
+            turn.notes.append("constrained: its logprobs are those among the tokens that a grammar allowed")
         if record.not_bridged:
             turn.notes.append(f"not_bridged: {record.not_bridged}")
         if record.sent_prompt and choice and choice.prompt_ids:

@@ -1,0 +1,91 @@
+"""`pane show`: one session as a tree and a conversation."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlencode
+
+from gateway.commands import remote
+from gateway.commands.table import table
+from gateway.logs import printable
+
+Json = dict[str, Any]
+
+_PAGE_TURNS = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("session", metavar="SESSION")
+    remote.add_url(parser)
+    parser.add_argument(
+        "--max-chars", type=int, default=400, metavar="N", help="of each message; 0 shows all (default: 400)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    def fetch(route: str, **query: object) -> Json:
+        return remote.fetch(
+            arguments.url, f"/ui/api/{route}?{urlencode(query | {'session': arguments.session})}", Json
+        )
+
+    outline = fetch("outline")
+    nodes = {node["trace_id"]: node | {"number": number} for number, node in enumerate(outline["nodes"], 1)}
+    rows = [_tree_row(node, nodes) for node in nodes.values()]
+    print("\n".join(map(printable, [*_heading(outline), "", *table(rows, "no turns")])))
+    for start in range(0, len(nodes), _PAGE_TURNS):
+        for turn in fetch("conversation", start=start, limit=_PAGE_TURNS, max_chars=arguments.max_chars)[
+            "turns"
+        ]:
+            if node := nodes.get(turn["trace_id"]):  # else it was recorded just now
+                print("\n".join(map(printable, _turn(node, turn))))
+
+
+def _heading(outline: Json) -> Iterator[str]:
+    session, packing, timing = outline["session"], outline["packing"], outline["timing"]
+    state = "finished" if session["finished_at"] else "not finished"
+    yield f"session  {session['session_id']}: {state}{', may lack turns' * session['may_lack_turns']}"
+    yield f"reward   {'none' if session['reward'] is None else session['reward']}"
+    left_out = "".join(f"; {count} turns {reason}" for reason, count in packing["left_out"].items())
+    yield (
+        "samples  {samples}, with {trained_tokens} trained of {tokens} tokens".format_map(packing) + left_out
+    )
+    if timing:
+        yield "time     {model_s:.2f} s model, {held_s:.2f} s held, {environment_s:.2f} s environment".format_map(
+            timing
+        )
+
+
+def _tree_row(node: Json, nodes: dict[str, Json]) -> Json:
+    return {
+        "turn": node["number"],
+        "after": nodes[node["parent_id"]]["number"] if node["parent_id"] else None,
+        "agent": node["agent"],
+        "label": node["label"],
+        "prompt": node["prompt_tokens"],
+        "sampled": node["completion_tokens"],
+        "version": node["weight_version"],
+        "ms": round(node["latency_ms"]),
+        "break": node["prefix_break"] and node["prefix_break"]["kind"],
+        "status": node["status"]
+        + ", superseded" * node["superseded"]
+        + ", untrainable" * (not node["trainable"]),
+    }
+
+
+def _turn(node: Json, turn: Json) -> Iterator[str]:
+    yield from ("", f"turn {node['number']} ({node['trace_id']})")
+    yield from (f"  ! {problem}" for problem in node["problems"])
+    if broken := node["prefix_break"]:
+        yield f"  ! {broken['kind']} break at token {broken['position']}"
+        for side in ("expected", "found"):
+            yield f"    {side:<8} {broken[side] or broken[f'{side}_ids']!r}"
+    for message in filter(None, (*turn["messages"], turn["reply"])):
+        for part in message["parts"]:
+            kind = {"text": "", "reasoning": " thinks", "tool_call": f" calls {part['name']}"}.get(
+                part["kind"], ""
+            )
+            yield f"  {message['role']}{kind}:"
+            # The bar keeps recorded text from passing for a line of ours.
+            yield from (f"    | {line}" for line in part["text"].split("\n"))
+            if more := part["chars"] - len(part["text"]):
+                yield f"    and {more} more characters"
