@@ -1,0 +1,104 @@
+# Three shards. To change their number, see docs/deployment.md.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: pane
+spec:
+  replicas: 3
+  serviceName: pane-shards
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app: pane}
+  template:
+    metadata:
+      labels: {app: pane}
+    spec:
+      enableServiceLinks: false  # a Service named pane would set PANE_PORT to a URL
+      terminationGracePeriodSeconds: 40
+      securityContext: {fsGroup: 10001}
+      containers:
+        - name: pane
+          image: pane:0.1.0
+          env:
+            - name: PANE_ADMIN_KEY
+              valueFrom: {secretKeyRef: {name: pane, key: admin-key}}
+            - {name: PANE_WORKERS, value: "http://vllm-0.vllm:8000,http://vllm-1.vllm:8000"}
+            - {name: PANE_KV_SHARE, value: "0.333"}  # 1 / replicas, since all use the same workers
+          ports: [{name: http, containerPort: 8090}]
+          volumeMounts: [{name: data, mountPath: /data}]
+          resources:
+            requests: {cpu: "2", memory: 4Gi}  # no CPU limit: throttling stalls the event loops
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            failureThreshold: 300
+          # Any answer passes. /health is 503 on a full disk, when a restart would lose the turns held in memory.
+          livenessProbe:
+            exec:
+              command:
+                - python
+                - -c
+                - |
+                  import http.client, os
+                  relay = http.client.HTTPConnection("127.0.0.1", int(os.environ["PANE_PORT"]))
+                  relay.request("GET", "/health")
+                  relay.getresponse()
+            periodSeconds: 30
+            timeoutSeconds: 20
+            failureThreshold: 4
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+      spec:
+        storageClassName: local-path  # any class of local disks or block devices; Pane refuses NFS and the like
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 100Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: pane-shards
+spec:
+  clusterIP: None
+  selector: {app: pane}
+  publishNotReadyAddresses: true
+  ports: [{name: http, port: 8090}]
+# A Service for each shard gives it an address that outlives its pod, so nginx's hash ring never changes.
+# An unready shard stays reachable: it alone has its sessions, and it must still hear a pause.
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: pane-0
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: pane-0}
+  publishNotReadyAddresses: true
+  ports: [{name: http, port: 8090}]
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: pane-1
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: pane-1}
+  publishNotReadyAddresses: true
+  ports: [{name: http, port: 8090}]
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: pane-2
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: pane-2}
+  publishNotReadyAddresses: true
+  ports: [{name: http, port: 8090}]

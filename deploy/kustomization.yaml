@@ -1,0 +1,9 @@
+# The shards and their nginx: kubectl apply -k deploy
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - kubernetes/shards.yaml
+  - kubernetes/nginx.yaml
+configMapGenerator:
+  - name: pane-nginx
+    files: [nginx.conf]
