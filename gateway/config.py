@@ -24,6 +24,9 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     host: Annotated[str, Meta(description="address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="port to listen on; 0 picks a free one")] = 8090
     db: Annotated[str, Meta(min_length=1, description="the SQLite file")] = "pane.db"
+    shards: Annotated[
+        int, Meta(ge=1, le=256, description="gateways to run, on consecutive ports and with a database each")
+    ] = 1
     model: Annotated[str | None, Meta(description="model name that replaces the harness's")] = None
     logprobs_mode: Annotated[
         LogprobsMode | None, Meta(description="the workers' --logprobs-mode, recorded with each turn")

@@ -46,11 +46,13 @@ class LocalGateway:
 
     def _wait_until_it_answers(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
-        while not (listening := re.search(r"listening on http://\S+:(\d+)", self.log_path.read_text())):
+        while not (
+            listening := re.search(r"listening on (http://[^\s,]+:(\d+)\S*), ", self.log_path.read_text())
+        ):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise UsageError(f"the gateway did not start:\n{self.log_path.read_text()}")
             time.sleep(0.01)
-        self.port = int(listening[1])
+        self.port, self.shard_urls = int(listening[2]), listening[1].split(",")
         try:
             httpx.get(f"{self.url}/health", timeout=START_TIMEOUT_S, trust_env=False, verify=False)
         except httpx.HTTPError as error:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -102,15 +103,15 @@ class Child:
         self.process.stdin.close()
 
 
-def supervise(settings: Settings) -> None:
-    configure_logging("supervisor", settings)
-    signals: list[int] = []  # not an Event: a handler that interrupts its wait can deadlock on its lock
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signum, lambda received, _: signals.append(received))
+def supervise(
+    settings: Settings, log_name: str = "supervisor", on_listening: Callable[[], None] | None = None
+) -> None:
+    configure_logging(log_name, settings)
+    signals = catch_signals()
     _raise_file_limit()
     with contextlib.ExitStack() as stack:
         # The sockets outlive the children, so a connection made during a restart waits instead of failing.
-        front = stack.enter_context(_listen(settings.host, settings.port))
+        front = stack.enter_context(listen(settings.host, settings.port))
         if not (
             ipaddress.ip_address(front.getsockname()[0]).is_loopback
             or settings.admin_key
@@ -139,15 +140,10 @@ def supervise(settings: Settings) -> None:
             children.append(child)
         stack.callback(front.close)
         host, port = front.getsockname()[:2]
-        log.log(
-            max(logging.INFO, log.getEffectiveLevel()),  # always said: with port 0 nothing else tells
-            "listening on http://%s:%d, recording to %s",
-            f"[{host}]" if ":" in host else host,
-            port,
-            settings.db,
-        )
-        if not settings.workers:
-            log.warning("no --worker was given; add one with POST /admin/workers")
+        if on_listening:
+            on_listening()
+        else:
+            announce([msgspec.structs.replace(settings, host=host, port=port)])
         while not signals:
             for child in children:
                 child.restart_if_dead()
@@ -158,7 +154,26 @@ def supervise(settings: Settings) -> None:
         )
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def catch_signals() -> list[int]:
+    signals: list[int] = []  # not an Event: a handler that interrupts its wait can deadlock on its lock
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, lambda received, _: signals.append(received))
+    return signals
+
+
+def announce(gateways: list[Settings]) -> None:
+    host = f"[{gateways[0].host}]" if ":" in gateways[0].host else gateways[0].host
+    log.log(
+        max(logging.INFO, log.getEffectiveLevel()),  # always said: with port 0 nothing else tells
+        "listening on %s, recording to %s",
+        ",".join(f"http://{host}:{each.port}" for each in gateways),
+        ", ".join(each.db for each in gateways),
+    )
+    if not gateways[0].workers:
+        log.warning("no --worker was given; add one with POST /admin/workers")
+
+
+def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=BACKLOG)

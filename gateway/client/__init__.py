@@ -5,13 +5,14 @@ from gateway.client.asynchronous import AsyncClient, AsyncSession
 from gateway.client.blocking import Client, Session
 from gateway.client.errors import PaneError, PaneWarning
 from gateway.client.importance import importance_weights
-from gateway.client.results import LogprobCheck, Paused, Rollout
+from gateway.client.results import Cursor, LogprobCheck, Paused, Rollout
 from gateway.client.sample import Sample, SampleOptions, Samples, Segment
 
 __all__ = [
     "AsyncClient",
     "AsyncSession",
     "Client",
+    "Cursor",
     "LogprobCheck",
     "PaneError",
     "PaneWarning",

@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 
 from gateway.client import checking, fetching, sessions, weights
 from gateway.client.connection import AsyncConnection, Endpoint
-from gateway.client.feed import Feed
-from gateway.client.results import LogprobCheck, Paused, Rollout
+from gateway.client.merged_feed import feed_of
+from gateway.client.results import Cursor, LogprobCheck, Paused, Rollout
 from gateway.client.sample import Sample, SampleOptions, Samples
+from gateway.client.shards import Shards
 
 
 class AsyncSession:
@@ -36,13 +37,21 @@ class AsyncSession:
 
 
 class AsyncClient:
-    """`url` and `admin_key` default to PANE_URL and PANE_ADMIN_KEY. Tasks of one loop may share one."""
+    """`url` is a gateway, or all the shards. `front_url` is the proxy that harnesses reach them through.
+
+    The defaults are PANE_URL, PANE_ADMIN_KEY and PANE_FRONT_URL. Tasks of one loop may share one.
+    """
 
     def __init__(
-        self, url: str | None = None, admin_key: str | None = None, *, timeout_s: float = 60.0
+        self,
+        url: str | Sequence[str] | None = None,
+        admin_key: str | None = None,
+        *,
+        front_url: str | None = None,
+        timeout_s: float = 60.0,
     ) -> None:
-        self._endpoint = Endpoint(url, admin_key, timeout_s)
-        self._gateway = AsyncConnection(self._endpoint)
+        self._shards = Shards(url, front_url)
+        self._gateway = AsyncConnection(Endpoint(admin_key, timeout_s))
 
     async def __aenter__(self) -> Self:
         return self
@@ -64,12 +73,12 @@ class AsyncClient:
     ) -> AsyncIterator[AsyncSession]:
         """Leaving the block frees the session's place. Only `finish` puts it in the feed."""
         opened = await self._gateway.run(
-            sessions.create(self._endpoint.url, session_id, group, metadata, sampling_params)
+            sessions.create(self._shards, session_id, group, metadata, sampling_params)
         )
         try:
             yield AsyncSession(self, opened)
         finally:
-            await self._gateway.run(sessions.leave(opened))
+            await self._gateway.run(sessions.leave(self._shards, opened))
 
     async def finish(
         self,
@@ -80,10 +89,10 @@ class AsyncClient:
         metadata: dict[str, Any] | None = None,
     ) -> None:
         """A session enters the feed once, at its first finish. A later one only changes what is stored."""
-        await self._gateway.run(sessions.finish(session_id, reward, turn_rewards, metadata))
+        await self._gateway.run(sessions.finish(self._shards, session_id, reward, turn_rewards, metadata))
 
     async def finished(
-        self, *, after: int = 0, group_size: int = 1, wait_s: float | None = None, retry_s: float = 120.0
+        self, *, after: Cursor = 0, group_size: int = 1, wait_s: float | None = None, retry_s: float = 120.0
     ) -> AsyncIterator[Rollout]:
         """Ends once nothing has come for `wait_s`, by default never. Bears an outage of up to `retry_s`."""
         async for group in self.finished_groups(group_size, after=after, wait_s=wait_s, retry_s=retry_s):
@@ -91,16 +100,16 @@ class AsyncClient:
                 yield rollout
 
     async def finished_groups(
-        self, group_size: int, *, after: int = 0, wait_s: float | None = None, retry_s: float = 120.0
+        self, group_size: int, *, after: Cursor = 0, wait_s: float | None = None, retry_s: float = 120.0
     ) -> AsyncIterator[list[Rollout]]:
         """Each group once it is whole; store its last member's cursor. A rollout of no group comes alone."""
-        feed = Feed(after, group_size, wait_s, retry_s)
+        feed = feed_of(self._shards.urls, after, group_size, wait_s, retry_s)
         while group := await self._gateway.run(feed.next_group()):
             yield group
 
     async def samples(self, session_ids: sessions.Chosen, **options: Unpack[SampleOptions]) -> Samples:
         """The samples of one session or of many, in the order asked."""
-        return await self._gateway.run(fetching.fetch(sessions.distinct(session_ids), options))
+        return await self._gateway.run(fetching.fetch(self._shards, sessions.distinct(session_ids), options))
 
     async def logprob_check(
         self,
@@ -113,12 +122,12 @@ class AsyncClient:
     ) -> LogprobCheck:
         """Takes an array for each sample, in which position i describes token i, and the trainer's own version."""
         return await self._gateway.run(
-            checking.check(samples, logprobs, weight_version, max_mean_gap, max_token_gap)
+            checking.check(self._shards, samples, logprobs, weight_version, max_mean_gap, max_token_gap)
         )
 
     async def delete(self, session_ids: sessions.Chosen) -> int:
         """Returns the number of turns deleted."""
-        return await self._gateway.run(sessions.delete(sessions.distinct(session_ids)))
+        return await self._gateway.run(sessions.delete(self._shards, sessions.distinct(session_ids)))
 
     @asynccontextmanager
     async def weight_sync(
@@ -131,7 +140,9 @@ class AsyncClient:
         workers: list[str] | None = None,
     ) -> AsyncIterator[Paused]:
         """Load the weights inside the block. If it raises, the gateway stays paused at the old version."""
-        paused = await self._gateway.run(weights.pause(version, mode, kv, timeout_s, workers))
+        paused = await self._gateway.run(
+            weights.pause(self._shards.urls, version, mode, kv, timeout_s, workers)
+        )
         with weights.updating(version):
             yield paused
         await self.resume(version, kv=kv, workers=workers)
@@ -140,7 +151,7 @@ class AsyncClient:
         self, version: int | None, *, kv: weights.Kv = "rebuild", workers: list[str] | None = None
     ) -> None:
         """Ends a pause. `version` is what the workers now hold; None says that their weights are unchanged."""
-        await self._gateway.run(weights.resume(version, kv, workers))
+        await self._gateway.run(weights.resume(self._shards.urls, version, kv, workers))
 
     async def weight_version(self) -> int:
-        return await self._gateway.run(weights.current_version())
+        return await self._gateway.run(weights.current_version(self._shards.urls))

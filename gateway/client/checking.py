@@ -1,4 +1,4 @@
-"""Having one gateway hold a trainer's logprobs against the sampler's."""
+"""Having the gateway hold a trainer's logprobs against the sampler's."""
 
 import json
 from collections import Counter, defaultdict
@@ -11,11 +11,13 @@ from gateway.client.connection import Call, Steps, decoding
 from gateway.client.results import LogprobCheck
 from gateway.client.sample import Sample, checked_logprobs
 from gateway.client.sessions import path_of
+from gateway.client.shards import Shards
 
 _ENOUGH_TOKENS = 32
 
 
 def check(
+    shards: Shards,
     samples: Sequence[Sample],
     logprobs: Sequence[ArrayLike],
     version: int | None,
@@ -31,10 +33,11 @@ def check(
         tokens[sample.session_id] += int(sample.loss_mask.sum())
     options = {"weight_version": version, "max_mean_gap": max_mean_gap, "max_token_gap": max_token_gap}
     given = {name: value for name, value in options.items() if value is not None}
+    homes = yield from shards.find(posted)
     replies = {}
     for session_id, entries in posted.items():
         body = {"samples": entries, **given}
-        replies[session_id] = yield Call(path_of(session_id, "logprob_check"), body)
+        replies[session_id] = yield Call(homes[session_id] + path_of(session_id, "logprob_check"), body)
     with decoding("the logprob check"):
         return _merged(
             {session_id: json.loads(reply.content) for session_id, reply in replies.items()}, tokens

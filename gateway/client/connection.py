@@ -1,4 +1,4 @@
-"""The I/O with one gateway, once blocking and once not.
+"""The I/O with gateways, once blocking and once not.
 
 All else is written once, as `Steps`: a generator that yields calls and is sent their replies, or thrown a PaneError.
 """
@@ -8,6 +8,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -19,19 +20,19 @@ from gateway.client.errors import PaneError
 
 T = TypeVar("T")
 
-DEFAULT_URL = "http://127.0.0.1:8090"
 # The gateway closes idle connections; one that is dropped earlier here is never used just as that happens.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2.0)
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    path: str
+    url: str
     body: dict[str, Any] | None = None  # makes it a POST
     query: dict[str, Any] | None = None
     silent_s: float = 0.0  # how long the gateway may rightly take, on top of the client's timeout
     delay_s: float = 0.0  # before it is sent
     sink: Callable[[bytes], None] | None = None  # takes a successful reply's body as it arrives
+    session_id: str | None = None  # for a proxy that picks the shard, where the URL names no session
 
 
 class Reply(NamedTuple):
@@ -39,16 +40,19 @@ class Reply(NamedTuple):
     content: bytes
 
 
-Steps = Generator[Call, Reply, T]
+class Together(NamedTuple):
+    """Yielded in place of a call, to run these at once. The answer is a list of their results."""
+
+    branches: "list[Steps[Any]]"
+
+
+Steps = Generator[Call | Together, Any, T]
 
 
 class Endpoint:
-    """Where a gateway is, and how to speak to it."""
+    """How to speak to a gateway."""
 
-    def __init__(self, url: str | None, admin_key: str | None, timeout_s: float) -> None:
-        self.url = (url or os.environ.get("PANE_URL", "").strip() or DEFAULT_URL).rstrip("/")
-        if not self.url.startswith(("http://", "https://")):
-            raise ValueError(f"A gateway's URL begins with http:// or https://, unlike {self.url!r}.")
+    def __init__(self, admin_key: str | None, timeout_s: float) -> None:
         key = (os.environ.get("PANE_ADMIN_KEY", "") if admin_key is None else admin_key).strip()
         if not (key.isascii() and key.isprintable()):
             raise ValueError("The admin key must be printable ASCII.")
@@ -58,12 +62,15 @@ class Endpoint:
         self._timeout_s = timeout_s
 
     def request(self, call: Call) -> httpx.Request:
+        headers = httpx.Headers(self._headers, encoding="utf-8")
+        if call.session_id:
+            headers["x-session-id"] = call.session_id
         return httpx.Request(
             "GET" if call.body is None else "POST",
-            self.url + call.path,
+            call.url,
             params=call.query,
             content=None if call.body is None else _encoded(call.body),
-            headers=self._headers,
+            headers=headers,
             extensions={
                 "timeout": httpx.Timeout(self._timeout_s, read=self._timeout_s + call.silent_s).as_dict()
             },
@@ -74,9 +81,7 @@ class Endpoint:
         try:
             yield
         except httpx.RequestError as error:
-            raise PaneError(
-                f"No whole answer came from {self.url}{call.path}: {error!r}", "unreachable"
-            ) from error
+            raise PaneError(f"No whole answer came from {call.url}: {error!r}", "unreachable") from error
 
 
 class Connection:
@@ -89,7 +94,7 @@ class Connection:
             call = next(steps)
             while True:
                 try:
-                    reply = self._send(call)
+                    reply = self._send(call) if isinstance(call, Call) else self._run_all(call)
                 except PaneError as error:
                     call = steps.throw(error)
                 else:
@@ -100,6 +105,13 @@ class Connection:
 
     def close(self) -> None:
         self._http.close()
+
+    def _run_all(self, together: Together) -> list[Any]:
+        threads = ThreadPoolExecutor(max(len(together.branches), 1))
+        try:
+            return list(threads.map(self.run, together.branches))
+        finally:
+            threads.shutdown(wait=False)  # Ctrl-C need not wait for a long pause
 
     def _send(self, call: Call) -> Reply:
         if call.delay_s:
@@ -126,7 +138,7 @@ class AsyncConnection:
             call = next(steps)
             while True:
                 try:
-                    reply = await self._send(call)
+                    reply = await (self._send(call) if isinstance(call, Call) else self._run_all(call))
                 except PaneError as error:
                     call = steps.throw(error)
                 else:
@@ -137,6 +149,9 @@ class AsyncConnection:
 
     async def close(self) -> None:
         await self._http.aclose()
+
+    async def _run_all(self, together: Together) -> list[Any]:
+        return await asyncio.gather(*map(self.run, together.branches))
 
     async def _send(self, call: Call) -> Reply:
         if call.delay_s:

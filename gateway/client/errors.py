@@ -4,10 +4,17 @@
 class PaneError(Exception):
     """The gateway refused, or gave no usable answer. In the second case `status` is None."""
 
-    def __init__(self, message: str, code: str = "bad_reply", status: int | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        code: str = "bad_reply",
+        status: int | None = None,
+        shards: list[str] | None = None,
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.status = status
+        self.shards = shards or []  # of a call to several shards, the URLs of those at fault
 
 
 class PaneWarning(UserWarning):

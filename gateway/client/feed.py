@@ -9,7 +9,7 @@ import msgspec
 
 from gateway.client.connection import Call, Reply, Steps, decoding
 from gateway.client.errors import PaneError
-from gateway.client.results import Rollout
+from gateway.client.results import Cursor, Rollout
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +17,15 @@ _POLL_S = 20.0
 _RETRY_DELAY_S = 0.25
 
 
+def is_outage(error: PaneError) -> bool:
+    return error.code == "unreachable" or error.status in (502, 503, 504)
+
+
 class Feed:
-    def __init__(self, after: int, group_size: int, wait_s: float | None, retry_s: float) -> None:
+    def __init__(
+        self, url: str, after: Cursor, group_size: int, wait_s: float | None, retry_s: float
+    ) -> None:
+        self._url = url
         self._cursor = after
         self._group_size = group_size
         self._wait_s = math.inf if wait_s is None else wait_s
@@ -49,13 +56,13 @@ class Feed:
             # A page has one cursor. With a limit of 1 it holds one rollout or group, so each gets its own.
             query = {"after": self._cursor, "group_size": self._group_size, "limit": 1, "wait_s": wait_s}
             try:
-                return (
-                    yield Call(
-                        "/finished", query=query, silent_s=wait_s, delay_s=_RETRY_DELAY_S if give_up_at else 0
-                    )
+                delay_s = _RETRY_DELAY_S if give_up_at else 0
+                reply: Reply = yield Call(
+                    f"{self._url}/finished", query=query, silent_s=wait_s, delay_s=delay_s
                 )
+                return reply
             except PaneError as error:
-                if error.code != "unreachable" and error.status not in (502, 503, 504):
+                if not is_outage(error):
                     raise
                 if give_up_at is None:
                     give_up_at = time.monotonic() + self._retry_s

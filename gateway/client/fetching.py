@@ -1,4 +1,4 @@
-"""Getting samples from one gateway: as Arrow where both sides can, else as JSON."""
+"""Getting samples from each session's shard: as Arrow where both sides can, else as JSON."""
 
 import json
 from collections import Counter
@@ -11,51 +11,65 @@ from gateway.client.connection import Call, Steps, decoding
 from gateway.client.errors import PaneError
 from gateway.client.sample import SampleOptions, Samples, sample_from
 from gateway.client.sessions import batches, path_of
+from gateway.client.shards import Shards, ask_all
 
 _Part = tuple[str, dict[str, int], list[dict[str, Any]]]  # a session's id, what it left out, and its rows
 
 
-def fetch(session_ids: list[str], options: SampleOptions) -> Steps[Samples]:
+def fetch(shards: Shards, session_ids: list[str], options: SampleOptions) -> Steps[Samples]:
     if unknown := sorted(options.keys() - SampleOptions.__annotations__.keys()):
         raise TypeError(f"samples() has no option {', '.join(unknown)}.")
     given = {name: value for name, value in options.items() if value is not None}
-    samples = yield from _as_either(session_ids, given)
+    homes = yield from shards.find(session_ids)
+    parts = yield from ask_all(
+        dict.fromkeys(homes.values()),
+        lambda url: _as_either(url, [each for each in session_ids if homes[each] == url], given),
+        "Some of the samples cannot be fetched.",
+    )
+    order = {session_id: place for place, session_id in enumerate(session_ids)}
+    samples = Samples(
+        sorted((sample for part in parts.values() for sample in part), key=lambda one: order[one.session_id]),
+        sum((Counter(part.left_out) for part in parts.values()), Counter[str]()),
+    )
     sampled = {sample.session_id for sample in samples}
     samples.empty_sessions = [session_id for session_id in session_ids if session_id not in sampled]
+    for session_id in samples.empty_sessions:
+        shards.forget(session_id)
+    yield from shards.find(samples.empty_sessions)  # raises if a harness took its turns to another shard
     return samples
 
 
-def _as_either(session_ids: list[str], given: dict[str, Any]) -> Steps[Samples]:
+def _as_either(url: str, session_ids: list[str], given: dict[str, Any]) -> Steps[Samples]:
     if len(session_ids) > 1 and find_spec("pyarrow"):
         try:
-            return (yield from _as_arrow(session_ids, given))
+            return (yield from _as_arrow(url, session_ids, given))
         except PaneError as error:
             if error.code != "arrow_missing":
                 raise
-    return (yield from _as_json(session_ids, given))
+    return (yield from _as_json(url, session_ids, given))
 
 
-def _as_json(session_ids: list[str], options: dict[str, Any]) -> Steps[Samples]:
+def _as_json(url: str, session_ids: list[str], options: dict[str, Any]) -> Steps[Samples]:
     samples, left_out = Samples(), Counter[str]()
     for session_id in session_ids:
-        reply = yield Call(path_of(session_id, "samples"), query=options)
+        reply = yield Call(url + path_of(session_id, "samples"), query=options)
         with decoding("samples"):
             samples.extend(map(sample_from, msgspec.json.decode(reply.content)))
             left_out += json.loads(reply.headers["x-pane-left-out"])
     return Samples(samples, left_out)
 
 
-def _as_arrow(session_ids: list[str], options: dict[str, Any]) -> Steps[Samples]:
+def _as_arrow(url: str, session_ids: list[str], options: dict[str, Any]) -> Steps[Samples]:
     samples, left_out = Samples(), Counter[str]()
     for batch in batches(session_ids):
-        for _, counts, rows in (yield from _stream(batch, options)):
+        for _, counts, rows in (yield from _stream(url, batch, options)):
             with decoding("samples"):
                 samples.extend(map(sample_from, rows))
                 left_out += Counter(counts)
     return Samples(samples, left_out)
 
 
-def _stream(session_ids: list[str], options: dict[str, Any]) -> Steps[list[_Part]]:
+def _stream(url: str, session_ids: list[str], options: dict[str, Any]) -> Steps[list[_Part]]:
     from gateway.client.arrow import ArrowReader
 
     reader = ArrowReader()
@@ -65,7 +79,7 @@ def _stream(session_ids: list[str], options: dict[str, Any]) -> Steps[list[_Part
         with decoding("samples"):
             parts.extend(reader.feed(chunk))
 
-    yield Call("/samples", {"session_ids": session_ids, **options}, sink=take)
+    yield Call(f"{url}/samples", {"session_ids": session_ids, **options}, sink=take)
     with decoding("samples"):
         reader.close()
     if [session_id for session_id, _, _ in parts] != session_ids:

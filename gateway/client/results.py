@@ -4,6 +4,8 @@ from typing import Any
 
 import msgspec
 
+Cursor = int | str  # a number from one gateway, text from several; 0 is the start of both
+
 
 class Rollout(msgspec.Struct, frozen=True, kw_only=True):
     """A finished session. Once it is dealt with, store `cursor` and pass it as `after` to go on from here."""
@@ -16,7 +18,7 @@ class Rollout(msgspec.Struct, frozen=True, kw_only=True):
     trace_count: int
     may_lack_turns: bool
     finished_at: float
-    cursor: int
+    cursor: Cursor
 
 
 class Paused(msgspec.Struct, frozen=True, kw_only=True):

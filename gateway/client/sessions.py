@@ -1,7 +1,8 @@
-"""Opening, finishing and deleting sessions on one gateway."""
+"""Opening, finishing and deleting sessions."""
 
 import json
 import math
+import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from urllib.parse import quote
 from gateway.client.connection import Call, Steps, decoding
 from gateway.client.errors import PaneError, PaneWarning
 from gateway.client.results import Rollout
+from gateway.client.shards import Shards, ask_all
 
 _IDS_PER_CALL = 500  # the longest ids then still fit into a body of 1 MiB
 
@@ -41,12 +43,16 @@ def batches(session_ids: list[str]) -> Iterator[list[str]]:
 
 
 def create(
-    url: str,
+    shards: Shards,
     session_id: str | None,
     group: str | int | None,
     metadata: dict[str, Any] | None,
     sampling_params: dict[str, Any] | None,
 ) -> Steps[Opened]:
+    session_id = session_id or str(uuid.uuid4())
+    if shards.front_url and not (session_id.isprintable() and session_id == session_id.strip()):
+        raise ValueError(f"The id {session_id!r} cannot go in the header by which the front picks its shard.")
+    url = shards.front_url or shards.place(session_id)
     body = {
         "session_id": session_id,
         "group": group,
@@ -54,7 +60,11 @@ def create(
         "sampling_params": sampling_params,
         "exist_ok": False,
     }
-    reply = yield Call("/sessions", body)
+    reply = yield Call(f"{url}/sessions", body, session_id=session_id if shards.front_url else None)
+    if shards.front_url:
+        yield from _check_placed(shards, session_id)
+    else:
+        shards.remember(session_id, url)
     with decoding("a new session"):
         created = json.loads(reply.content)
         # A gateway without an admin key makes no session keys, and SDKs insist on having one.
@@ -62,7 +72,24 @@ def create(
         return Opened(created["session_id"], url + created["url"], key)
 
 
+def _check_placed(shards: Shards, session_id: str) -> Steps[None]:
+    """A rollout on a shard that this client does not know would never be in its feed."""
+    shards.forget(session_id)
+    try:
+        home = (yield from shards.find([session_id]))[session_id]
+        if len(shards.urls) == 1:  # then `find` has taken it for granted
+            yield Call(f"{home}/sessions/{quote(session_id, safe='')}")
+    except PaneError as error:
+        if error.code != "session_not_found":
+            raise
+        message = (
+            f"{shards.front_url} put the session {session_id!r} on a shard that this client was not given."
+        )
+        raise PaneError(message, "unknown_shard") from error
+
+
 def finish(
+    shards: Shards,
     session_id: str,
     reward: SupportsFloat | None,
     turn_rewards: Mapping[str, SupportsFloat] | None,
@@ -75,24 +102,37 @@ def finish(
         },
         "metadata": metadata,
     }
-    yield Call(path_of(session_id, "finish"), body)
+    homes = yield from shards.find([session_id])
+    yield Call(homes[session_id] + path_of(session_id, "finish"), body)
 
 
-def leave(session: Opened) -> Steps[None]:
+def leave(shards: Shards, session: Opened) -> Steps[None]:
     """Frees the place of an unfinished session. Finishing it here would put it in the feed without its reward."""
     if session.finished:
         return
     try:
-        yield Call(path_of(session.id, "release"), {})
+        homes = yield from shards.find([session.id])
+        yield Call(homes[session.id] + path_of(session.id, "release"), {})
     except PaneError as error:  # raising would hide the exception that ended the block
         message = f"Session {session.id!r} keeps its place until it is finished or idle: {error}"
         warnings.warn(message, PaneWarning, stacklevel=1)
 
 
-def delete(session_ids: list[str]) -> Steps[int]:
+def delete(shards: Shards, session_ids: list[str]) -> Steps[int]:
+    """A session whose shard is not known is deleted from all, which is cheaper than looking for it."""
+    homes = {session_id: shards.forget(session_id) for session_id in session_ids}
+    counts = yield from ask_all(
+        shards.urls,
+        lambda url: _delete_from(url, [each for each, home in homes.items() if home in (url, None)]),
+        "Some of the sessions may be left; delete them again.",
+    )
+    return sum(counts.values())
+
+
+def _delete_from(url: str, session_ids: list[str]) -> Steps[int]:
     deleted = 0
     for batch in batches(session_ids):
-        reply = yield Call("/sessions/batch_delete", {"session_ids": batch})
+        reply = yield Call(f"{url}/sessions/batch_delete", {"session_ids": batch})
         with decoding("deleted sessions"):
             deleted += json.loads(reply.content)["deleted"]
     return deleted

@@ -2,6 +2,7 @@ import argparse
 import os
 
 from gateway.config import add_flags, load_settings
+from gateway.shards import check_shard_count, supervise_shards
 from gateway.supervisor import supervise
 
 
@@ -10,4 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    supervise(load_settings(arguments, os.environ))
+    settings = load_settings(arguments, os.environ)
+    check_shard_count(settings)
+    if settings.shards > 1:
+        supervise_shards(settings)
+    else:
+        supervise(settings)

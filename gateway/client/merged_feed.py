@@ -1,0 +1,127 @@
+"""Several shards' feeds as one. No shard sees a whole group, so groups are put together here."""
+
+import json
+import logging
+import math
+import time
+from typing import Any
+
+import msgspec
+
+from gateway.client.connection import Call, Steps, decoding
+from gateway.client.errors import PaneError
+from gateway.client.feed import Feed, is_outage
+from gateway.client.results import Cursor, Rollout
+
+log = logging.getLogger(__name__)
+
+_IDLE_DELAY_S = 0.1
+
+_Member = tuple[int, int]  # an index into the shards, and a place in that shard's feed
+
+
+class _State(msgspec.Struct, forbid_unknown_fields=True):
+    """What a cursor holds."""
+
+    read: dict[str, int]  # how far, by shard
+    waiting: dict[str, list[_Member]] = {}  # by group, those that were read before the rest had finished
+
+
+def feed_of(
+    urls: list[str], after: Cursor, group_size: int, wait_s: float | None, retry_s: float
+) -> "Feed | MergedFeed":
+    if len(urls) == 1:
+        return Feed(urls[0], after, group_size, wait_s, retry_s)
+    return MergedFeed(urls, after, group_size, wait_s, retry_s)
+
+
+class MergedFeed:
+    def __init__(
+        self, urls: list[str], after: Cursor, group_size: int, wait_s: float | None, retry_s: float
+    ) -> None:
+        if group_size < 1:
+            raise ValueError(f"A group has at least one member, not {group_size}.")
+        self._state = _state_of(after, urls)
+        self._urls = list(self._state.read)
+        self._cursor = after
+        self._group_size = group_size
+        self._wait_s = math.inf if wait_s is None else wait_s
+        self._retry_s = retry_s
+        self._turn = 0
+        self._down_since: dict[str, float] = {}
+
+    def next_group(self) -> Steps[list[Rollout]]:
+        """Empty if nothing finished in time, which is never said while a shard cannot be asked."""
+        deadline, quiet = time.monotonic() + self._wait_s, 0
+        while quiet < len(self._urls) or self._down_since or time.monotonic() < deadline:
+            shard = self._turn = (self._turn + 1) % len(self._urls)
+            delay_s = _IDLE_DELAY_S if quiet and quiet % len(self._urls) == 0 else 0.0
+            try:
+                group = yield from self._advance(shard, delay_s)
+            except PaneError as error:
+                if not is_outage(error) or time.monotonic() >= min(self._down_since.values()) + self._retry_s:
+                    raise
+                group = None
+            if group:
+                return self._with_cursors(group)
+            quiet = quiet + 1 if group is None else 0
+        return []
+
+    def _advance(self, shard: int, delay_s: float) -> Steps[list[dict[str, Any]] | None]:
+        """The group that a shard's next rollout completes, or None if it has none. A failure changes nothing."""
+        url, state = self._urls[shard], self._state
+        session, place = yield from self._read(url, state.read[url], delay_s)
+        if session is None:
+            state.read[url] = place
+            return None
+        group, name = [session], session.get("group")
+        if name is not None and self._group_size > 1:
+            earlier = state.waiting.get(name, [])
+            if len(earlier) + 1 < self._group_size:
+                state.waiting[name], group = [*earlier, (shard, place)], []
+            else:
+                group = [*(yield from self._read_again(earlier)), session]
+                del state.waiting[name]
+        state.read[url] = place
+        return group
+
+    def _read_again(self, members: list[_Member]) -> Steps[list[dict[str, Any]]]:
+        sessions = []
+        for shard, place in members:
+            session, found_at = yield from self._read(self._urls[shard], place - 1, 0.0)
+            if session and found_at == place:  # or it has been deleted since
+                sessions.append(session)
+        return sessions
+
+    def _read(self, url: str, after: int, delay_s: float) -> Steps[tuple[dict[str, Any] | None, int]]:
+        try:
+            reply = yield Call(f"{url}/finished", query={"after": after, "limit": 1}, delay_s=delay_s)
+        except PaneError as error:
+            if is_outage(error) and url not in self._down_since:
+                self._down_since[url] = time.monotonic()
+                log.warning("the feed is interrupted; trying again for %g s: %s", self._retry_s, error)
+            raise
+        self._down_since.pop(url, None)
+        with decoding("finished rollouts"):
+            page = json.loads(reply.content)
+            return next(iter(page["sessions"]), None), page["cursor"]
+
+    def _with_cursors(self, group: list[dict[str, Any]]) -> list[Rollout]:
+        cursors = [self._cursor] * (len(group) - 1) + [msgspec.json.encode(self._state).decode()]
+        self._cursor = cursors[-1]
+        with decoding("finished rollouts"):
+            return [
+                msgspec.convert(session | {"cursor": cursor}, Rollout)
+                for session, cursor in zip(group, cursors, strict=True)
+            ]
+
+
+def _state_of(cursor: Cursor, urls: list[str]) -> _State:
+    try:
+        state = _State({}) if cursor in (0, "0") else msgspec.json.decode(str(cursor), type=_State)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"The cursor {cursor!r} is not from a list of shards.") from error
+    if missing := [url for url in state.read if url not in urls]:
+        raise ValueError(f"The cursor also follows {', '.join(missing)}, which this client was not given.")
+    state.read |= {url: 0 for url in urls if url not in state.read}
+    return state

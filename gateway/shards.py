@@ -1,0 +1,189 @@
+"""Runs several whole gateways on one host, each with a port and a database of its own."""
+
+import contextlib
+import logging
+import os
+import random
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from gateway.config import Settings
+from gateway.errors import UsageError
+from gateway.logs import configure_logging
+from gateway.supervisor import announce, catch_signals, listen, supervise
+
+log = logging.getLogger(__name__)
+
+RESTART_INTERVAL_S = 2.0
+_POLL_S = 0.05
+_FIRST_PORTS = range(20_000, 32_000)  # below those that the kernel gives to outgoing connections
+
+
+class Shard:
+    """Its processes all hold its standard output, so that ends only when the last of them has."""
+
+    def __init__(self, number: int, settings: Settings) -> None:
+        self.number = number
+        self.settings = settings
+        self.has_listened = False
+        self._start()
+
+    def _start(self) -> None:
+        self._started_at = time.monotonic()
+        self.gone = False
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "gateway.shards", str(self.number)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+        assert self.process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(msgspec.json.encode(self.settings) + b"\n")
+
+    def look(self) -> None:
+        output = self.process.stdout
+        assert output is not None
+        if self.gone or not select.select([output], [], [], 0)[0]:
+            return
+        if output.read(4096):
+            self.has_listened = True
+            return
+        output.close()
+        self.ask_to_stop()
+        self.process.wait()
+        self.gone = True
+
+    def restart_if_gone(self) -> None:
+        """One that cannot come back is tried for ever: the other shards' sessions do not need it."""
+        self.look()
+        if self.gone and not self.has_listened:
+            raise UsageError(f"shard {self.number} did not start; its errors are logged above")
+        if self.gone and time.monotonic() > self._started_at + RESTART_INTERVAL_S:
+            log.error(
+                "shard %d ended with status %d; starting it again", self.number, self.process.returncode
+            )
+            self._start()
+
+    def ask_to_stop(self) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+
+
+def supervise_shards(settings: Settings) -> None:
+    configure_logging("shards", settings)
+    signals = catch_signals()
+    first_port = _free_ports(settings)
+    try:
+        _count_path(settings).write_text(f"{settings.shards}\n")
+    except OSError as error:
+        raise UsageError(f"cannot write beside the database {settings.db}: {error}") from error
+    shards: list[Shard] = []
+    try:
+        for number in range(settings.shards):
+            own = msgspec.structs.replace(
+                settings,
+                shards=1,
+                port=first_port + number,
+                db=str(_database_of(settings, number)),
+                kv_share=settings.kv_share / settings.shards,
+            )
+            shards.append(Shard(number, own))
+        announced = False
+        while not signals:
+            for shard in shards:
+                shard.restart_if_gone()
+            if not announced and all(shard.has_listened for shard in shards):
+                announced = True
+                announce([shard.settings for shard in shards])
+            time.sleep(_POLL_S)
+    finally:
+        _stop(shards, settings.shutdown_timeout_s)
+    if unclean := [str(shard.number) for shard in shards if shard.process.returncode]:
+        raise UsageError(f"shard {' and '.join(unclean)} did not stop cleanly; the last turns may be missing")
+
+
+def check_shard_count(settings: Settings) -> None:
+    """With another count some sessions would be out of sight, and new shards would not know the weight version."""
+    before = 1 if Path(settings.db).is_file() else settings.shards
+    try:
+        if _count_path(settings).exists() and _database_of(settings, 0).exists():
+            before = int(_count_path(settings).read_text())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read the number of shards in {_count_path(settings)}: {error}") from error
+    if before != settings.shards:
+        raise UsageError(
+            f"the sessions at {settings.db} were recorded with --shards {before}, not {settings.shards}; "
+            "keep that number, or give another --db"
+        )
+
+
+def _count_path(settings: Settings) -> Path:
+    return Path(f"{settings.db}.shards")
+
+
+def _database_of(settings: Settings, number: int) -> Path:
+    path = Path(settings.db)
+    return path.parent / f"{path.stem}-{number}{path.suffix}"
+
+
+def _free_ports(settings: Settings) -> int:
+    """The first of them. The shards bind their own, so that a dead one refuses connections at once."""
+
+    def checked(first: int) -> int:
+        if first + settings.shards > 1 << 16:
+            raise UsageError(f"there are not {settings.shards} ports from {first} up")
+        for port in range(first, first + settings.shards):
+            listen(settings.host, port).close()
+        return first
+
+    for _ in range(0 if settings.port else 20):
+        with contextlib.suppress(UsageError):
+            return checked(random.choice(_FIRST_PORTS))
+    return checked(settings.port or random.choice(_FIRST_PORTS))
+
+
+def _stop(shards: list[Shard], shutdown_timeout_s: float) -> None:
+    for shard in shards:
+        shard.ask_to_stop()
+    deadline = time.monotonic() + 3 * (shutdown_timeout_s + 7)  # a shard stops three processes in turn
+    while running := [shard for shard in shards if not shard.gone]:
+        time.sleep(_POLL_S)
+        for shard in running:
+            if time.monotonic() > deadline:
+                log.error("shard %d did not stop in time and was killed", shard.number)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(shard.process.pid, signal.SIGKILL)
+            shard.look()
+
+
+def _run_shard(number: str) -> None:
+    """Stops when its standard input closes, which it also does if the parent is killed."""
+    settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
+
+    def report_in() -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(1, b"\n")
+        threading.Thread(target=stop_with_parent, daemon=True).start()
+
+    def stop_with_parent() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    try:
+        supervise(settings, f"shard-{number}", report_in)
+    except UsageError as error:
+        log.error("%s", error)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    _run_shard(sys.argv[1])
