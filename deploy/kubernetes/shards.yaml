@@ -25,7 +25,7 @@ spec:
             - {name: PANE_WORKERS, value: "http://vllm-0.vllm:8000,http://vllm-1.vllm:8000"}
             - {name: PANE_KV_SHARE, value: "0.333"}  # 1 / replicas, since all use the same workers
           ports: [{name: http, containerPort: 8090}]
-          volumeMounts: [{name: data, mountPath: /data}]
+          volumeMounts: [{name: data, mountPath: /data}, {name: scratch, mountPath: /tmp}]
           resources:
             requests: {cpu: "2", memory: 4Gi}  # no CPU limit: throttling stalls the event loops
           securityContext:
@@ -55,6 +55,8 @@ spec:
           readinessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
+      volumes:
+        - {name: scratch, emptyDir: {}}
   volumeClaimTemplates:
     - metadata:
         name: data

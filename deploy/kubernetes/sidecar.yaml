@@ -19,7 +19,7 @@ spec:
               valueFrom: {secretKeyRef: {name: pane, key: admin-key}}
             - {name: PANE_WORKERS, value: "http://vllm-0.vllm:8000,http://vllm-1.vllm:8000"}
           ports: [{name: http, containerPort: 8090}]
-          volumeMounts: [{name: data, mountPath: /data}]
+          volumeMounts: [{name: data, mountPath: /data}, {name: scratch, mountPath: /tmp}]
           resources:
             requests: {cpu: "2", memory: 4Gi}  # no CPU limit: throttling stalls the event loops
           securityContext:
@@ -54,5 +54,6 @@ spec:
             - name: PANE_ADMIN_KEY
               valueFrom: {secretKeyRef: {name: pane, key: admin-key}}
       volumes:
+        - {name: scratch, emptyDir: {}}
         - name: data
           emptyDir: {}  # ends with the pod

@@ -35,7 +35,10 @@ def rendered():
 def test_each_variable_is_a_setting():
     files = [ROOT / "Dockerfile", ROOT / "docs/deployment.md", *DEPLOY.rglob("*.y*ml")]
     used = {name for path in files for name in re.findall(r"\bPANE_(\w+)", path.read_text())}
-    assert used - {name.upper() for name in Settings.__struct_fields__} == {"URL"}  # the client's
+    assert used - {name.upper() for name in Settings.__struct_fields__} == {
+        "URL",
+        "FRONT_URL",
+    }  # the client's
 
 
 def test_compose_reads_its_file():
