@@ -8,14 +8,23 @@ import socket
 import subprocess
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
 import pytest
 
 from gateway.client import AsyncClient, Client, PaneError
+from gateway.simulator import Options, running
 from tests.support.gateway import Gateway, eventually
 from tests.test_client import Awaited, talk
+from tests.test_placement import KV_TOKENS, Rig
+
+
+@pytest.fixture(scope="module")
+def sim():
+    with running(Options(kv_blocks=KV_TOKENS // 16)) as simulator:
+        yield simulator
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +71,19 @@ def end_of_feed(client):
 def serve(*flags):
     command = [sys.executable, "-m", "gateway", "serve", *flags]
     return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def test_a_shard_fills_only_its_share_of_the_cache(gateway, sim):
+    with ThreadPoolExecutor() as pool:
+        rig = Rig(gateway, [sim], pool)
+        try:
+            rig.occupy("first", 0.3)
+            waiting = rig.hold("second", 0.3)  # a lone gateway would have room for both
+        finally:
+            sim.release()
+        rig.finish("first")
+        waiting.result()
+        rig.finish("second")
 
 
 def test_another_client_finds_fetches_checks_and_deletes(connect, gateway):
