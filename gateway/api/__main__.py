@@ -1,7 +1,7 @@
 import asyncio
 from pathlib import Path
 
-from gateway.api import reader
+from gateway.api import page, reader, spelling
 from gateway.api.routing import app_of
 from gateway.api.store import Store
 from gateway.process import Launch, run_child
@@ -9,9 +9,10 @@ from gateway.serving import serve
 
 
 async def main(launch: Launch, stop: asyncio.Event) -> None:
-    app = app_of(reader.ROUTES)
+    app = app_of([*page.ROUTES, *spelling.ROUTES, *reader.ROUTES])
     app.state.board = launch.board()
     app.state.store = Store(Path(launch.settings.db))
+    app.state.speller = spelling.Speller(launch.settings)
     app.state.recorder_path = launch.socket_path("recorder")
     await serve(app, launch.listener(), stop, drain_s=1)
 

@@ -20,6 +20,7 @@ _HARNESS_PATH = re.compile(
     re.DOTALL,
 )
 _SESSION_READ = re.compile(r"/sessions/(.+)/(?:traces|samples|tree|logprob_check)")
+_PAGE_FILE = re.compile(r"/ui(?:/[\w.-]*)?")  # and not /ui/api/, which tells what was recorded
 _PUBLIC = frozenset({"/health"})
 # The first two are wanted most when the recorder is stuck, and a finish is committed before it is answered.
 _NEEDS_NO_FLUSH = frozenset({"/admin/stalls", "/admin/processes", "/finished"})
@@ -90,6 +91,9 @@ class App:
             await client.reply(200, JSON, encode({"object": "list", "data": cards}))
 
     async def _serve_trainer(self, client: Client) -> None:
+        if client.scope["method"] in ("GET", "HEAD") and _PAGE_FILE.fullmatch(client.scope["path"]):
+            await _pass_through(client, self._relay.reader, client.scope["raw_path"], b"")
+            return
         if client.scope["path"] not in _PUBLIC:
             self._relay.access.check_trainer(client)
         if any(route.matches(client.scope)[0] is Match.FULL for route in self._control.routes):

@@ -1,0 +1,27 @@
+// Calls to the gateway. The admin key stays in this tab's sessionStorage and travels only in a header.
+
+const KEY = "pane-admin-key";
+
+export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+export const keepKey = (key) => sessionStorage.setItem(KEY, key);
+
+async function call(path, options = {}, alsoFine = 200) {
+  const headers = hasKey() ? { authorization: `Bearer ${sessionStorage.getItem(KEY)}` } : {};
+  const response = await fetch(path, { headers, cache: "no-store", ...options }).catch(() => {
+    throw new Error("The gateway does not answer.");
+  });
+  if (response.ok || response.status === alsoFine) return response;
+  if (response.status === 401) dispatchEvent(new Event("unauthorized"));
+  const body = await response.json().catch(() => null);
+  throw new Error(body?.error?.message ?? `The gateway answered ${response.status}.`);
+}
+
+export const get = async (path, query = {}) => (await call(`${path}?${new URLSearchParams(query)}`)).json();
+export const getText = async (path) => (await call(path)).text();
+export const getHealth = async () => (await call("health", {}, 503)).json();
+
+/** The text of these token ids, as `{texts, fault}`. */
+export async function spell(session, trace, ids) {
+  const body = JSON.stringify({ session, trace, ids: [...new Set(ids)] });
+  return (await call("ui/api/spellings", { method: "POST", body })).json();
+}

@@ -1,0 +1,66 @@
+// Building elements. A string child always becomes a text node, never markup.
+
+/** `el("a.link", {href}, "text", child)`. The properties are optional; null and false children are skipped. */
+export function el(name, ...children) {
+  const [tag, ...classes] = name.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes.filter(Boolean));
+  if (children[0]?.constructor === Object) {
+    const { style = {}, ...properties } = children.shift();
+    Object.assign(element, properties);
+    for (const [key, value] of Object.entries(style)) element.style.setProperty(key, value);
+  }
+  return fill(element, children);
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  return element;
+}
+
+export const card = (name, title, ...body) => el(`section.card.${name}`, el("h2", title), body);
+export const badge = (text, tone = "") => el(`span.badge.${tone}`, text);
+export const empty = (text) => el("p.empty", text);
+export const failure = (error) => el("p.failure", { role: "alert" }, error.message);
+export const key = (tone, text) => el("span.key", el(`i.${tone}`), text);
+export const button = (text, onclick, disabled = false) => el("button", { type: "button", onclick, disabled }, text);
+
+export function stat(label, value, note, tone = "") {
+  return el("div.stat", el("span.label", label), el(`strong.${tone}`, value), el("span.note", note));
+}
+
+export function meter(share, tone = "") {
+  return el("div.meter", el(`i.${tone}`, { style: { width: `${Math.min(100, 100 * share)}%` } }));
+}
+
+export function table(headings, rows) {
+  const head = el("tr", headings.map((heading) => el("th", heading)));
+  const body = rows.map((cells) => el("tr", cells.map((cell) => el("td", cell))));
+  return el("div.scroll", el("table", el("thead", head), el("tbody", body)));
+}
+
+/** Returns a function that fills `target` with what `build` gives, or with its error. The last call wins. */
+export function loader(target, build) {
+  let latest = 0;
+  return async (...parameters) => {
+    const call = ++latest;
+    const content = await build(...parameters).catch(failure);
+    if (call === latest) fill(target, content);
+  };
+}
+
+export function pager(start, size, total, noun, go) {
+  const end = Math.min(start + size, total);
+  const last = Math.max(0, Math.ceil(total / size) - 1) * size;
+  const range = [Math.min(start + 1, total), end, total].map((number) => number.toLocaleString("en"));
+  return el(
+    "div.pager",
+    el("span.note", `${noun} ${range[0]}–${range[1]} of ${range[2]}`),
+    total > size && [
+      button("First", () => go(0), !start),
+      button("Earlier", () => go(Math.max(0, start - size)), !start),
+      button("Later", () => go(end), end >= total),
+      button("Last", () => go(last), end >= total),
+    ],
+  );
+}

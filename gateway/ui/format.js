@@ -1,0 +1,14 @@
+// Numbers as people read them.
+
+export const count = (number) => number.toLocaleString("en");
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
+export const ratio = (part, whole) => (whole ? `${(part / whole).toFixed(1)}×` : "–");
+export const reward = (value) => (value == null ? "–" : String(Number(value.toPrecision(4))));
+export const moment = (seconds) => new Date(seconds * 1000).toLocaleString("sv");
+
+export function duration(seconds) {
+  if (seconds < 1) return `${Number((seconds * 1000).toFixed(seconds < 0.01 ? 1 : 0))} ms`;
+  if (seconds < 120) return `${seconds.toFixed(1)} s`;
+  return seconds < 7200 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}

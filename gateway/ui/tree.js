@@ -1,0 +1,34 @@
+// The turns as a tree. A chain stays in one column, and only forks are indented.
+
+import { badge, el } from "./dom.js";
+import { count } from "./format.js";
+
+export function tree(turns, choose) {
+  function chain(first) {
+    const rows = [];
+    for (let turn = first; turn; ) {
+      const children = turn.children.map((id) => turns.get(id));
+      rows.push(row(turn, choose), children.slice(0, -1).map((fork) => el("div.fork", chain(fork))));
+      turn = children.at(-1);
+    }
+    return rows;
+  }
+  const roots = [...turns.values()].filter((turn) => !turn.parent_id);
+  return el("div.tall", roots.map((root) => el("div.root", el("h3.clipped", root.agent), chain(root))));
+}
+
+export function flagsOf(turn) {
+  return [
+    turn.prefix_break && badge(turn.prefix_break.kind, "warn"),
+    turn.status !== "complete" && badge(turn.status, turn.trainable ? "warn" : "bad"),
+    turn.status === "complete" && !turn.trainable && badge("untrainable", "bad"),
+    turn.superseded && badge("superseded"),
+    turn.label.endsWith("summary") && badge("summary"),
+  ];
+}
+
+function row(turn, choose) {
+  const size = el("span.note", `${count(turn.prompt_tokens)} + ${count(turn.completion_tokens)}`);
+  size.title = "Prompt and completion tokens";
+  return el("button.turn", { turn, onclick: () => choose(turn) }, el("b", `Turn ${turn.number}`), flagsOf(turn), size);
+}
