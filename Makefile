@@ -57,6 +57,7 @@ bench: .venv/tools-installed ## Measure the gateway beside other proxies
 pins: | $(BIN)/uv ## Regenerate the requirements*.txt files (ARGS=--upgrade takes newer releases)
 	$(COMPILE) $(ARGS) pyproject.toml -o requirements.txt
 	$(COMPILE) $(ARGS) pyproject.toml requirements-dev.in -c requirements.txt -o requirements-dev.txt
+	$(COMPILE) $(ARGS) pyproject.toml --extra arrow -c requirements-dev.txt -o deploy/requirements.txt
 	$(COMPILE) $(ARGS) requirements-engine.in --excludes scripts/engine-excludes.txt -o requirements-engine.txt
 
 $(BIN)/pip:

@@ -26,6 +26,7 @@ class Launch(msgspec.Struct):
     """One line on the child's standard input, where keys are out of sight of `ps`."""
 
     name: str
+    log_name: str
     settings: Settings
     run_dir: str
     listener_fd: int
@@ -58,7 +59,7 @@ def report_load(measure: Callable[[], Mapping[str, float]]) -> None:
 
 def run_child(main: Callable[[Launch, asyncio.Event], Coroutine[Any, Any, None]]) -> None:
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
-    configure_logging(launch.name, launch.settings)
+    configure_logging(launch.log_name, launch.settings)
     # A terminal or an init system signals the whole group, but the children must stop in order.
     # They stop when their standard input closes, which it also does if the supervisor is killed.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -179,7 +179,7 @@ def _run_shard(number: str) -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
     try:
-        supervise(settings, f"shard-{number}", report_in)
+        supervise(settings, f"shard-{number}/", report_in)
     except UsageError as error:
         log.error("%s", error)
         sys.exit(2)

@@ -104,9 +104,9 @@ class Child:
 
 
 def supervise(
-    settings: Settings, log_name: str = "supervisor", on_listening: Callable[[], None] | None = None
+    settings: Settings, log_prefix: str = "", on_listening: Callable[[], None] | None = None
 ) -> None:
-    configure_logging(log_name, settings)
+    configure_logging(log_prefix + "supervisor", settings)
     signals = catch_signals()
     _raise_file_limit()
     with contextlib.ExitStack() as stack:
@@ -134,7 +134,16 @@ def supervise(
         children: list[Child] = []
         for name in CHILDREN:
             listener = front if name == "relay" else stack.enter_context(_listen_unix(run_dir, name))
-            launch = Launch(name, settings, run_dir, listener.fileno(), board_fd, dumper.pipe_fd, claim_fd)
+            launch = Launch(
+                name,
+                log_prefix + name,
+                settings,
+                run_dir,
+                listener.fileno(),
+                board_fd,
+                dumper.pipe_fd,
+                claim_fd,
+            )
             child = Child(launch, board.slots[name], watcher)
             stack.callback(child.stop, still_needed=children.copy())
             children.append(child)

@@ -7,12 +7,12 @@ Times are `time.monotonic()`, which all processes of a host share.
 import ctypes
 import mmap
 import os
-import sys
 import tempfile
 import zlib
 from collections.abc import Sequence
 from ctypes import c_char, c_double, c_int64
 
+from probes.memory import memory_file
 from probes.stalls import KINDS, MAX_HISTORY_BYTES
 
 LAG_BUCKETS_S = (
@@ -61,8 +61,8 @@ class _Notice(ctypes.Structure):
 
 def create_memory() -> int:
     """A descriptor to hand to each process. On Linux no disk stands behind it."""
-    if sys.platform == "linux":
-        return os.memfd_create("pane-heartbeats")
+    if (descriptor := memory_file("pane-heartbeats")) is not None:
+        return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

@@ -183,7 +183,7 @@ def _version_of(db: sqlite3.Connection, path: Path) -> int:
 
 def _probe(db: sqlite3.Connection, path: Path) -> None:
     """Finds gross damage in constant time. A full check would hold up every start."""
-    if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0] and not _has_wal(path):
+    if size_of(str(path)) % db.execute("PRAGMA page_size").fetchone()[0] and not _has_wal(path):
         raise StoreError(f"the database {path} is corrupt or cut short (it ends in the middle of a page)")
     for (table,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
         db.execute(f'SELECT 1 FROM "{table}" NOT INDEXED LIMIT 1').fetchall()

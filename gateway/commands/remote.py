@@ -33,6 +33,8 @@ def fetch(url: str, path: str, shape: type[T], body: dict[str, Any] | None = Non
 
 def send(url: str, path: str, body: dict[str, Any] | None = None, also_ok: int = 200) -> httpx.Response:
     """A GET, or with a body a POST."""
+    if "," in url:
+        raise UsageError("this command talks to one shard; name it with --url")
     key = os.environ.get("PANE_ADMIN_KEY", "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UsageError("bad value for PANE_ADMIN_KEY: it must be printable ASCII")

@@ -10,6 +10,8 @@ import os
 import struct
 from collections.abc import Sequence
 
+from probes.memory import memory_file
+
 SIZE_BYTES = 32 << 20  # only the pages that get used are resident
 _TOKEN_BYTES = 16
 _TAKEN = struct.Struct("<Q")  # after the token: one for opening the hatch, and one for each parcel read
@@ -22,8 +24,10 @@ class Outgoing:
         self._memory: mmap.mmap | None = None
         self._given = 1
         self._end = _START
-        with contextlib.suppress(AttributeError, OSError):
-            self._file = open(os.memfd_create("pane-link"), "r+b", buffering=0)  # noqa: SIM115
+        with contextlib.suppress(OSError):
+            if (descriptor := memory_file("pane-link")) is None:
+                return
+            self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
             self._file.truncate(SIZE_BYTES)
             self._memory = mmap.mmap(self._file.fileno(), SIZE_BYTES)
             token = self._memory[:_TOKEN_BYTES] = os.urandom(_TOKEN_BYTES)
