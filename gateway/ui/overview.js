@@ -50,14 +50,15 @@ function headline(health, metrics) {
   const [tokens, packed] = [metrics.sum("pane_tokens_total"), metrics.sum("pane_packed_tokens_total")];
   const gate = health.paused ? `Paused ${duration(health.paused_s)}` : "Open";
   const tone = health.pause_alarm ? "bad" : health.paused ? "warn" : "good";
-  const cached = percent(metrics.sum("pane_cached_tokens_total"), metrics.sum("pane_tokens_total", { kind: "prompt" }));
+  const hits = metrics.sum("pane_cached_tokens_total");
+  const cached = hits ? percent(hits, metrics.sum("pane_tokens_total", { kind: "prompt" })) : "–";
   return el(
     "div.stats",
     stat("Gate", gate, `${count(health.held_requests)} held, ${count(metrics.sum("pane_requests_in_flight"))} running`, tone),
     stat("Weight version", String(health.weight_version), "the latest given to a worker"),
     stat("Turns", count(metrics.sum("pane_turns_total")), `${count(metrics.sum("pane_untrainable_turns_total"))} untrainable`),
     stat("Packing ratio", ratio(tokens, packed), `${count(tokens)} tokens in ${count(packed)}`),
-    stat("Prefix cache", cached, "of prompt tokens"),
+    stat("Prefix cache", cached, hits ? "of prompt tokens" : "no worker has reported a hit"),
   );
 }
 

@@ -45,7 +45,9 @@ function figures({ session, nodes, paths, packing, timing }) {
 
 function explorer({ session, nodes, paths, timing }, place) {
   const turns = new Map(nodes.map((node, index) => [node.trace_id, { ...node, number: index + 1 }]));
-  let turn = turns.get(place.get("turn")) ?? turns.get(paths[0].trace_ids.at(-1));
+  const foremost = paths.filter((path) => path.label === paths[0].label);
+  const longest = foremost.reduce((best, path) => (path.trace_ids.length >= best.trace_ids.length ? path : best));
+  let turn = turns.get(place.get("turn")) ?? turns.get(longest.trace_ids.at(-1));
   let tab = Object.hasOwn(TABS, place.get("tab")) ? place.get("tab") : "Conversation";
   const detail = el("section.card.detail");
   const view = el(

@@ -48,6 +48,6 @@ function map(spans, start, total, show) {
     "div.map",
     { onclick, title: `All ${count(total)} tokens` },
     spans.map((span) => el(span.trained ? "i.model" : "i.dropped", place(span.start, span.end))),
-    el("i.window", place(start, Math.min(total, start + WINDOW))),
+    total > WINDOW && el("i.window", place(start, Math.min(total, start + WINDOW))),
   );
 }

@@ -1,15 +1,20 @@
-// The turns as a tree. A chain stays in one column, and only forks are indented.
+// The turns as a tree. The longest chain stays in one column, and the others fork off it.
 
 import { badge, el } from "./dom.js";
 import { count } from "./format.js";
 
 export function tree(turns, choose) {
+  const heights = new Map();
+  for (const turn of [...turns.values()].reverse()) {
+    heights.set(turn.trace_id, 1 + Math.max(0, ...turn.children.map((id) => heights.get(id))));
+  }
+
   function chain(first) {
     const rows = [];
     for (let turn = first; turn; ) {
-      const children = turn.children.map((id) => turns.get(id));
-      rows.push(row(turn, choose), children.slice(0, -1).map((fork) => el("div.fork", chain(fork))));
-      turn = children.at(-1);
+      const children = turn.children.toSorted((one, other) => heights.get(one) - heights.get(other));
+      rows.push(row(turn, choose), children.slice(0, -1).map((fork) => el("div.fork", chain(turns.get(fork)))));
+      turn = turns.get(children.at(-1));
     }
     return rows;
   }
