@@ -186,6 +186,8 @@ def test_a_stall_opens_to_its_stacks(page, tmp_path, sim):
     shutil.copy(INJECTOR, tmp_path / "sitecustomize.py")
     env = {"PYTHONPATH": str(tmp_path), "STALL_ORDER": str(order)}
     with Gateway(tmp_path, [sim.url], "--stall-cooldown-s=0", env=env) as gateway:
+        beaten = re.compile(r'pane_event_loop_lag_seconds_count{process="recorder"} [1-9]')
+        eventually(lambda: beaten.search(gateway.http.get("/metrics").text))  # it is watched from then on
         order.write_text("guilty_sleep")
         gateway.child("recorder").send_signal(signal.SIGUSR1)
         eventually(lambda: any("guilty_sleep" in (s["stacks"] or "") for s in gateway.get("/admin/stalls")))
