@@ -145,6 +145,23 @@ def test_groups_come_whole_across_shards_and_every_cursor_resumes(connect, gatew
         groups_after(groups[-1][-1].cursor, connect([left, left + "/other"]))
 
 
+def test_a_group_name_used_again_keeps_its_rounds_apart_and_an_id_is_used_once(connect, gateway):
+    client, name = connect(), uuid.uuid4().hex
+    start = [0, *(rollout.cursor for rollout in client.finished(wait_s=0))][-1]
+    for step in range(3):
+        for member in range(5):
+            with connect([gateway.shard_urls[member == 0]]).session(
+                f"{name}-{step}-{member}", group=name
+            ) as session:
+                session.finish(step)
+    groups = client.finished_groups(5, after=start, wait_s=0)
+    assert [{rollout.reward for rollout in group} for group in groups] == [{0}, {1}, {2}]
+    for member in range(5):
+        with pytest.raises(PaneError) as refused, client.session(f"{name}-0-{member}"):
+            pass
+        assert refused.value.code == "session_exists"
+
+
 def test_all_shards_pause_and_resume(connect, gateway, http):
     client = connect()
 

@@ -48,7 +48,7 @@ class Window(OneSession):
 def find_sessions(request: Request) -> Response:
     """`?search&start&limit` answers `{sessions, more}`, newest first.
 
-    `search` is part of an id, a group or the metadata, in either case.
+    `search` is part of an id, a group or the metadata. The case of ASCII letters plays no part.
     """
     query = query_of(request, Search)
     found = reading.select_sessions(

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -14,6 +14,8 @@ from gateway.client.feed import Feed, is_outage
 from gateway.client.results import Cursor, Rollout
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _IDLE_DELAY_S = 0.1
 
@@ -47,33 +49,51 @@ class MergedFeed:
         self._group_size = group_size
         self._wait_s = math.inf if wait_s is None else wait_s
         self._retry_s = retry_s
-        self._turn = 0
+        self._heads: dict[
+            int, tuple[dict[str, Any], int]
+        ] = {}  # by shard: its next rollout, and that one's place
         self._down_since: dict[str, float] = {}
 
     def next_group(self) -> Steps[list[Rollout]]:
         """Empty if nothing finished in time, which is never said while a shard cannot be asked."""
-        deadline, quiet = time.monotonic() + self._wait_s, 0
-        while quiet < len(self._urls) or self._down_since or time.monotonic() < deadline:
-            shard = self._turn = (self._turn + 1) % len(self._urls)
-            delay_s = _IDLE_DELAY_S if quiet and quiet % len(self._urls) == 0 else 0.0
-            try:
-                group = yield from self._advance(shard, delay_s)
-            except PaneError as error:
-                if not is_outage(error) or time.monotonic() >= min(self._down_since.values()) + self._retry_s:
-                    raise
-                group = None
-            if group:
-                return self._with_cursors(group)
-            quiet = quiet + 1 if group is None else 0
-        return []
+        deadline, delay_s = time.monotonic() + self._wait_s, 0.0
+        while True:
+            for shard in range(len(self._urls)):
+                if shard not in self._heads:
+                    yield from self._bearing_outages(self._peek(shard, delay_s))
+                    delay_s = 0.0
+            if self._heads:
+                # By time, or the shard with fewer members would run ahead into a later group of the same name.
+                shard = min(self._heads, key=lambda shard: self._heads[shard][0]["finished_at"])
+                if group := (yield from self._bearing_outages(self._advance(shard))):
+                    return self._with_cursors(group)
+                if group is not None:
+                    continue
+                del self._heads[shard]
+            elif not self._down_since and time.monotonic() >= deadline:
+                return []
+            delay_s = _IDLE_DELAY_S
 
-    def _advance(self, shard: int, delay_s: float) -> Steps[list[dict[str, Any]] | None]:
-        """The group that a shard's next rollout completes, or None if it has none. A failure changes nothing."""
-        url, state = self._urls[shard], self._state
-        session, place = yield from self._read(url, state.read[url], delay_s)
-        if session is None:
-            state.read[url] = place
+    def _bearing_outages(self, steps: Steps[T]) -> Steps[T | None]:
+        try:
+            return (yield from steps)
+        except PaneError as error:
+            if not is_outage(error) or time.monotonic() >= min(self._down_since.values()) + self._retry_s:
+                raise
             return None
+
+    def _peek(self, shard: int, delay_s: float) -> Steps[None]:
+        url = self._urls[shard]
+        session, place = yield from self._read(url, self._state.read[url], delay_s)
+        if session is None:
+            self._state.read[url] = place
+        else:
+            self._heads[shard] = session, place
+
+    def _advance(self, shard: int) -> Steps[list[dict[str, Any]]]:
+        """The group that a shard's next rollout completes, if any. A failure changes nothing."""
+        url, state = self._urls[shard], self._state
+        session, place = self._heads[shard]
         group, name = [session], session.get("group")
         if name is not None and self._group_size > 1:
             earlier = state.waiting.get(name, [])
@@ -83,6 +103,7 @@ class MergedFeed:
                 group = [*(yield from self._read_again(earlier)), session]
                 del state.waiting[name]
         state.read[url] = place
+        del self._heads[shard]
         return group
 
     def _read_again(self, members: list[_Member]) -> Steps[list[dict[str, Any]]]:

@@ -49,6 +49,8 @@ def create(
     metadata: dict[str, Any] | None,
     sampling_params: dict[str, Any] | None,
 ) -> Steps[Opened]:
+    if session_id and len(shards.urls) > 1 and not shards.front_url:
+        yield from shards.check_unused_elsewhere(session_id)
     session_id = session_id or str(uuid.uuid4())
     if shards.front_url and not (session_id.isprintable() and session_id == session_id.strip()):
         raise ValueError(f"The id {session_id!r} cannot go in the header by which the front picks its shard.")

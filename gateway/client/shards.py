@@ -33,6 +33,13 @@ class Shards:
         """By the id alone, so that two clients never make one session on two shards."""
         return sorted(self.urls)[zlib.crc32(session_id.encode()) % len(self.urls)]
 
+    def check_unused_elsewhere(self, session_id: str) -> Steps[None]:
+        """Under another list of shards the id had another place. One that cannot be asked is let be."""
+        others = [url for url in self.urls if url != self.place(session_id)]
+        outcomes = yield Together([_caught(_look_for(url, [session_id])) for url in others])
+        if holders := [url for url, lacking in zip(others, outcomes, strict=True) if lacking == {}]:
+            raise PaneError(f"The session {session_id!r} is already on {holders[0]}.", "session_exists", 409)
+
     def remember(self, session_id: str, url: str) -> None:
         if len(self.urls) > 1:
             self._homes[session_id] = url

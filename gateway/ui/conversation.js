@@ -49,7 +49,7 @@ function exchangeView(turn, exchange, longer) {
     from(0),
     exchange.reply.parts.length > 0 && messageView(exchange.reply, exchange.messages.length),
     turn.problems.map((problem) => el("p.failure", problem)),
-    turn.notes.map((note) => el("p.note", note)),
+    turn.notes.map((note) => el("p.note", `Note: ${note}`)),
   );
 }
 

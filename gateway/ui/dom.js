@@ -14,8 +14,14 @@ export function el(name, ...children) {
 }
 
 export function fill(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child != null && child !== false).map(visible));
   return element;
+}
+
+/** Control characters would hide recorded text, or turn it around. */
+function visible(child) {
+  const escape = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  return typeof child === "string" ? child.replace(/[\x00-\x08\x0b-\x1f\x7f\u202a-\u202e\u2066-\u2069]/g, escape) : child;
 }
 
 export const card = (name, title, ...body) => el(`section.card.${name}`, el("h2", title), body);
