@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 
+from bench import chart
 from bench.contenders import CONTENDERS, Contender, pane
 from bench.errors import BenchError
 from bench.report import Table, render, tabulate
@@ -45,9 +46,18 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--quick", action="store_true", help="fewer sessions and shorter streams")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the CPU figures here")
+    parser.add_argument(
+        "--from-json", type=Path, metavar="FILE", help="run nothing; chart these saved figures"
+    )
     arguments = parser.parse_args()
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"--json: the folder {arguments.json.parent} does not exist")
+    for flag, path in [("--json", arguments.json), ("--chart", arguments.chart)]:
+        if path and not path.parent.is_dir():
+            parser.error(f"{flag}: the folder {path.parent} does not exist")
+    if arguments.from_json and not arguments.chart:
+        parser.error("--from-json needs --chart")
+    if arguments.chart and not chart.PANELS.keys() & arguments.workloads:
+        parser.error(f"--chart needs the workload {' or '.join(chart.PANELS)}")
     if sys.platform != "linux":
         parser.error("the benchmark reads Linux's CPU clocks and runs only there")
     return arguments
@@ -78,8 +88,23 @@ async def _compare(
     return tables, failures
 
 
+class _Saved(msgspec.Struct):
+    tables: list[Table]
+
+
+def _redraw(saved: Path, picture: Path) -> int:
+    try:
+        picture.write_text(chart.draw(msgspec.json.decode(saved.read_bytes(), type=_Saved).tables), "utf-8")
+    except (OSError, msgspec.DecodeError, BenchError) as error:
+        print(f"FAILED to chart {saved}: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
 def main() -> int:
     arguments = _parse_arguments()
+    if arguments.from_json:
+        return _redraw(arguments.from_json, arguments.chart)
     contenders = [CONTENDERS[name] for name in arguments.only] + [pane(f) for f in arguments.pane_with]
     scale = QUICK if arguments.quick else FULL
     # A gateway holds two sockets a stream, and inherits this limit.
@@ -97,6 +122,11 @@ def main() -> int:
         }
         figures = {"machine": machine, "scale": scale, "tables": tables, "failures": failures}
         arguments.json.write_bytes(msgspec.json.format(msgspec.json.encode(figures)) + b"\n")
+    if arguments.chart:
+        try:
+            arguments.chart.write_text(chart.draw(tables), "utf-8")
+        except BenchError as error:
+            failures.append(f"the chart: {error}")
     for failure in failures:
         print(f"FAILED {failure}", file=sys.stderr)
     return 1 if failures else 0

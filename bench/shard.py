@@ -1,0 +1,70 @@
+"""One Pane with default settings on the canned upstream, and long rollouts that take turns on it."""
+
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from bench.client import Reply, connect, fetch_json
+from bench.contenders import Site, pane
+from bench.install import CACHE
+from bench.processes import ProcessTree, free_ports, serving
+from bench.rollout import Rollout
+from bench.target import Target
+
+REPLY_TOKENS, RESULT_TOKENS = 200, 800
+
+
+@dataclass
+class Shard:
+    target: Target
+    gateway: ProcessTree
+    upstream: ProcessTree
+
+    async def take_turn(self, rollout: Rollout, streamed: bool = False) -> tuple[bytes, Reply]:
+        """On a new connection, as an SDK drops one that was idle for a few seconds."""
+        body = rollout.request(REPLY_TOKENS, streamed)
+        async with connect(self.target.port) as connection:
+            reply = await self.target.chat(connection, rollout.session_id, body)
+        (rollout.add_streamed_reply if streamed else rollout.add_reply)(reply.body)
+        rollout.add_tool_result(RESULT_TOKENS)
+        return body, reply
+
+    async def flush(self) -> None:
+        await fetch_json(self.target.port, "POST", "/admin/flush")
+
+    async def metrics(self) -> tuple[dict[str, float], Counter[float]]:
+        """Each metric summed over its labels, and the relay's beats by bound on their lag."""
+        async with connect(self.target.port) as connection:
+            text = (await connection.send("GET", "/metrics")).body.decode()
+        totals: dict[str, float] = {}
+        beats: Counter[float] = Counter()
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                totals[sample.name] = totals.get(sample.name, 0) + sample.value
+                if (
+                    sample.name == "pane_event_loop_lag_seconds_bucket"
+                    and sample.labels["process"] == "relay"
+                ):
+                    beats[float(sample.labels["le"])] = int(sample.value)
+        return totals, beats
+
+
+@asynccontextmanager
+async def start_shard() -> AsyncIterator[Shard]:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    port, upstream_port, spare_port = free_ports(3)
+    canned = [sys.executable, "-m", "bench.upstream", str(upstream_port), str(spare_port)]
+    contender = pane()
+    with tempfile.TemporaryDirectory(dir=CACHE, prefix="run-") as scratch:
+        site = Site(port, port, upstream_port, Path(scratch))
+        async with (
+            serving(canned, upstream_port, site.scratch / "upstream.log") as upstream,
+            serving(contender.command(site), port, site.scratch / "gateway.log") as gateway,
+        ):
+            yield Shard(Target(port, upstream_port, contender, gateway), gateway, upstream)
