@@ -58,9 +58,10 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         float, Meta(ge=0, le=16, description="share of each worker's KV cache to fill; 0 holds nothing back")
     ] = 1.0
     hold_timeout_s: Annotated[float, Meta(gt=0, description="longest wait at the gate")] = 240.0
-    pause_alarm_s: Annotated[float, Meta(gt=0, description="a pause longer than this raises an alarm")] = (
-        180.0
-    )
+    pause_alarm_s: Annotated[
+        float,
+        Meta(gt=0, description="a pause longer than this raises an alarm"),
+    ] = 180.0
     stream: Annotated[
         Literal["live", "whole"],
         Meta(description="live: pass events on at once; whole: when the turn is complete"),
@@ -75,15 +76,18 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         Annotated[int, Meta(gt=0)] | None, Meta(description="delete sessions to stay under this size")
     ] = None
 
-    max_body_bytes: Annotated[int, Meta(gt=0, description="largest request, also once decompressed")] = (
-        128 * MIB
-    )
-    max_buffered_bytes: Annotated[int, Meta(gt=0, description="all request bodies in memory together")] = (
-        2048 * MIB
-    )
-    max_backlog_bytes: Annotated[int, Meta(gt=0, description="records that may wait for the disk")] = (
-        256 * MIB
-    )
+    max_body_bytes: Annotated[
+        int,
+        Meta(gt=0, description="largest request, also once decompressed"),
+    ] = 128 * MIB
+    max_buffered_bytes: Annotated[
+        int,
+        Meta(gt=0, description="all request bodies in memory together"),
+    ] = 2048 * MIB
+    max_backlog_bytes: Annotated[
+        int,
+        Meta(gt=0, description="records that may wait for the disk"),
+    ] = 256 * MIB
     overload_wait_s: Annotated[float, Meta(gt=0, description="wait for the recorder before a 503")] = 30.0
     max_connections: Annotated[int, Meta(gt=0, description="open client connections")] = 16_384
     request_timeout_s: Annotated[float, Meta(gt=0, description="time for a request to arrive whole")] = 60.0
@@ -94,9 +98,10 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Meta(description="least severity that is logged")
     ] = "info"
-    log_format: Annotated[Literal["text", "json"], Meta(description="text or json, one line an event")] = (
-        "text"
-    )
+    log_format: Annotated[
+        Literal["text", "json"],
+        Meta(description="text or json, one line an event"),
+    ] = "text"
     stall_threshold_s: Annotated[
         float, Meta(ge=0.02, description="event-loop lag that counts as a stall")
     ] = 0.25

@@ -14,6 +14,7 @@ import httpx
 from gateway.errors import UsageError
 
 START_TIMEOUT_S = 60.0
+_LISTENING = re.compile(r"listening on (http://[^\s,]+:(\d+)\S*), ")
 
 
 class LocalGateway:
@@ -46,9 +47,7 @@ class LocalGateway:
 
     def _wait_until_it_answers(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
-        while not (
-            listening := re.search(r"listening on (http://[^\s,]+:(\d+)\S*), ", self.log_path.read_text())
-        ):
+        while not (listening := _LISTENING.search(self.log_path.read_text())):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise UsageError(f"the gateway did not start:\n{self.log_path.read_text()}")
             time.sleep(0.01)

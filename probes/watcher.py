@@ -118,9 +118,8 @@ class Watcher:
         if (status := status_of(stall.pid)) and status.stopped:
             watched.stopped_s += since_last_look_s
         self._classify(watched, stall)
-        if (
-            watched.dumped is stall or self._absence[1] == now
-        ):  # what thawed with the watcher is about to beat
+        just_thawed = self._absence[1] == now  # together with the watcher, so it is about to beat
+        if watched.dumped is stall or just_thawed:
             return
         if status and status.stopped:
             stall.stacks_note = "the process was stopped by a signal or a debugger"
@@ -132,10 +131,8 @@ class Watcher:
             stall.stacks_note = "they are being taken"
             watched.dumped, watched.dumped_at = stall, now
             slot, due = watched.slot, watched.stall_due
-            self._dumping = (
-                stall,
-                self._dump_thread.submit(self._dumper.dump, stall.pid, lambda: slot.due == due),
-            )
+            dump = self._dump_thread.submit(self._dumper.dump, stall.pid, lambda: slot.due == due)
+            self._dumping = stall, dump
             self._changed = True
 
     def _collect_dump(self) -> None:

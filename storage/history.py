@@ -41,10 +41,8 @@ class History:
         while missing:
             if missing > turn.shared_tokens:
                 own = self.tokens(turn)
-                wanted = missing - turn.shared_tokens
-                ids[turn.shared_tokens : missing] = np.concatenate((own.new_prompt_ids, own.completion_ids))[
-                    :wanted
-                ]
+                own_ids = np.concatenate((own.new_prompt_ids, own.completion_ids))
+                ids[turn.shared_tokens : missing] = own_ids[: missing - turn.shared_tokens]
                 missing = turn.shared_tokens
             if missing:
                 turn = self.turns[turn.token_base_id or ""]

@@ -52,9 +52,8 @@ async def create_session(request: Request) -> Response:
 
 
 async def delete_session(request: Request) -> Response:
-    return json_reply(
-        {"deleted": await relay_of(request).sessions.delete([request.path_params["session_id"]])}
-    )
+    session_id = request.path_params["session_id"]
+    return json_reply({"deleted": await relay_of(request).sessions.delete([session_id])})
 
 
 async def delete_sessions(request: Request) -> Response:

@@ -9,9 +9,10 @@ from starlette.routing import Route
 
 from gateway.api.routing import json_reply, query_of
 from gateway.api.store import store_of
-from gateway.api.transcript import exchange_of, path_to, token_window
+from gateway.api.transcript import exchange_of, token_window
 from gateway.api.views import session_view, tree_view
 from gateway.errors import Refusal
+from gateway.training.labels import path_to
 from gateway.training.packing import paths_through
 from gateway.training.selection import SampleOptions, choose
 from gateway.training.timing import timing_of
@@ -96,7 +97,9 @@ def conversation(request: Request) -> Response:
     """
     query, store = query_of(request, Conversation), store_of(request)
     history = History(store.db, store.session(query.session).session_id)
-    turns = path_to(history, _turn(history, query.trace)) if query.trace else list(history.turns.values())
+    turns = list(history.turns.values())
+    if query.trace:
+        turns = path_to(history.turns, _turn(history, query.trace))
     shown = turns[query.start : query.start + query.limit]
     return json_reply(
         {"total": len(turns), "turns": [exchange_of(history, turn, query.max_chars) for turn in shown]}

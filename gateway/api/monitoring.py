@@ -17,7 +17,7 @@ from gateway.api.store import Store, store_of
 from gateway.errors import Refusal
 from probes.board import Board
 from probes.kernel import identity_of, status_of
-from storage import snapshots
+from storage import snapshots, upkeep
 
 
 async def list_stalls(request: Request) -> Response:
@@ -75,23 +75,13 @@ def _process_metrics(board: Board) -> Iterator[Metric]:
 
 
 def _database_metrics(store: Store) -> Iterator[Metric]:
-    [(path, free_bytes)] = store.db.execute(
-        """SELECT file, freelist_count * page_size
-           FROM pragma_database_list, pragma_freelist_count, pragma_page_size WHERE name = 'main'"""
-    ).fetchall()
-    yield GaugeMetricFamily("pane_database_bytes", "Size of the SQLite file", _size_of(path))
-    yield GaugeMetricFamily("pane_wal_bytes", "Size of its write-ahead log", _size_of(f"{path}-wal"))
-    yield GaugeMetricFamily("pane_free_page_bytes", "Unused space inside the SQLite file", free_bytes)
+    sizes = upkeep.sizes(store.db)
+    yield GaugeMetricFamily("pane_database_bytes", "Size of the SQLite file", sizes.file_bytes)
+    yield GaugeMetricFamily("pane_wal_bytes", "Size of its write-ahead log", sizes.wal_bytes)
+    yield GaugeMetricFamily("pane_free_page_bytes", "Unused space inside the SQLite file", sizes.free_bytes)
     count, size_bytes = snapshots.totals(store.db)
     yield GaugeMetricFamily("pane_snapshots", "Samples pinned by failed logprob checks", count)
     yield GaugeMetricFamily("pane_snapshot_bytes", "Their size", size_bytes)
-
-
-def _size_of(path: str) -> int:
-    try:
-        return os.path.getsize(path)
-    except FileNotFoundError:
-        return 0
 
 
 ROUTES = [

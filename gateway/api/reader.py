@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api import bulk, feed, inspection, monitoring, numerics, reads, report
+from gateway.api import bulk, feed, inspection, monitoring, numerics, reads, report, snapshots
 from gateway.api.routing import json_reply
 
 
@@ -21,6 +21,7 @@ ROUTES = [
     *feed.ROUTES,
     *bulk.ROUTES,
     *numerics.ROUTES,
+    *snapshots.ROUTES,
     *report.ROUTES,
     *inspection.ROUTES,
     *reads.ROUTES,

@@ -31,7 +31,7 @@ class TraceQuery(Page):
 def list_sessions(request: Request) -> Response:
     page = query_of(request, Page)
     sessions = store_of(request).newest_sessions(page.since)
-    return _listed(map(session_view, itertools.islice(sessions, page.limit)))
+    return json_list(map(session_view, itertools.islice(sessions, page.limit)))
 
 
 def get_session(request: Request) -> Response:
@@ -39,17 +39,12 @@ def get_session(request: Request) -> Response:
 
 
 def session_traces(request: Request) -> Response:
-    return _listed(_traces(store_of(request), [request.path_params["session_id"]], query_of(request, Page)))
+    return json_list(_traces(store_of(request), [request.path_params["session_id"]], query_of(request, Page)))
 
 
 async def query_traces(request: Request) -> Response:
     query = await body_of(request, TraceQuery)
-    return await run_in_threadpool(_listed, _traces(store_of(request), query.session_ids, query))
-
-
-def _listed(items: Iterator[Any]) -> Response:
-    """Reads the first item now, while a failure can still be answered with a status and its cause."""
-    return json_list(itertools.chain(list(itertools.islice(items, 1)), items))
+    return await run_in_threadpool(json_list, _traces(store_of(request), query.session_ids, query))
 
 
 def _traces(store: Store, session_ids: list[str], page: Page) -> Iterator[dict[str, Any]]:
@@ -71,15 +66,14 @@ def get_trace(request: Request) -> Response:
     if trace_id not in history.turns:
         store_of(request).refuse_if_removed("trace", trace_id)
         raise Refusal(404, "trace_not_found", f"No trace has the id {trace_id!r}.")
-    return json_reply(
-        next(trace_views(history, reading.find_session(db, session_id), [history.turns[trace_id]]))
-    )
+    [view] = trace_views(history, reading.find_session(db, session_id), [history.turns[trace_id]])
+    return json_reply(view)
 
 
 def session_samples(request: Request) -> Response:
     options, store = query_of(request, SampleOptions), store_of(request)
     packer = store.packer(request.path_params["session_id"])
-    reply = _listed(packer.samples(options, store.weight_version()))
+    reply = json_list(packer.samples(options, store.weight_version()))
     reply.headers["x-pane-left-out"] = encode(dict(packer.left_out)).decode()
     return reply
 
@@ -87,9 +81,8 @@ def session_samples(request: Request) -> Response:
 def session_tree(request: Request) -> Response:
     store = store_of(request)
     session_id = store.session(request.path_params["session_id"]).session_id
-    return json_reply(
-        tree_view(session_id, {turn.trace_id: turn for turn in reading.turns_of(store.db, session_id)})
-    )
+    turns = {turn.trace_id: turn for turn in reading.turns_of(store.db, session_id)}
+    return json_reply(tree_view(session_id, turns))
 
 
 ROUTES = [

@@ -1,6 +1,7 @@
 """What the trainer's routes share: reading a request into a typed struct, and answering in JSON."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -32,12 +33,13 @@ def json_reply(value: Any, status: int = 200) -> Response:
     return Response(encode(value), status, media_type="application/json")
 
 
-def json_list(items: Iterable[Any]) -> Response:
+def json_list(items: Iterator[Any]) -> Response:
     """Streams, so that a large answer is never whole in memory."""
+    first = list(itertools.islice(items, 1))  # now, while a failure can still be answered with a status
 
     def chunks() -> Iterator[bytes]:
         chunk = bytearray(b"[")
-        for count, item in enumerate(items):
+        for count, item in enumerate(itertools.chain(first, items)):
             chunk += b"," if count else b""
             chunk += encode(item)
             if len(chunk) >= _CHUNK_BYTES:

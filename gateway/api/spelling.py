@@ -1,7 +1,6 @@
 """The text of single tokens. Pane has no tokenizer, so it asks a worker, once for each id."""
 
 import asyncio
-import json
 from typing import Annotated
 
 import msgspec
@@ -57,9 +56,8 @@ class Speller:
         named = {"model": model or None}  # a worker with another model's tokenizer then refuses
 
         async def text_of(ids: list[int]) -> str:
-            return str(
-                (await engine.call("POST", "/detokenize", named | {"tokens": ids}, TIMEOUT_S))["prompt"]
-            )
+            answer = await engine.call("POST", "/detokenize", named | {"tokens": ids}, TIMEOUT_S)
+            return str(answer["prompt"])
 
         async def work_off() -> None:
             while missing:
@@ -94,7 +92,7 @@ async def spellings(request: Request) -> Response:
 def _model_and_workers(store: Store, wanted: Wanted) -> tuple[str, list[str]]:
     turns = reading.turns_of(store.db, wanted.session)
     model = next((turn.served_model or turn.model for turn in turns if turn.trace_id == wanted.trace), "")
-    added = json.loads(reading.load_state(store.db, "fleet") or "{}").get("added_workers", {})
+    added = store.saved_fleet().get("added_workers", {})
     return model, [worker["url"] for worker in added.values()]
 
 

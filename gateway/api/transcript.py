@@ -10,13 +10,6 @@ from storage.history import History
 from storage.rows import Turn
 
 
-def path_to(history: History, turn: Turn) -> list[Turn]:
-    path = [turn]
-    while parent_id := path[-1].parent_id:
-        path.append(history.turns[parent_id])
-    return path[::-1]
-
-
 def exchange_of(history: History, turn: Turn, max_chars: int) -> dict[str, Any]:
     return {
         "trace_id": turn.trace_id,
@@ -53,11 +46,9 @@ def token_window(
 def _new_messages(history: History, turn: Turn) -> list[Any]:
     parent = history.turns.get(turn.parent_id or "")
     if turn.route == "completions":
-        known = (
-            history.prompt_text(parent) + _text(history.text(parent).response.get("content"))
-            if parent
-            else ""
-        )
+        known = ""
+        if parent:
+            known = history.prompt_text(parent) + _text(history.text(parent).response.get("content"))
         return [{"role": "prompt", "content": history.prompt_text(turn).removeprefix(known)}]
     messages = history.messages(turn)
     if parent:

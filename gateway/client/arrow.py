@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from gateway.client.sample import DTYPES
+
 _MARKER = b"\xff\xff\xff\xff"  # opens each message, and the length of its header follows
 _PREFIX_BYTES = 8
 _BODY_LENGTH_SLOT = 10  # where the vtable of Arrow's Message table points to bodyLength
@@ -87,19 +89,9 @@ def _message_length(start: bytes) -> int:
     return _PREFIX_BYTES + int(header_length + body_length)
 
 
-_ARRAYS: dict[str, type[np.generic]] = {
-    "token_ids": np.int32,
-    "loss_mask": np.uint8,
-    "logprobs": np.float64,
-    "weight_versions": np.int64,
-    "loss_weights": np.float64,
-    "position_ids": np.int32,
-}
-
-
 def _rows(batch: Any) -> list[dict[str, Any]]:
     columns = {
-        name: _arrays(column, _ARRAYS[name]) if name in _ARRAYS else column.to_pylist()
+        name: _arrays(column, DTYPES[name]) if name in DTYPES else column.to_pylist()
         for name, column in zip(batch.schema.names, batch.columns, strict=True)
     }
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

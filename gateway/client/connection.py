@@ -56,9 +56,9 @@ class Endpoint:
         key = (os.environ.get("PANE_ADMIN_KEY", "") if admin_key is None else admin_key).strip()
         if not (key.isascii() and key.isprintable()):
             raise ValueError("The admin key must be printable ASCII.")
-        self._headers = {"content-type": "application/json"} | (
-            {"authorization": f"Bearer {key}"} if key else {}
-        )
+        self._headers = {"content-type": "application/json"}
+        if key:
+            self._headers["authorization"] = f"Bearer {key}"
         self._timeout_s = timeout_s
 
     def request(self, call: Call) -> httpx.Request:

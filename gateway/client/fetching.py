@@ -7,13 +7,12 @@ from typing import Any
 
 import msgspec
 
+from gateway.client.arrow import ArrowReader, SessionRows
 from gateway.client.connection import Call, Steps, decoding
 from gateway.client.errors import PaneError
 from gateway.client.sample import SampleOptions, Samples, sample_from
 from gateway.client.sessions import batches, path_of
 from gateway.client.shards import Shards, ask_all
-
-_Part = tuple[str, dict[str, int], list[dict[str, Any]]]  # a session's id, what it left out, and its rows
 
 
 def fetch(shards: Shards, session_ids: list[str], options: SampleOptions) -> Steps[Samples]:
@@ -69,11 +68,9 @@ def _as_arrow(url: str, session_ids: list[str], options: dict[str, Any]) -> Step
     return Samples(samples, left_out)
 
 
-def _stream(url: str, session_ids: list[str], options: dict[str, Any]) -> Steps[list[_Part]]:
-    from gateway.client.arrow import ArrowReader
-
+def _stream(url: str, session_ids: list[str], options: dict[str, Any]) -> Steps[list[SessionRows]]:
     reader = ArrowReader()
-    parts: list[_Part] = []
+    parts: list[SessionRows] = []
 
     def take(chunk: bytes) -> None:
         with decoding("samples"):

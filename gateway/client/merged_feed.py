@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _IDLE_DELAY_S = 0.1
 
+_Head = tuple[dict[str, Any], int]  # a shard's next rollout, and its place in that shard's feed
 _Member = tuple[int, int]  # an index into the shards, and a place in that shard's feed
 
 
@@ -49,9 +50,7 @@ class MergedFeed:
         self._group_size = group_size
         self._wait_s = math.inf if wait_s is None else wait_s
         self._retry_s = retry_s
-        self._heads: dict[
-            int, tuple[dict[str, Any], int]
-        ] = {}  # by shard: its next rollout, and that one's place
+        self._heads: dict[int, _Head] = {}  # by shard
         self._down_since: dict[str, float] = {}
 
     def next_group(self) -> Steps[list[Rollout]]:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_DTYPES = {
+DTYPES: dict[str, type[np.generic]] = {
     "token_ids": np.int32,
     "loss_mask": np.uint8,
     "logprobs": np.float64,
@@ -95,7 +95,7 @@ def sample_from(row: Mapping[str, Any]) -> Sample:
     values = {field.name: row[field.name] for field in fields(Sample)}
     if values["position_ids"] is None:
         values["position_ids"] = _counting(len(values["token_ids"]).bit_length())[: len(values["token_ids"])]
-    for name, dtype in _DTYPES.items():
+    for name, dtype in DTYPES.items():
         values[name] = np.asarray(values[name], dtype)
     values["turn_spans"] = [tuple(map(int, span)) for span in row["turn_spans"]]
     if row["segments"] is not None:

@@ -1,3 +1,5 @@
+"""`pane db`: checking, measuring and backing up a database."""
+
 import argparse
 import json
 import os

@@ -2,9 +2,9 @@
 
 import argparse
 import asyncio
-import os
 from collections.abc import Awaitable, Callable
 
+from gateway.commands.keys import key_from
 from gateway.engine import diagnosis
 from gateway.engine.control import Engine, EngineError
 from gateway.engine.diagnosis import Finding
@@ -12,6 +12,7 @@ from gateway.errors import UsageError
 from gateway.exact.seam import Declined
 from gateway.exact.template import Template
 from gateway.fleet.address import split_worker_url
+from gateway.fleet.http import bearer
 
 Check = Callable[[Engine], Awaitable[Finding]]
 
@@ -60,10 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         url, api_path = split_worker_url(arguments.worker)
     except ValueError as error:
         raise UsageError(f"bad value for --worker: {error}") from error
-    key = os.environ.get("PANE_WORKER_KEY", "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError("bad value for PANE_WORKER_KEY: it must be printable ASCII")
-    headers = [(b"authorization", f"Bearer {key}".encode())] if key else None
+    headers = bearer(key_from("PANE_WORKER_KEY"))
     return asyncio.run(_examine(Engine(url, api_path, headers)))
 
 

@@ -162,11 +162,10 @@ def _connected(url: str) -> Iterator[httpx.Client]:
             cause = printable(reply.read()[:300].decode(errors="replace"))
             raise UsageError(f"nothing was written: {url} answered {reply.status_code}: {cause}")
 
-    key = os.environ.get("PANE_ADMIN_KEY", "").strip()
     try:
         with httpx.Client(
             base_url=url,
-            headers={"authorization": f"Bearer {key}"} if key else {},
+            headers=remote.admin_headers(),
             timeout=SILENCE_TIMEOUT_S,
             trust_env=False,
             event_hooks={"response": [refuse_failure]},

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import httpx
 import msgspec
 
+from gateway.commands.keys import key_from
 from gateway.errors import UsageError
 from gateway.logs import printable
 
@@ -24,6 +25,11 @@ def add_url(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def admin_headers() -> dict[str, str]:
+    key = key_from("PANE_ADMIN_KEY")
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
 def fetch(url: str, path: str, shape: type[T], body: dict[str, Any] | None = None, also_ok: int = 200) -> T:
     try:
         return msgspec.json.decode(send(url, path, body, also_ok).content, type=shape)
@@ -35,10 +41,7 @@ def send(url: str, path: str, body: dict[str, Any] | None = None, also_ok: int =
     """A GET, or with a body a POST."""
     if "," in url:
         raise UsageError("this command talks to one shard; name it with --url")
-    key = os.environ.get("PANE_ADMIN_KEY", "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError("bad value for PANE_ADMIN_KEY: it must be printable ASCII")
-    headers = {"authorization": f"Bearer {key}"} if key else {}
+    headers = admin_headers()
     try:
         reply = httpx.request(
             "GET" if body is None else "POST",

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import os
 from collections import Counter
 from collections.abc import Iterator
 from urllib.parse import quote
@@ -11,11 +10,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway.commands.keys import key_from
 from gateway.commands.remote import add_url, fetch
 from gateway.engine.control import Engine, EngineError
 from gateway.engine.scoring import score
 from gateway.errors import UsageError
-from gateway.fleet.address import rank_of, split_worker_url
+from gateway.fleet.address import rank_headers, split_worker_url
 from gateway.fleet.http import bearer
 from gateway.logs import printable
 from gateway.training.gaps import Limits
@@ -76,9 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
     """The status is 1 if a run disagrees, a worker fails, or no worker can be asked."""
     if arguments.times < 1 or not arguments.timeout_s > 0:
         raise UsageError("--times and --timeout-s must be above 0")
-    key = os.environ.get("PANE_WORKER_KEY", "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError("bad value for PANE_WORKER_KEY: it must be printable ASCII")
+    key = key_from("PANE_WORKER_KEY")
     subject = fetch(arguments.url, f"/samples/{quote(arguments.sample, '', errors='replace')}", _Subject)
     replay = _Replay(subject, _limits_of(arguments, subject), arguments.times, arguments.timeout_s, key)
     replay.introduce()
@@ -86,9 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
     for worker in fetch(arguments.url, "/admin/workers", list[_Worker]):
         print(printable(f"{worker.worker_id} at {worker.url}, version {worker.weight_version}"), flush=True)
         if not worker.healthy or worker.paused:  # a paused engine would queue the call without a word
-            print(
-                f"  skipped: {'it is paused' if worker.healthy else printable(worker.fault or 'it is down')}"
-            )
+            cause = "it is paused" if worker.healthy else printable(worker.fault or "it is down")
+            print(f"  skipped: {cause}")
             continue
         try:
             outcomes.append(asyncio.run(replay.agrees_on(worker)))
@@ -133,9 +130,8 @@ class _Replay:
     async def agrees_on(self, worker: _Worker) -> bool:
         if self._versions != [worker.weight_version]:
             print(f"  its version is not the sample's ({self._version_names}), so it may honestly disagree")
-        rank = rank_of(worker.url)
-        to_rank = [] if rank is None else [(b"x-data-parallel-rank", b"%d" % rank)]
-        engine = Engine(split_worker_url(worker.url)[0], worker.api_path, bearer(self._key or None) + to_rank)
+        headers = bearer(self._key) + rank_headers(worker.url)
+        engine = Engine(split_worker_url(worker.url)[0], worker.api_path, headers)
         turn = self._subject.turns[-1]
         model = turn.served_model or turn.model or next(iter(worker.models), None)
         try:

@@ -42,10 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     status = _run_to_its_end(command, _environment(url, session, workers))
     if not arguments.keep_open:
         remote.fetch(url, f"{path}/finish", Json, {"metadata": {"exit_status": status}})
-    turns, samples = (
-        remote.fetch(url, f"{path}/tree", Json)["nodes"],
-        remote.fetch(url, f"{path}/samples", list[Json]),
-    )
+    turns = remote.fetch(url, f"{path}/tree", Json)["nodes"]
+    samples = remote.fetch(url, f"{path}/samples", list[Json])
     for line in _summary(session["session_id"], turns, samples):
         print(printable(line), file=sys.stderr)
     return status
@@ -55,15 +53,13 @@ def _environment(url: str, session: Json, workers: list[Json]) -> dict[str, str]
     base_url, key = url + session["url"], session["api_key"] or "unused"
     environment = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     environment.setdefault("ENABLE_TOOL_SEARCH", "false")  # it would change Claude Code's tools midway
-    environment.setdefault(
-        "OPENAI_AGENTS_DISABLE_TRACING", "1"
-    )  # it would post the key and the rollout to OpenAI
+    # Tracing would post the key and the rollout to OpenAI.
+    environment.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
     if lengths := [worker["max_model_len"] for worker in workers if worker["max_model_len"]]:
         environment.setdefault("CLAUDE_CODE_MAX_CONTEXT_TOKENS", str(min(lengths)))
     if models := [model for worker in workers for model in worker["models"]]:
-        environment.setdefault(
-            "ANTHROPIC_MODEL", models[0]
-        )  # under a name that it knows, it ignores that length
+        # Under a model name that it knows, Claude Code ignores that length.
+        environment.setdefault("ANTHROPIC_MODEL", models[0])
     return environment | {
         "PANE_SESSION_ID": session["session_id"],
         "OPENAI_BASE_URL": base_url,

@@ -1,3 +1,5 @@
+"""`pane serve`: the gateway, or several shards of it."""
+
 import argparse
 import os
 

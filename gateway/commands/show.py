@@ -33,9 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
     rows = [_tree_row(node, nodes) for node in nodes.values()]
     print("\n".join(map(printable, [*_heading(outline), "", *table(rows, "no turns")])))
     for start in range(0, len(nodes), _PAGE_TURNS):
-        for turn in fetch("conversation", start=start, limit=_PAGE_TURNS, max_chars=arguments.max_chars)[
-            "turns"
-        ]:
+        page = fetch("conversation", start=start, limit=_PAGE_TURNS, max_chars=arguments.max_chars)
+        for turn in page["turns"]:
             if node := nodes.get(turn["trace_id"]):  # else it was recorded just now
                 print("\n".join(map(printable, _turn(node, turn))))
 
@@ -46,13 +45,11 @@ def _heading(outline: Json) -> Iterator[str]:
     yield f"session  {session['session_id']}: {state}{', may lack turns' * session['may_lack_turns']}"
     yield f"reward   {'none' if session['reward'] is None else session['reward']}"
     left_out = "".join(f"; {count} turns {reason}" for reason, count in packing["left_out"].items())
-    yield (
-        "samples  {samples}, with {trained_tokens} trained of {tokens} tokens".format_map(packing) + left_out
-    )
+    counts = "{samples}, with {trained_tokens} trained of {tokens} tokens".format_map(packing)
+    yield f"samples  {counts}{left_out}"
     if timing:
-        yield "time     {model_s:.2f} s model, {held_s:.2f} s held, {environment_s:.2f} s environment".format_map(
-            timing
-        )
+        spent = (f"{timing[f'{part}_s']:.2f} s {part}" for part in ("model", "held", "environment"))
+        yield f"time     {', '.join(spent)}"
 
 
 def _tree_row(node: Json, nodes: dict[str, Json]) -> Json:
@@ -81,10 +78,8 @@ def _turn(node: Json, turn: Json) -> Iterator[str]:
             yield f"    {side:<8} {broken[side] or broken[f'{side}_ids']!r}"
     for message in filter(None, (*turn["messages"], turn["reply"])):
         for part in message["parts"]:
-            kind = {"text": "", "reasoning": " thinks", "tool_call": f" calls {part['name']}"}.get(
-                part["kind"], ""
-            )
-            yield f"  {message['role']}{kind}:"
+            verbs = {"reasoning": " thinks", "tool_call": f" calls {part['name']}"}
+            yield f"  {message['role']}{verbs.get(part['kind'], '')}:"
             # The bar keeps recorded text from passing for a line of ours.
             yield from (f"    | {line}" for line in part["text"].split("\n"))
             if more := part["chars"] - len(part["text"]):

@@ -103,9 +103,9 @@ class Conversation:
             turn.user.extend(media)
 
     def messages(self) -> list[Json]:
-        messages: list[Json] = (
-            [{"role": "system", "content": "\n\n".join(self._system)}] if self._system else []
-        )
+        messages: list[Json] = []
+        if self._system:
+            messages.append({"role": "system", "content": "\n\n".join(self._system)})
         for position, turn in enumerate(self._turns):
             if position:
                 messages.append(turn.assistant())

@@ -72,10 +72,8 @@ def _shape_of(request: Request, new: list[msgspec.Raw], sampled: Sampled) -> Sha
         raise Declined("a message is not an object")
     with_tools = request.has_tools
     chat_only: dict[str, Any] = {}
-    choice, response_format = (
-        request.options.get("tool_choice", "auto"),
-        request.options.get("response_format"),
-    )
+    choice = request.options.get("tool_choice", "auto")
+    response_format = request.options.get("response_format")
     if with_tools and choice != "auto":
         named = {"type": "function", "function": {"name": standin.PROBE_CALL[1]}}
         chat_only["tool_choice"] = choice if isinstance(choice, str) else named

@@ -33,9 +33,8 @@ class Gate:
         self._hold_timeout_s = hold_timeout_s
         self._numbers = itertools.count()
         self._shut_out: set[_Waiter] = set()  # until a worker opens
-        self._lines: defaultdict[str | None, list[_Waiter]] = defaultdict(
-            list
-        )  # for room, by model, oldest first
+        # Those who wait for room, by model, oldest first.
+        self._lines: defaultdict[str | None, list[_Waiter]] = defaultdict(list)
         self._recheck: asyncio.TimerHandle | None = None
 
     async def admit(self, session: Session, need: Need) -> Slot:
@@ -57,11 +56,8 @@ class Gate:
         worker = self._placement.choose(session, need, first_in_line=first, overdue=overdue)
         if isinstance(worker, Hold):
             return worker
-        if not (
-            session.seat
-            and session.seat.in_service
-            and self._placement.is_side_call(session.seat, need.model)
-        ):
+        seat = session.seat
+        if not (seat and seat.in_service and self._placement.is_side_call(seat, need.model)):
             self._seat(session, worker, need)
         slot = Slot(session, worker)
         worker.slots.add(slot)

@@ -119,9 +119,8 @@ class Placement:
         return (worker.report.kv_tokens or 0) * self._kv_share or math.inf
 
     def _has_room(self, worker: Worker, tokens: int) -> bool:
-        return not worker.claimed_tokens or worker.claimed_tokens + tokens <= ADMIT_FILL * self._budget(
-            worker
-        )
+        claimed = worker.claimed_tokens
+        return not claimed or claimed + tokens <= ADMIT_FILL * self._budget(worker)
 
     def _may_stay(self, session: Session, home: Worker) -> bool:
         """Once sessions outgrow the cache the youngest step aside. Else each would evict the next, and all miss."""

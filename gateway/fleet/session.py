@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from gateway.engine.repeats import Seen
 from gateway.link.calls import SessionFacts
 
 if TYPE_CHECKING:
@@ -19,10 +20,10 @@ class Session:
     claim: int = 0  # the tokens of that worker's KV cache that are counted as its own
     salt: str | None = None  # the worker's at its last turn: under another, its cache is lost
     own_salt: object = None  # the harness's
+    seen: Seen | None = None  # of its last long request
     parent: Session | None = None
-    side_workers: dict[str | None, str] = field(
-        default_factory=dict
-    )  # by model, where its seat serves another
+    # By model, where its seat serves another.
+    side_workers: dict[str | None, str] = field(default_factory=dict)
     stepped_aside: bool = False
     closed: bool = False  # finished, deleted or forgotten, though a request may still be running
     open_requests: int = 0

@@ -19,9 +19,8 @@ class Slot:
         self.salt = worker.state.salt
         self.weight_version = worker.state.weight_version
         self.later_version: int | None = None  # if the worker's changed meanwhile
-        self.version_labels: dict[
-            str, int | None
-        ] = {}  # what the engine's version spans mean; None if unclear
+        # What the engine's version spans mean; None if unclear.
+        self.version_labels: dict[str, int | None] = {}
         self.sent = False
         self.finished = False
         self.frozen = False  # whether the engine is supposed to be holding it

@@ -109,9 +109,8 @@ class WeightSync:
                 worker.state.salt = salt or worker.state.salt
                 if version is None or not _lacks(worker, version):
                     continue
-                if (
-                    worker.state.drained
-                ):  # it gets its version at the restore, so a frozen turn would have none
+                if worker.state.drained:
+                    # It gets its version at the restore, so a frozen turn would have none.
                     worker.cut_all(f"worker {worker.id} was drained")
                 elif worker.healthy or worker_ids is not None:
                     worker.set_version(version)
@@ -121,7 +120,7 @@ class WeightSync:
                     resumed.warnings.append(f"worker {worker.id}: {worker.state.doubt}")
             fleet.saved.weight_version = resumed.weight_version
             await fleet.save()
-            await asyncio.gather(*(self._restart(ranks, kv, resumed) for ranks in _by_server(workers)))
+            await asyncio.gather(*(self._reopen(ranks, kv, resumed) for ranks in _by_server(workers)))
             for worker in workers:
                 worker.state.pause = None
             if worker_ids is None or not any(worker.state.pause for worker in fleet.workers.values()):
@@ -216,7 +215,7 @@ class WeightSync:
         await asyncio.gather(*map(freeze, busy))
         await self._fleet.save()
 
-    async def _restart(self, ranks: list[Worker], kv: Kv, resumed: Resumed) -> None:
+    async def _reopen(self, ranks: list[Worker], kv: Kv, resumed: Resumed) -> None:
         """Readies one server for its new weights. New requests need no more than the salt; frozen ones do."""
         first = ranks[0]
         frozen, version = any(worker.state.frozen for worker in ranks), first.state.weight_version

@@ -9,7 +9,7 @@ import xxhash
 from gateway.config import LogprobsMode
 from gateway.engine.control import Engine
 from gateway.engine.report import Report
-from gateway.fleet.address import rank_of, split_worker_url
+from gateway.fleet.address import rank_headers, rank_of, split_worker_url
 from gateway.fleet.http import Pool, bearer
 from gateway.fleet.session import Session
 from gateway.fleet.slot import Slot
@@ -62,9 +62,9 @@ class Worker:
         self.full_url = self.url if self.rank is None else f"{self.url}?rank={self.rank}"
         # Derived from the address, so that stored sessions find their worker after a restart.
         self.id = spec.worker_id or "w-" + xxhash.xxh3_64_hexdigest(self.full_url.encode())[:10]
-        to_rank = [] if self.rank is None else [(b"x-data-parallel-rank", b"%d" % self.rank)]
-        self.pool = Pool(self.url, bearer(key) + to_rank)
-        self.engine = Engine(self.url, self.api_path, bearer(key) + to_rank)
+        headers = bearer(key) + rank_headers(spec.url)
+        self.pool = Pool(self.url, headers)
+        self.engine = Engine(self.url, self.api_path, headers)
         self.address = WorkerAddress(self.url, self.api_path)
         self.exact_tokens_fault: str | None = "not tested"
         self.healthy = False

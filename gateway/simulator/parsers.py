@@ -42,11 +42,9 @@ def _before(tag: str, text: str, final: bool) -> tuple[str, str, bool]:
     if found or final:
         return head, rest, bool(found)
     start = text.rfind("<")
-    return (
-        (text[:start], text[start:], False)
-        if start >= 0 and tag.startswith(text[start:])
-        else (text, "", False)
-    )
+    if start >= 0 and tag.startswith(text[start:]):
+        return text[:start], text[start:], False
+    return text, "", False
 
 
 def _arguments_so_far(body: str) -> str:

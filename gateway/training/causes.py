@@ -101,9 +101,8 @@ def _other_weights(gap: Logprobs, limits: Limits) -> Cause | None:
     if len(gap) < MIN_TOKENS:
         return None
     large = np.abs(gap) > limits.max_mean_gap
-    if all(quarter.mean() > 0.15 for quarter in np.array_split(large, 4)) and (
-        0.1 < (gap[large] > 0).mean() < 0.9
-    ):
+    throughout = all(quarter.mean() > 0.15 for quarter in np.array_split(large, 4))
+    if throughout and 0.1 < (gap[large] > 0).mean() < 0.9:
         return Cause(
             "other_weights",
             "Tokens differ throughout and in both directions, as under other weights. "

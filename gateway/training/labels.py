@@ -57,6 +57,13 @@ def _main_opening(turns: Mapping[str, Turn], summaries: set[str | None]) -> int 
     return first.opening if first else None
 
 
+def path_to(turns: Mapping[str, Turn], turn: Turn) -> list[Turn]:
+    path = [turn]
+    while parent_id := path[-1].parent_id:
+        path.append(turns[parent_id])
+    return path[::-1]
+
+
 def conversation_paths(turns: Mapping[str, Turn]) -> list[list[Turn]]:
     """From each root to each leaf. A path also ends where its agent went on only to be summarised."""
     roles = roles_of(turns)
@@ -65,11 +72,5 @@ def conversation_paths(turns: Mapping[str, Turn]) -> list[list[Turn]]:
         for turn in turns.values()
         if turn.parent_id and roles[turn.parent_id].label == roles[turn.trace_id].label
     }
-    paths = []
-    for leaf in turns.values():
-        if leaf.trace_id not in continued:
-            path = [leaf]
-            while path[-1].parent_id:
-                path.append(turns[path[-1].parent_id])
-            paths.append(path[::-1])
+    paths = [path_to(turns, leaf) for leaf in turns.values() if leaf.trace_id not in continued]
     return sorted(paths, key=lambda path: LABELS.index(roles[path[-1].trace_id].label))

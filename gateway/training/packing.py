@@ -43,9 +43,8 @@ class Packer:
     def sample(self, sample_id: str) -> Sample:
         """One that was given out before, with uniform weights. Raises LookupError."""
         trained, is_tree = turns_of(sample_id, self._source.turns)
-        if not all(turn.is_exact for turn in trained) or not (
-            is_tree or len(paths_through(self._source.turns, trained)) == 1
-        ):
+        is_one_sample = is_tree or len(paths_through(self._source.turns, trained)) == 1
+        if not (is_one_sample and all(turn.is_exact for turn in trained)):
             raise LookupError(sample_id)
         return self._pack(trained, {turn.trace_id: 1.0 for turn in trained}, is_tree)
 
@@ -93,9 +92,8 @@ class Packer:
             sample.loss_weights[sampled] = weights[turn.trace_id]
             sample.weight_versions[sampled] = turn.oldest_version
             for span in turn.version_spans:
-                sample.weight_versions[sampled][max(0, span.start - first) : max(0, span.end - first)] = (
-                    span.version
-                )
+                covered = slice(max(0, span.start - first), max(0, span.end - first))
+                sample.weight_versions[sampled][covered] = span.version
         return sample
 
 

@@ -85,6 +85,5 @@ def turns_of(sample_id: str, turns: dict[str, Turn]) -> tuple[list[Turn], bool]:
         raise LookupError(sample_id) from error
     if mask <= 0 or not mask & 1 or mask >> len(earlier):
         raise LookupError(sample_id)
-    return [turn for back, turn in enumerate(reversed(earlier)) if mask >> back & 1][::-1], bits.startswith(
-        "t"
-    )
+    trained = [turn for back, turn in enumerate(reversed(earlier)) if mask >> back & 1]
+    return trained[::-1], bits.startswith("t")

@@ -166,9 +166,8 @@ class MessageWriter:
         self._usage = event.usage or self._usage
         for choice in event.choices:
             said = choice.delta
-            self._blank = self._blank and not (
-                said.thought or said.tool_calls or (said.content or "").strip()
-            )
+            if said.thought or said.tool_calls or (said.content or "").strip():
+                self._blank = False
             if thought := said.thought:
                 out.append(self._delta(b"thinking", thought))
             if said.content:
