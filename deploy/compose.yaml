@@ -1,4 +1,4 @@
-# Pane before one vLLM server, with Prometheus and Grafana. See docs/deployment.md.
+# Pane before one vLLM server, with Prometheus and Grafana. See docs/operations.md.
 name: pane
 
 services:

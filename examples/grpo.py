@@ -1,4 +1,4 @@
-"""GRPO through Pane, small enough for a CPU. `make example` runs it, and docs/example.md explains it."""
+"""GRPO through Pane, small enough for a CPU. `make example` runs it, and docs/training.md explains it."""
 
 import argparse
 import json

@@ -21,7 +21,7 @@ PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 def rows(page, heading):
     """The table rows under a heading, by the code in their first cell."""
-    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs" / page).read_text().split(f"## {heading}\n")[1].split("\n##")[0]
     return {
         name: row
         for row in section.splitlines()
@@ -74,7 +74,33 @@ def test_each_status_is_explained():
     assert set(rows("training.md", "Statuses")) == set(get_args(Status))
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """The anchors of a page's headings, as GitHub spells them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_one_place(page):
+    def leads_there(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchors(target).count(anchor) == 1)
+
+    links = re.findall(r"\]\((?!https?:)([^)]+)", prose(page))
+    assert [link for link in links if not leads_there(link)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_files_exist(page):
+    paths = re.findall(r"`((?:gateway|storage|probes|tests|deploy|bench|examples)/[\w./-]*)`", prose(page))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_architecture_maps_each_package():
+    packages = {f"gateway/{path.parent.name}/" for path in ROOT.glob("gateway/*/__init__.py")}
+    assert packages <= set(rows("architecture.md", "The tree"))

@@ -64,7 +64,7 @@ def test_no_series_is_added_by_sessions_or_paths(gateway):
 
 def test_the_manual_lists_each_metric_once(gateway):
     served = re.findall(r"^# TYPE (\w+)", Scrape(gateway).text, re.MULTILINE)
-    manual = (Path(__file__).parent.parent / "docs/monitoring.md").read_text().split("\n## Metrics\n")[1]
+    manual = (Path(__file__).parent.parent / "docs/reference.md").read_text().split("\n## Metrics\n")[1]
     first_cells = "".join(re.findall(r"^\| `[^|]+", manual.split("\n## ")[0], re.MULTILINE))
     assert sorted(re.findall(r"`(pane_\w+)`", first_cells)) == sorted(served)
 

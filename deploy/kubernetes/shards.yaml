@@ -1,4 +1,4 @@
-# Three shards. To change their number, see docs/deployment.md.
+# Three shards. To change their number, see docs/operations.md.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:

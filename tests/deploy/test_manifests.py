@@ -33,7 +33,7 @@ def rendered():
 
 
 def test_each_variable_is_a_setting():
-    files = [ROOT / "Dockerfile", ROOT / "docs/deployment.md", *DEPLOY.rglob("*.y*ml")]
+    files = [ROOT / "Dockerfile", ROOT / "docs/operations.md", *DEPLOY.rglob("*.y*ml")]
     used = {name for path in files for name in re.findall(r"\bPANE_(\w+)", path.read_text())}
     assert used - {name.upper() for name in Settings.__struct_fields__} == {
         "URL",
