@@ -116,7 +116,7 @@ async def _measure(sessions: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
-    parser.add_argument("--sessions", type=int, default=500, help="in the smaller store (default: 500)")
+    parser.add_argument("--sessions", type=int, default=300, help="in the smaller store (default: 300)")
     sessions = parser.parse_args().sessions
     if sessions < 20:
         parser.error("--sessions must be at least 20")

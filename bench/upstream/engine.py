@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from bench.upstream.completion import Completion
 from bench.upstream.template import Template, Tokens
@@ -11,6 +12,7 @@ from bench.vocabulary import Vocabulary
 
 MODEL = "canned"
 _MAX_MODEL_LEN = 2**21
+_IDS_KEY = b'"prompt_token_ids":['
 
 
 class _StreamOptions(msgspec.Struct):
@@ -55,7 +57,7 @@ class Engine:
 
     def answer(self, path: str, body: bytes, always_capture: bool) -> tuple[int, bytes | Stream]:
         try:
-            request = msgspec.json.decode(body or b"{}", type=_Request)
+            request = _read(body or b"{}")
             if path == "/v1/chat/completions":
                 return 200, self._chat(request, always_capture)
             return 200, self._other(path, request)
@@ -82,7 +84,7 @@ class Engine:
         given = bytes(request.kv_transfer_params.prompt_token_ids) if request.kv_transfer_params else b""
         if given.startswith(b"["):
             listed = given[1:-1].replace(b" ", b"")
-            return Tokens(listed, listed.count(b",") + 1)
+            return Tokens(listed, int(np.count_nonzero(np.frombuffer(listed, np.uint8) == ord(","))) + 1)
         return self._template.render(request.messages, request.tools, request.add_generation_prompt)
 
     def _other(self, path: str, request: _Request) -> bytes:
@@ -115,6 +117,18 @@ class Engine:
             ids = msgspec.json.decode(b"[%b]" % rendered.listed)
         pieces = [self._vocabulary.pieces[i] for i in ids] if request.return_token_strs else None
         return {"count": len(ids), "max_model_len": _MAX_MODEL_LEN, "tokens": ids, "token_strs": pieces}
+
+
+def _read(body: bytes) -> _Request:
+    """Cuts given prompt ids out first, as even skipping 100k numbers costs the decoder a millisecond."""
+    if (key := body.find(_IDS_KEY)) >= 0:
+        start = key + len(_IDS_KEY)
+        end = body.find(b"]", start)
+        request = msgspec.json.decode(body[:start] + body[end:], type=_Request)
+        if request.kv_transfer_params and bytes(request.kv_transfer_params.prompt_token_ids) == b"[]":
+            request.kv_transfer_params.prompt_token_ids = msgspec.Raw(memoryview(body)[start - 1 : end + 1])
+            return request
+    return msgspec.json.decode(body, type=_Request)
 
 
 def _error(code: int, kind: str, message: str) -> bytes:
