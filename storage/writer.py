@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Job = tuple[Callable[[sqlite3.Connection], Any], "asyncio.Future[Any]"]
 
-LINGER_S = 0.02  # long enough to share a commit, short against the 100 ms that a crash may cost
+LINGER_S = 0.08  # to share a commit. The relay keeps its copy meanwhile, and a read cuts this short
 RETRY_S = 0.25
 UPKEEP_RETRY_S = 1.0
 MAX_BATCH = 256

@@ -31,6 +31,7 @@ _TOTAL_TOKENS = re.compile(rb'"total_tokens"\s*:\s*(\d+)')
 _FINGERPRINT = re.compile(rb'"system_fingerprint"\s*:\s*' + _STRING)
 
 _PROMPT_IDS = b'"prompt_token_ids"'
+_GOES_ON = b'"finish_reason":null'
 _LONG_BYTES = 2048
 _CHECKED_BYTES = 1 << 20  # stepping over more than this would hold the loop
 
@@ -113,6 +114,19 @@ class ReplyFilter:
         visible = self._hide(body)
         self._watch(visible)
         return self._without_versions(visible)
+
+    def plain_event(self, chunk: bytes) -> bytes | None:
+        """As `events`, for the usual chunk: one whole event that ends nothing. Otherwise None, and no effect."""
+        ends = chunk.find(b"\n\n") + 2
+        if (
+            self._partial
+            or ends != len(chunk)
+            or chunk.count(b'"finish_reason"') != 1
+            or _GOES_ON not in chunk
+        ):
+            return None
+        visible = self._hide(chunk)
+        return self._without_added_events(visible) if _MAY_BE_ADDED.search(visible) else visible
 
     def events(self, chunk: bytes) -> bytes:
         """The events that `chunk` completes. A partial event waits for the rest."""

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from gateway.engine.repeats import PLACEHOLDER, WORTHWHILE_BYTES, Seen, position_of, seen_in
 from gateway.errors import Refusal
 
 Route = Literal["chat", "completions"]
@@ -57,6 +58,7 @@ class _Keys(msgspec.Struct):
     tool_choice: Any = None
     response_format: dict[str, msgspec.Raw] | str | list[Any] | float | bool | None = None
     structured_outputs: msgspec.Raw = _NULL
+    messages: msgspec.Raw = _NULL
     prompt: msgspec.Raw = _NULL
     echo: Any = None
 
@@ -71,7 +73,29 @@ def skim(body: bytes, route: Route) -> Asked:
         msgspec.json.decode(body, type=msgspec.Raw)
         if not body.lstrip().startswith(b"{"):
             raise Refusal(400, "bad_json", "The body must be a JSON object.")
+    return _asked(_read_keys(body), body, route)
+
+
+def skim_chat(body: bytes, seen: Seen | None) -> tuple[Asked, Seen | None]:
+    """As `skim`, stepping over what the session's last request held. Also says what the next can step over."""
+    if len(body) < WORTHWHILE_BYTES or not body.startswith(b"{"):
+        return skim(body, "chat"), seen
+    if seen and (short := seen.abridge(body)):
+        keys = _read_keys(short)
+        inside = bytes(keys.messages)[1:-1].strip()
+        if inside.startswith(PLACEHOLDER):
+            return _asked(keys, body, "chat"), seen_in(
+                body, seen.start, seen.end + len(inside) - len(PLACEHOLDER)
+            )
     keys = _read_keys(body)
+    seen, start = None, position_of(keys.messages, body)
+    if start is not None and body[start] == ord("[") and len(keys.messages) > WORTHWHILE_BYTES:
+        closing = start + len(keys.messages) - 1
+        seen = seen_in(body, start + 1, closing - 64 + len(body[closing - 64 : closing].rstrip()))
+    return _asked(keys, body, "chat"), seen
+
+
+def _asked(keys: _Keys, body: bytes, route: Route) -> Asked:
     asked = Asked(
         stream=_is_true(keys.stream),
         ids=_is_true(keys.return_token_ids),

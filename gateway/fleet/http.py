@@ -5,7 +5,7 @@ import functools
 import math
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 from urllib.parse import urlsplit
 
@@ -49,6 +49,8 @@ class Response(asyncio.Protocol):
         self._chunks: list[bytes] = []
         self._buffered = self._received = 0
         self._fault: str | None = None
+        # Offered each piece that a reader is waiting for. If it takes one, the reader is not woken for it.
+        self.shortcut: Callable[[bytes], bool] | None = None
 
     async def start(self, pieces: Sequence[bytes | memoryview]) -> None:
         if not self.usable:  # a dying server accepts a connection and drops it at once
@@ -81,6 +83,7 @@ class Response(asyncio.Protocol):
 
     def close(self) -> None:
         """Keeps the connection if its reply is complete. Otherwise hangs up, which cancels the generation."""
+        self.shortcut = None
         if (
             self._complete
             and self._keep_alive
@@ -134,6 +137,10 @@ class Response(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fault = f"the reply is not HTTP ({error})"
             self.hang_up()
+        awaited = self._waiter is not None and not (self._waiter.done() or self._complete or self._fault)
+        if self.shortcut and awaited and len(self._chunks) == 1 and self.shortcut(self._chunks[0]):
+            self._take()
+            return
         if self._buffered > _READ_AHEAD_BYTES and self.usable and not (self._paused or self._complete):
             self._paused = True
             self._transport.pause_reading()

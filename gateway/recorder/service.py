@@ -21,7 +21,8 @@ from gateway.recorder.forest import Forest
 from gateway.recorder.locator import Locator
 from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.prompts import Prompts
-from gateway.recorder.traces import TraceMaker, read_conversation
+from gateway.recorder.rereading import read_conversation
+from gateway.recorder.traces import TraceMaker
 from gateway.recorder.tree import Node
 from gateway.recorder.upkeep import Upkeep
 from storage import reading, snapshots, writing
@@ -59,7 +60,9 @@ class Recorder:
                 return self._record(call, first, second)
             case calls.Prepare():
                 tree = self._forest.tree(call.session_id)
-                request, conversation = read_conversation(first, call.overrides)
+                request, conversation, tree.last_read = read_conversation(
+                    first, call.overrides, tree.last_read
+                )
                 return asyncio.ensure_future(self._prompts.prepare(call.worker, tree, request, conversation))
             case calls.Locate():
                 return self._locator.locate(read_conversation(first, call.overrides)[1])

@@ -2,33 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
 
 from gateway.engine.reply import Choice, Reply, error_message, read_reply
-from gateway.engine.request import Request, mend, read_request
+from gateway.engine.request import Request
 from gateway.engine.splice import count_of
 from gateway.link.calls import Record
 from gateway.recorder import deltas, id_text, verdict
 from gateway.recorder.conversation import Conversation, continuation_key, conversation_of, pieces_of
+from gateway.recorder.rereading import read_conversation
 from gateway.recorder.tree import Node, Tree, text_mark
 from storage.codec import EncodedTurn, encode_turn
 from storage.rows import Text, Tokens, Turn
 
 MAX_MISSING_CHOICES = 1024
-
-
-def read_conversation(body: bytes, overrides: dict[str, Any]) -> tuple[Request, Conversation]:
-    try:
-        request = read_request(body, overrides)
-        request.text_prompts()
-        return request, conversation_of(request, request.messages)
-    except (msgspec.DecodeError, ValueError):
-        request = read_request(mend(body), overrides)
-        return request, conversation_of(request, request.messages)
 
 
 @dataclass(slots=True)
@@ -49,7 +39,7 @@ class TraceMaker:
         self, tree: Tree, record: Record, body: bytes, raw_reply: bytes
     ) -> Iterator[tuple[Node, EncodedTurn]]:
         """Adds to the tree each choice that it does not hold yet."""
-        request, conversation = read_conversation(body, record.overrides)
+        request, conversation, tree.last_read = read_conversation(body, record.overrides, tree.last_read)
         reply = _read_reply(record, raw_reply, echo=bool(request.options.get("echo")))
         per_prompt = count_of(request.options.get("n"))
         prompts = request.text_prompts() if record.route == "completions" else []

@@ -7,6 +7,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest as digest_of
 
 from gateway.recorder.conversation import Echo, Prefix, calls_of, echo_of, follow, said_by, text_of
+from gateway.recorder.rereading import LastRead
 from storage.rows import Turn
 
 _NODE_OVERHEAD_BYTES = 2500
@@ -76,6 +77,7 @@ class Tree:
         self.by_reply: defaultdict[int, list[Node]] = defaultdict(list)
         self.message_owners: dict[int, Node] = {}  # by raw prefix: a turn whose request began so
         self.preamble_owners: dict[int, str] = {}
+        self.last_read: LastRead | None = None
 
     def add(
         self,

@@ -5,8 +5,9 @@ import time
 import msgspec
 
 from gateway.dialects.routes import COUNT_TOKENS, MODEL_ROUTES
-from gateway.engine.splice import skim
+from gateway.engine.splice import skim, skim_chat
 from gateway.errors import Refusal
+from gateway.fleet.session import Session
 from gateway.link.calls import BodyRead, CountTokens, ReadBody
 from gateway.relay.access import SessionKey
 from gateway.relay.call import ModelCall
@@ -25,14 +26,14 @@ async def relay_model_call(
     await relay.intake.wait_for_recorder()
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
-    body, read = await _prepared(relay, client, body, route)
+    named, parent_id = session_named_by(client)
+    body, read = await _prepared(relay, client, body, route, relay.sessions.in_mind(session_id or named))
     if route == COUNT_TOKENS:
         await _count_tokens(relay, client, body, read.asked.model)
         return
     call = ModelCall(*MODEL_ROUTES[route], body, read, marks_of(client), arrived)
     if key:  # it may have been revoked while the body arrived
         await relay.sessions.confined_to(key, session_id)
-    named, parent_id = session_named_by(client)
     if session_id is None and named:
         session_id, parent_id = relay.sessions.root_of(named, parent_id), ""
     session = await relay.sessions.open(session_id or await session_of_unnamed(relay, call))
@@ -41,12 +42,17 @@ async def relay_model_call(
     await Exchange(relay, client, session, call).run()
 
 
-async def _prepared(relay: Relay, client: Client, body: bytes, route: str) -> tuple[bytes, BodyRead]:
+async def _prepared(
+    relay: Relay, client: Client, body: bytes, route: str, session: Session | None
+) -> tuple[bytes, BodyRead]:
     dialect, upstream = MODEL_ROUTES[route]
     encoding = client.header(b"content-encoding")
     if not (dialect.to_chat or encoding) and len(body) <= SKIM_LIMIT_BYTES:
         try:
-            return body, BodyRead(skim(body, upstream))
+            if session is None or upstream != "chat":
+                return body, BodyRead(skim(body, upstream))
+            asked, session.seen = skim_chat(body, session.seen)
+            return body, BodyRead(asked)
         except (msgspec.DecodeError, ValueError, RecursionError):
             pass
     read, changed = await relay.recorder.ask_with_blob(

@@ -1,10 +1,11 @@
 """Limits on client connections that uvicorn lacks: their number, their headers and their patience."""
 
 import asyncio
+import weakref
 from http import HTTPStatus
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from gateway.config import Settings
 from gateway.errors import Refusal
@@ -13,6 +14,22 @@ MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 16
 UNREAD_TIMEOUTS = 10  # a reply may go unread for this many request timeouts: a trainer reads at its own pace
 _LINGER_S = 1.0
+
+
+class Chunks:
+    """Writes to a reply that has begun, from outside its task. Waking that for each event costs a fifth more."""
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle = cycle
+
+    @property
+    def ready(self) -> bool:
+        cycle = self._cycle
+        return bool(cycle.chunked_encoding) and not (cycle.flow.write_paused or cycle.transport.is_closing())
+
+    def write(self, data: bytes) -> None:
+        if data:
+            self._cycle.transport.write(b"%x\r\n%s\r\n" % (len(data), data))
 
 
 class Connections:
@@ -96,6 +113,7 @@ class _Connection(HttpToolsProtocol):
         else:
             self._head_bytes, self._in_body = 0, True
             super().on_headers_complete()
+            self.scope["state"]["chunks"] = Chunks(weakref.proxy(self.cycle))  # no reference cycle
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0

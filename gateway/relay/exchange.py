@@ -209,6 +209,13 @@ class Exchange:
 
     async def _pass_stream(self, slot: Slot, response: Response, shown: ReplyFilter) -> None:
         outlet, headers = self._outlet, reply_headers(response)
+
+        def pass_at_once(chunk: bytes) -> bool:
+            if passed := outlet.event_at_once(chunk, shown):
+                self._received.append(chunk)
+            return passed
+
+        response.shortcut = pass_at_once
         while chunk := await (_read_tail(response) if slot.finished else response.read_some()):
             self._received.append(chunk)
             heard_at = 0.0 if outlet.seen else time.monotonic()

@@ -3,9 +3,11 @@
 import asyncio
 
 from gateway.dialects.dialect import Writer
+from gateway.engine.hiding import ReplyFilter
 from gateway.errors import Refusal
 from gateway.fleet.http import Headers
 from gateway.relay.client import Client
+from gateway.relay.connections import Chunks
 
 _EVENTS_A_STEP = 128  # translating a long turn at once would hold the loop
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -17,6 +19,7 @@ class Outlet:
         self.holds = keepalive_s is not None
         self.seen = False  # whether any of the turn has gone out, after which it cannot be redone
         self._client = client
+        self._chunks: Chunks = client.scope["state"]["chunks"]
         self._writer = writer
         self._held: list[bytes] = []
         self._keeping_alive = keepalive_s and asyncio.create_task(self._keep_alive(keepalive_s))
@@ -30,6 +33,14 @@ class Outlet:
             await self._client.begin(200, headers)
         if shown := self._writer.events(events):
             await self._client.write(shown)
+
+    def event_at_once(self, chunk: bytes, shown: ReplyFilter) -> bool:
+        """Passes a worker's chunk on if that takes no waiting, and says whether it did."""
+        if not (self.seen and self._chunks.ready) or (event := shown.plain_event(chunk)) is None:
+            return False
+        if event:
+            self._chunks.write(self._writer.events(event))
+        return True
 
     async def end_stream(self, headers: Headers) -> None:
         self.close()

@@ -61,6 +61,9 @@ class Sessions:
                 session.set_claim(facts.context_tokens)
                 session.salt = worker.state.salt
 
+    def in_mind(self, session_id: str) -> Session | None:
+        return self._live.get(session_id)
+
     async def find(self, session_id: str) -> Session | None:
         if session_id not in self._live and self._known.may_hold(checked_id(session_id)):
             call = FindSession(session_id=session_id)
