@@ -47,9 +47,8 @@ async def tokenize(engine: Engine, **body: Any) -> Tokenized:
 
 
 async def detokenize(engine: Engine, ids: list[int]) -> str:
-    return _read(
-        await engine.fetch("POST", "/detokenize", {"tokens": ids}), _Detokenized, "/detokenize"
-    ).prompt
+    raw = await engine.fetch("POST", "/detokenize", {"tokens": ids})
+    return _read(raw, _Detokenized, "/detokenize").prompt
 
 
 async def chat_prompt(engine: Engine, body: dict[str, Any]) -> list[int]:

@@ -5,8 +5,7 @@ import uuid
 import msgspec
 
 from gateway.engine.control import Engine, EngineError
-
-_MISSING = -9999.0
+from gateway.engine.reply import MISSING_LOGPROB
 
 
 class _Logprob(msgspec.Struct):
@@ -40,4 +39,4 @@ async def score(engine: Engine, model: str | None, ids: list[int], timeout_s: fl
     found = (
         entry.get(token) if entry else None for token, entry in zip(ids, choice.prompt_logprobs, strict=True)
     )
-    return [one.logprob if one and one.logprob != _MISSING else None for one in found]
+    return [one.logprob if one and one.logprob != MISSING_LOGPROB else None for one in found]

@@ -149,9 +149,8 @@ def _capture_completions(keys: _Keys, asked: Asked) -> None:
 
 
 def _has_grammar(keys: _Keys) -> bool:
-    formatted = isinstance(keys.response_format, dict) and bytes(keys.response_format.get("type", b"")) != (
-        b'"text"'
-    )
+    wanted = keys.response_format
+    formatted = isinstance(wanted, dict) and bytes(wanted.get("type", b"")) != b'"text"'
     forced_call = keys.tool_choice not in (None, "auto", "none")
     return formatted or forced_call or keys.structured_outputs != _NULL
 

@@ -15,7 +15,7 @@ from gateway.engine.request import Request
 PIECE_CHARS = 2048  # a text prompt is cut into pieces, so that it is stored as a delta like messages are
 _CACHE_ENTRIES = 250_000
 
-_canonical = msgspec.json.Encoder(order="sorted").encode
+canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class Prefix(NamedTuple):
@@ -88,8 +88,8 @@ def setting_of(model: str, tools: msgspec.Raw | None, template_arguments: dict[s
         seed = _tool_digests[raw]
         if seed is None:
             parsed = msgspec.json.decode(tools)
-            seed = _tool_digests.keep(raw, digest_of(_canonical(parsed)) if parsed else 0)
-    return digest_of(_canonical((model, template_arguments)), seed)
+            seed = _tool_digests.keep(raw, digest_of(canonical(parsed)) if parsed else 0)
+    return digest_of(canonical((model, template_arguments)), seed)
 
 
 def extend_prefixes(prefixes: list[Prefix], messages: list[msgspec.Raw]) -> list[Prefix]:
@@ -103,17 +103,17 @@ def extend_prefixes(prefixes: list[Prefix], messages: list[msgspec.Raw]) -> list
 
 def _read_prefix(before: Prefix, raw: int, message: Any) -> Prefix:
     if not isinstance(message, dict):
-        meaning = follow(before.meaning, digest_of(_canonical(message)))
+        meaning = follow(before.meaning, digest_of(canonical(message)))
         return before._replace(raw=raw, meaning=meaning, said=None)
     content = _content(message)
     has_media = before.has_media or isinstance(content, list)
     if message.get("role") == "assistant":
         said = said_by(message)
-        echoes = digest_of(_canonical(echo_of(message)), before.echoes)
+        echoes = digest_of(canonical(echo_of(message)), before.echoes)
         return Prefix(raw, follow(before.meaning, said), said, has_media, echoes)
     ignored = ("cache_control", "name") if message.get("role") == "tool" else ("cache_control",)
     kept = {key: value for key, value in message.items() if value is not None and key not in ignored}
-    meaning = digest_of(_canonical(kept | {"content": content}))
+    meaning = digest_of(canonical(kept | {"content": content}))
     return Prefix(raw, follow(before.meaning, meaning), None, has_media, before.echoes)
 
 
@@ -124,7 +124,7 @@ def follow(context: int, message: int) -> int:
 def said_by(message: dict[str, Any], *, with_text: bool = True) -> int:
     """An assistant turn's identity: its call ids and its text. Arguments and reasoning do not come back intact."""
     calls = [call.id or call.name for call in calls_of(message)]
-    return digest_of(_canonical((calls, text_of(message) if with_text or not calls else "")))
+    return digest_of(canonical((calls, text_of(message) if with_text or not calls else "")))
 
 
 def continuation_key(setting: int, context: int, reply: dict[str, Any]) -> int:
@@ -169,7 +169,7 @@ def echo_of(message: dict[str, Any]) -> Echo:
     arguments = [(call.name, _parsed(call.arguments)) for call in calls_of(message)]
     return Echo(
         digest_of(reasoning.encode()) if reasoning else 0,
-        digest_of(_canonical(arguments)) if arguments else 0,
+        digest_of(canonical(arguments)) if arguments else 0,
     )
 
 

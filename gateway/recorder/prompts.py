@@ -26,7 +26,14 @@ log = logging.getLogger(__name__)
 AUDIT_FULL_RATE_TOKENS = 8192
 FIRST_AUDIT_WAIT_S = 30.0  # after this long without a verdict, another bridge of that shape is audited
 # These leave the stored ids in doubt. A bad logprob or a change of weights does not.
-_DOUBTFUL_IDS = ("prompt_ids_missing", "ids_missing", "bad_id", "usage_m", "audit_failed")
+_DOUBTFUL_IDS = (
+    "prompt_ids_missing",
+    "ids_missing",
+    "bad_id",
+    "usage_missing",
+    "usage_mismatch",
+    "audit_failed",
+)
 
 
 class _ByChoice(Declined):

@@ -133,7 +133,7 @@ class Recorder:
         try:
             add(record, reply)
         except Exception as error:  # one bad record must neither stop the others nor vanish
-            cause = self._cause_of(record, error)
+            cause = self._note_set_aside(record, error)
             unread = (cause, to_json(record), body, reply)
             with contextlib.suppress(Exception):  # if only the reply was at fault, a trace says so
                 add(
@@ -160,12 +160,12 @@ class Recorder:
         try:
             await committed
         except Exception as error:
-            refused = (self._cause_of(record, error), to_json(record), body, reply)
+            refused = (self._note_set_aside(record, error), to_json(record), body, reply)
             await self._writer.submit(
                 lambda db: writing.set_aside(db, record.exchange_id, record.session_id, *refused), hurry=True
             )
 
-    def _cause_of(self, record: calls.Record, error: Exception) -> str:
+    def _note_set_aside(self, record: calls.Record, error: Exception) -> str:
         log.error("exchange %s is set aside (%s)", record.exchange_id, type(error).__name__)
         self._metrics.set_aside.inc()
         return f"{type(error).__name__}: {error}"[:300]
@@ -206,9 +206,9 @@ class Recorder:
         known = KnownIds()
         for session_id in reading.session_ids(self._db):
             known.add(session_id)
-        recent = reading.live_sessions(self._db)
+        live = reading.live_sessions(self._db)
         welcome = calls.Welcome(
-            reading.load_state(self._db, "fleet"), [_facts_of(session) for session in recent]
+            reading.load_state(self._db, "fleet"), [_facts_of(session) for session in live]
         )
         return WithBlob(welcome, bytes(known.bits))
 

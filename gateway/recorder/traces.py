@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
 
@@ -12,7 +11,13 @@ from gateway.engine.request import Request
 from gateway.engine.splice import count_of
 from gateway.link.calls import Record
 from gateway.recorder import deltas, id_text, verdict
-from gateway.recorder.conversation import Conversation, continuation_key, conversation_of, pieces_of
+from gateway.recorder.conversation import (
+    Conversation,
+    canonical,
+    continuation_key,
+    conversation_of,
+    pieces_of,
+)
 from gateway.recorder.rereading import read_conversation
 from gateway.recorder.tree import Node, Tree, text_mark
 from storage.codec import EncodedTurn, encode_turn
@@ -58,7 +63,7 @@ class TraceMaker:
                 if prompt_problems is None:
                     prompt_problems = verdict.usage_problems(reply, _prompt_tokens(turn, reply, per_prompt))
                 turn.problems += verdict.token_problems(draft.choice) + prompt_problems
-            yield _commit(tree, draft, tokens, text, shared_bytes)
+            yield _add_to_tree(tree, draft, tokens, text, shared_bytes)
 
     def _facts(self, record: Record, request: Request, reply: Reply, index: int) -> Turn:
         choice = reply.choices.get(index)
@@ -149,7 +154,7 @@ def _place(tree: Tree, draft: _Draft, request: Request) -> tuple[Tokens, Text, i
     turn.prompt_tokens = turn.shared_tokens + len(tokens.new_prompt_ids)
     turn.completion_tokens = len(tokens.completion_ids)
     asked = conversation.whole.meaning if turn.route == "chat" else digest_of(prompt)
-    turn.request_digest = digest_of(_canonical((conversation.setting, turn.sampling)), asked)
+    turn.request_digest = digest_of(canonical((conversation.setting, turn.sampling)), asked)
 
     text = Text(new_messages, choice.message)
     if preamble := request.template_arguments | ({"tools": request.tools} if request.tools else {}):
@@ -158,10 +163,7 @@ def _place(tree: Tree, draft: _Draft, request: Request) -> tuple[Tokens, Text, i
     return tokens, text, shared_bytes
 
 
-_canonical = msgspec.json.Encoder(order="sorted").encode
-
-
-def _commit(
+def _add_to_tree(
     tree: Tree, draft: _Draft, tokens: Tokens, text: Text, shared_bytes: int
 ) -> tuple[Node, EncodedTurn]:
     """Encodes before touching the tree, so that no later turn can lean on one that failed to be stored."""

@@ -52,9 +52,8 @@ class App:
         finally:
             client.close()
             self._relay.metrics.open_requests -= 1
-            self._relay.metrics.requests.labels(
-                "harness" if harness else "trainer", client.status or 499
-            ).inc()
+            side = "harness" if harness else "trainer"
+            self._relay.metrics.requests.labels(side, client.status or 499).inc()
 
     async def _serve_harness(self, client: Client, route: str | None, session_id: str | None) -> None:
         if route is None:  # Claude Code's check that the server is there

@@ -27,7 +27,7 @@ async def relay_model_call(
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
     named, parent_id = session_named_by(client)
-    body, read = await _prepared(relay, client, body, route, relay.sessions.in_mind(session_id or named))
+    body, read = await _skimmed(relay, client, body, route, relay.sessions.in_mind(session_id or named))
     if route == COUNT_TOKENS:
         await _count_tokens(relay, client, body, read.asked.model)
         return
@@ -42,7 +42,7 @@ async def relay_model_call(
     await Exchange(relay, client, session, call).run()
 
 
-async def _prepared(
+async def _skimmed(
     relay: Relay, client: Client, body: bytes, route: str, session: Session | None
 ) -> tuple[bytes, BodyRead]:
     dialect, upstream = MODEL_ROUTES[route]

@@ -38,7 +38,7 @@ class Relay:
 
     async def flush(self, session_id: str | None = None) -> None:
         """Returns once every turn that a harness has seen end is in the store."""
-        await self.sessions.recorded(None if session_id is None else {session_id})
+        await self.sessions.wait_for_records(None if session_id is None else {session_id})
         await self.recorder.ask(Flush(session_id=session_id), None)
 
 

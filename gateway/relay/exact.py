@@ -21,7 +21,7 @@ async def session_of_unnamed(relay: Relay, call: ModelCall) -> str:
             overrides = call.fitted_to(likely, overrides)[0]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(relay.settings.bridge_timeout_s):
-                await relay.sessions.recorded()
+                await relay.sessions.wait_for_records()
                 found = await relay.recorder.ask(Locate(overrides=overrides), str | None, call.body)
     return found or f"auto-{os.urandom(12).hex()}"
 
@@ -31,7 +31,7 @@ async def exact_prompt(relay: Relay, worker: Worker, record: Record, body: bytes
     call = Prepare(session_id=record.session_id, worker=worker.address, overrides=record.overrides)
     try:
         async with asyncio.timeout(relay.settings.bridge_timeout_s):
-            await relay.sessions.recorded({record.session_id})
+            await relay.sessions.wait_for_records({record.session_id})
             prepared, key = await relay.recorder.ask_with_blob(call, Prepared, body)
     except TimeoutError:
         prepared, key = Prepared(declined="no bridge was ready within bridge_timeout_s", may_pass=True), b""

@@ -69,9 +69,8 @@ class Exchange:
         )
         self._received: list[bytes] = []
         self._own_time_s: float | None = None  # spent before the request first left
-        self._recorded: asyncio.Future[None] | None = (
-            None  # set once the harness has seen every choice finish
-        )
+        # Set once the harness has seen every choice finish.
+        self._recorded: asyncio.Future[None] | None = None
 
     async def run(self) -> None:
         """Whatever happens, this ends in exactly one record."""
@@ -164,9 +163,8 @@ class Exchange:
         response = await self._send(slot)
         shown = ReplyFilter(self._call.read.asked, record.choices, worker.fingerprint)
         record.http_status = response.status
-        record.streamed = response.status == 200 and response.header(b"content-type").startswith(
-            b"text/event"
-        )
+        is_stream = response.header(b"content-type").startswith(b"text/event")
+        record.streamed = response.status == 200 and is_stream
         try:
             await (self._pass_stream if record.streamed else self._pass_whole)(slot, response, shown)
         finally:

@@ -119,19 +119,19 @@ class Sessions:
     async def finish(self, call: FinishSession) -> None:
         if await self.find(call.session_id) is None:
             raise Refusal(404, "session_not_found", f"No session has the id {call.session_id!r}.")
-        await self.recorded({call.session_id})
+        await self.wait_for_records({call.session_id})
         await self._recorder.ask(call, None)
         self._forget(call.session_id)
 
     async def release(self, session_id: str) -> None:
         """Frees the session's place, as if it had gone idle. It can still go on, or be finished."""
-        await self.recorded({session_id})
+        await self.wait_for_records({session_id})
         if session_id in self._live:
             self._forget(session_id)
             self._recorder.tell(ReleaseSession(session_id=session_id))
 
     async def delete(self, session_ids: list[str]) -> int:
-        await self.recorded(set(session_ids))
+        await self.wait_for_records(set(session_ids))
         deleted: int = await self._recorder.ask(DeleteSessions(session_ids=session_ids), int)
         for session_id in session_ids:
             self._forget(session_id)
@@ -144,7 +144,7 @@ class Sessions:
         recorded.add_done_callback(self._finishing.pop)
         return recorded
 
-    async def recorded(self, session_ids: set[str] | None = None) -> None:
+    async def wait_for_records(self, session_ids: set[str] | None = None) -> None:
         """Waits until the finished turns of these sessions, or of all, have gone to the recorder."""
         waits = [
             recorded

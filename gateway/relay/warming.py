@@ -23,9 +23,8 @@ async def warm(relay: Relay, sessions: list[Session]) -> None:
 
     async def work() -> None:
         for session in waiting:
-            with contextlib.suppress(
-                Refusal, EngineError, TimeoutError
-            ):  # its next turn then pays the prefill
+            # If it fails, the session's next turn pays the prefill.
+            with contextlib.suppress(Refusal, EngineError, TimeoutError):
                 await _warm_one(relay, session)
 
     await asyncio.gather(*(work() for _ in range(AT_ONCE)))
