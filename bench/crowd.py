@@ -8,6 +8,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import numpy as np
+import psutil
 
 from bench.errors import BenchError
 from bench.rollout import Rollout, past_turns
@@ -34,6 +35,7 @@ class Stretch:
     backlog_s: float = 0.0
     beats: Counter[float] = field(default_factory=Counter)
     cores: dict[str, float] = field(default_factory=dict)
+    cores_of_others: float = 0.0
 
     @property
     def lag_p99_s(self) -> float:
@@ -46,8 +48,7 @@ class Stretch:
 
 
 class Crowd:
-    def __init__(self, shard: Shard, count: int) -> None:
-        vocabulary = Vocabulary()
+    def __init__(self, shard: Shard, vocabulary: Vocabulary, count: int) -> None:
         past = past_turns(vocabulary, CONTEXT_TOKENS)
         # The task comes first and differs, so no two share a prefix, though all share the bytes of their past.
         self.rollouts = [Rollout(vocabulary, f"load-{n}", task_tokens=100, past=past) for n in range(count)]
@@ -58,16 +59,19 @@ class Crowd:
         self._rng = random.Random(0)
 
     async def open(self) -> None:
-        """Each rollout's first turn brings its whole context."""
+        """Each rollout's first turn brings its whole context. One goes on, so that the template has been probed."""
         for start in range(0, len(self.rollouts), _OPENED_AT_ONCE):
             await asyncio.gather(*map(self._shard.take_turn, self.rollouts[start : start + _OPENED_AT_ONCE]))
             await self._shard.flush()
+        await self._shard.take_turn(self.rollouts[-1])
+        await self._shard.gateway.wait_until_idle()
 
     async def run(self, rate: float, seconds: float) -> Stretch:
         """Turns start at random moments, the rollouts in rotation. Some are still open on return."""
         self._stretch = stretch = Stretch(rate)
         moments = sorted(self._rng.uniform(0, seconds) for _ in range(round(rate * seconds)))
         _, beats_before = await self._shard.metrics()
+        psutil.cpu_percent()
         cpu_before, started = self._cpu_ns(), time.monotonic()
         for moment in moments:
             await asyncio.sleep(started + moment - time.monotonic())
@@ -80,9 +84,11 @@ class Crowd:
                 turn.add_done_callback(self._turns.discard)
         await asyncio.sleep(started + seconds - time.monotonic())
         cpu, wall_s = self._cpu_ns() - cpu_before, time.monotonic() - started
+        machine_cores = psutil.cpu_percent() / 100 * (psutil.cpu_count() or 1)
         totals, beats = await self._shard.metrics()
         stretch.sent_per_s = stretch.sent / wall_s
         stretch.cores = {name: ns / wall_s / 1e9 for name, ns in cpu.most_common()}
+        stretch.cores_of_others = max(0, machine_cores - sum(stretch.cores.values()))
         stretch.beats = beats - beats_before
         stretch.backlog_s = totals["pane_recorder_backlog_seconds"]
         return stretch

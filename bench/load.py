@@ -17,6 +17,7 @@ import uvloop
 from bench.crowd import GENERATOR, UPSTREAM, Crowd, Stretch
 from bench.errors import BenchError
 from bench.shard import Shard, start_shard
+from bench.vocabulary import Vocabulary
 
 MAX_LAG_S = 0.01
 MAX_MEMORY_BYTES = 2e9
@@ -79,7 +80,7 @@ def _cpu_shares(stretch: Stretch) -> str:
     own = {name: share for name, share in stretch.cores.items() if name not in (GENERATOR, UPSTREAM)}
     parts = ", ".join(f"{name} {share:.0%}" for name, share in own.items())
     load = ", ".join(f"{name} {stretch.cores[name]:.0%}" for name in (GENERATOR, UPSTREAM))
-    return f"Pane {sum(own.values()):.0%} of a core ({parts}); {load}"
+    return f"Pane {sum(own.values()):.0%} of a core ({parts}); {load}; other programs {stretch.cores_of_others:.0%}"
 
 
 def _what_ran_out(stretch: Stretch) -> str:
@@ -90,6 +91,8 @@ def _what_ran_out(stretch: Stretch) -> str:
         return f"{side} ran out of CPU first: its {busiest} filled a core"
     if used >= _SATURATED * cores:
         return f"the {cores} cores ran out before any one process did; the load took {load / used:.0%} of the CPU"
+    if used + stretch.cores_of_others >= _SATURATED * cores:
+        return "other programs filled the cores; measure again on a quiet machine"
     return f"neither the gateway nor the load ran out of CPU: together they used {used:.2f} of {cores} cores"
 
 
@@ -127,11 +130,15 @@ def _report(checks: list[Check]) -> bool:
 
 
 async def _measure(rollouts: int, period_s: float, seconds: float, ceiling: bool) -> bool:
-    async with start_shard() as shard:
-        crowd, started = Crowd(shard, rollouts), time.monotonic()
+    vocabulary = Vocabulary()
+    async with start_shard(vocabulary) as shard:
+        crowd, started = Crowd(shard, vocabulary, rollouts), time.monotonic()
         await crowd.open()
         gc.freeze()
-        print(f"opened {rollouts:,} rollouts in {time.monotonic() - started:.0f} s", flush=True)
+        opening_s, cpu_s = time.monotonic() - started, shard.gateway.cpu_ns().total() / 1e9
+        print(
+            f"opened {rollouts:,} rollouts in {opening_s:.0f} s; Pane's CPU so far: {cpu_s:.1f} s", flush=True
+        )
         stretch = await crowd.run(rollouts / period_s, seconds)
         await crowd.settle()
         context = statistics.mean(rollout.prompt_tokens for rollout in crowd.rollouts)

@@ -121,7 +121,10 @@ class Rollout:
         self._append(message)
 
     def add_tool_result(self, tokens: int) -> None:
-        self._append({"role": "tool", "tool_call_id": self._open_call_id, "content": self._text(tokens)})
+        self.add_tool_output(self._text(tokens))
+
+    def add_tool_output(self, text: str) -> None:
+        self._append({"role": "tool", "tool_call_id": self._open_call_id, "content": text})
 
     def _body(self, **settings: object) -> bytes:
         return msgspec.json.encode({"messages": self._messages, "model": MODEL, **settings})

@@ -95,7 +95,7 @@ async def _measure(sessions: int) -> bool:
     def rollouts(name: str, count: int, messages: int) -> list[Rollout]:
         return [Rollout(vocabulary, f"{name}-{n}", 100, past[:messages]) for n in range(count)]
 
-    async with start_shard() as few, start_shard() as many:
+    async with start_shard(vocabulary) as few, start_shard(vocabulary) as many:
         usual = Side("100k tokens", few, rollouts("usual", 15, len(past) // 10), turns=2)
         longest = Side("1M tokens", few, rollouts("longest", 3, len(past)), turns=2)
         passed = [await _compare("CPU per byte at ten times the context", usual, longest, per_byte=True)]

@@ -1,13 +1,15 @@
 """One Pane with default settings on the canned upstream, and long rollouts that take turns on it."""
 
+import itertools
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.client import Reply, connect, fetch_json
@@ -16,8 +18,10 @@ from bench.install import CACHE
 from bench.processes import ProcessTree, free_ports, serving
 from bench.rollout import Rollout
 from bench.target import Target
+from bench.vocabulary import Vocabulary
 
 REPLY_TOKENS, RESULT_TOKENS = 200, 800
+_OUTPUTS = 61  # few enough for the upstream to remember their tokens
 
 
 @dataclass
@@ -25,6 +29,7 @@ class Shard:
     target: Target
     gateway: ProcessTree
     upstream: ProcessTree
+    tool_outputs: Iterator[str]
 
     async def take_turn(self, rollout: Rollout, streamed: bool = False) -> tuple[bytes, Reply]:
         """On a new connection, as an SDK drops one that was idle for a few seconds."""
@@ -32,7 +37,7 @@ class Shard:
         async with connect(self.target.port) as connection:
             reply = await self.target.chat(connection, rollout.session_id, body)
         (rollout.add_streamed_reply if streamed else rollout.add_reply)(reply.body)
-        rollout.add_tool_result(RESULT_TOKENS)
+        rollout.add_tool_output(next(self.tool_outputs))
         return body, reply
 
     async def flush(self) -> None:
@@ -56,15 +61,18 @@ class Shard:
 
 
 @asynccontextmanager
-async def start_shard() -> AsyncIterator[Shard]:
+async def start_shard(vocabulary: Vocabulary) -> AsyncIterator[Shard]:
     CACHE.mkdir(parents=True, exist_ok=True)
     port, upstream_port, spare_port = free_ports(3)
     canned = [sys.executable, "-m", "bench.upstream", str(upstream_port), str(spare_port)]
-    contender = pane()
+    contender, rng = pane(), np.random.default_rng(1)
+    outputs = itertools.cycle(
+        [vocabulary.decode(vocabulary.draw(rng, RESULT_TOKENS)) for _ in range(_OUTPUTS)]
+    )
     with tempfile.TemporaryDirectory(dir=CACHE, prefix="run-") as scratch:
         site = Site(port, port, upstream_port, Path(scratch))
         async with (
             serving(canned, upstream_port, site.scratch / "upstream.log") as upstream,
             serving(contender.command(site), port, site.scratch / "gateway.log") as gateway,
         ):
-            yield Shard(Target(port, upstream_port, contender, gateway), gateway, upstream)
+            yield Shard(Target(port, upstream_port, contender, gateway), gateway, upstream, outputs)

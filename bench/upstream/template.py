@@ -1,5 +1,6 @@
 """A ChatML template that renders each message once, so a long prompt costs little more than a copy."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -38,14 +39,20 @@ def tool_call_parts(name: str, arguments: str) -> tuple[str, str, str]:
     return f'<tool_call>\n{{"name": "{name}", "arguments": ', arguments, "}\n</tool_call>"
 
 
+def _joined(runs: list[Tokens]) -> Tokens:
+    return Tokens(b",".join([run.listed for run in runs]), sum(run.length for run in runs))
+
+
 class Template:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._rendered: dict[int, Tokens] = {}
+        self._part = lru_cache(maxsize=512)(self._encode)
         self._generation_prompt = self._tokens([f"{TURN_START}assistant\n"])
 
     def forget(self) -> None:
         self._rendered.clear()
+        self._part.cache_clear()
 
     def render(self, messages: list[msgspec.Raw], tools: object, add_generation_prompt: bool) -> Tokens:
         runs = [self._message(raw) for raw in messages]
@@ -54,7 +61,7 @@ class Template:
             runs.insert(0, self._turn("system", [msgspec.json.encode(tools, order="sorted").decode()]))
         if add_generation_prompt:
             runs.append(self._generation_prompt)
-        return Tokens(b",".join([run.listed for run in runs]), sum(run.length for run in runs))
+        return _joined(runs)
 
     def _message(self, raw: msgspec.Raw) -> Tokens:
         key = xxhash.xxh3_64_intdigest(memoryview(raw))
@@ -74,5 +81,8 @@ class Template:
         return self._tokens([f"{TURN_START}{role}\n", *parts, f"{TURN_END}\n"])
 
     def _tokens(self, parts: list[str]) -> Tokens:
-        ids = [i for part in parts for i in self._vocabulary.encode(part)]
+        return _joined([self._part(part) for part in parts if part])
+
+    def _encode(self, part: str) -> Tokens:
+        ids = self._vocabulary.encode(part)
         return Tokens(msgspec.json.encode(ids)[1:-1], len(ids))
