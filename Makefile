@@ -22,7 +22,7 @@ example: .venv/product-installed engine ## Train a small model with GRPO through
 	@$(BIN)/python -m tests.engine.example $(ARGS)
 
 test: .venv/tools-installed ## Run the tests that need no vLLM
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder -p no:schemathesis -p no:hypothesispytest $(ARGS)
 
 test-engine: .venv/tools-installed engine ## Run the tests against real vLLM on the CPU
 	$(BIN)/pytest tests/engine $(ARGS)

@@ -4,7 +4,6 @@ import base64
 import json
 from pathlib import Path
 
-import anthropic
 import pytest
 
 from gateway.dialects.messages import MESSAGES
@@ -26,7 +25,14 @@ def sim():
 
 
 @pytest.fixture(scope="module")
-def sdk():
+def anthropic():
+    import anthropic  # slow, and every test process would pay for it at the top of the file
+
+    return anthropic
+
+
+@pytest.fixture(scope="module")
+def sdk(anthropic):
     with anthropic.Anthropic(
         api_key="unused", base_url="http://127.0.0.1", max_retries=0, timeout=30
     ) as shared:
@@ -194,7 +200,7 @@ def saying(block):
         (saying({"type": "text", "text": "word " * 9000}), "prompt is too long"),
     ],
 )
-def test_what_cannot_be_served_is_refused_by_name(client, fields, named):
+def test_what_cannot_be_served_is_refused_by_name(anthropic, client, fields, named):
     with pytest.raises(anthropic.BadRequestError) as refused:
         ask(client, **fields)
     body = refused.value.body

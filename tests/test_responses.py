@@ -6,7 +6,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import agents
 import openai
 import pytest
 from openai.types.responses import Response
@@ -16,8 +15,6 @@ from gateway.errors import Refusal
 from gateway.simulator import Options, running
 from tests.support.cluster import assert_sampled_by
 from tests.support.gateway import Gateway, eventually
-
-agents.set_tracing_disabled(True)
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
@@ -32,6 +29,14 @@ PICTURE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
 TASK = {"role": "user", "content": "Look around."}
 
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+
+
+@pytest.fixture(scope="module")
+def agents():
+    import agents  # slow, and every test process would pay for it at the top of the file
+
+    agents.set_tracing_disabled(True)
+    return agents
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +135,7 @@ def test_a_tool_rollout_is_one_sample_with_true_usage(gateway, client, session_i
 
 
 @streamed_or_not
-def test_the_agents_sdk_finishes_across_a_weight_swap(gateway, sim, session_id, stream):
+def test_the_agents_sdk_finishes_across_a_weight_swap(agents, gateway, sim, session_id, stream):
     first = gateway.get("/admin/weight_version")["weight_version"] or 0
     versions = [first]
 

@@ -6,7 +6,6 @@ import time
 import httpx
 import openai
 import pytest
-from rllm_model_gateway.client import AsyncGatewayClient, GatewayClient
 
 from gateway.simulator import running
 
@@ -27,9 +26,11 @@ class Awaited:
         return call
 
 
-@pytest.fixture(params=[GatewayClient, AsyncGatewayClient])
+@pytest.fixture(params=["GatewayClient", "AsyncGatewayClient"])
 async def client(request, gateway):
-    client = Awaited(request.param(gateway.url))
+    import rllm_model_gateway.client  # slow, and every test process would pay for it at the top of the file
+
+    client = Awaited(getattr(rllm_model_gateway.client, request.param)(gateway.url))
     yield client
     await client.close()
 

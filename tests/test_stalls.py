@@ -117,7 +117,7 @@ def test_py_spy_names_the_guilty_function(gateway, name, function, capsys):
     assert "secret" not in stall["stacks"]
     assert stall["lag_s"] > 0.25
     assert name != "relay" or stall["load"]["in_flight"] == 0
-    assert stall in gateway.get("/admin/stalls")
+    eventually(lambda: stall in gateway.get("/admin/stalls"))
     assert metric(gateway, "pane_stalls_total", process=name, kind="blocked") > before
     eventually(lambda: f"the {name} process was blocked for" in gateway.log_path.read_text())
     assert main(["stalls", "--url", gateway.url]) == 0
@@ -198,6 +198,8 @@ def test_a_process_that_gets_no_core_is_starved(gateway):
     finally:
         os.sched_setaffinity(0, cores)
         os.sched_setaffinity(pid, cores)
+        with contextlib.suppress(PermissionError):  # else other tests go on starving it
+            os.sched_setscheduler(pid, os.SCHED_OTHER, os.sched_param(0))
     stall = watch.recovered()
     assert stall["kind"] == "starved" and stall["cpu_wait_s"] > stall["cpu_s"]
     watch.process.kill()  # only root may raise its priority again

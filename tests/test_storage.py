@@ -76,7 +76,7 @@ def test_traces_give_back_exactly_what_was_sent(gateway, sim, session_id):
     assert unmasked == sum(len(trace["completion_token_ids"]) for trace in traces)
 
 
-def test_fifty_turns_growing_to_100k_tokens_take_at_most_a_megabyte(sim, tmp_path):
+def test_fifty_turns_growing_to_100k_tokens_take_at_most_a_megabyte(sim, tmp_path, request):
     rng = random.Random(1)
 
     def varied_text(tokens):
@@ -85,6 +85,7 @@ def test_fifty_turns_growing_to_100k_tokens_take_at_most_a_megabyte(sim, tmp_pat
 
     messages = []
     sim.configure(tap=False)
+    request.addfinalizer(lambda: sim.configure(tap=True))
     with Gateway(tmp_path, [sim.url]) as gateway:
         for _ in range(50):
             messages.append({"role": "user", "content": varied_text(1700)})
@@ -92,7 +93,6 @@ def test_fifty_turns_growing_to_100k_tokens_take_at_most_a_megabyte(sim, tmp_pat
             messages.append(reply["choices"][0]["message"])
         [sample] = gateway.samples("long")
         last = gateway.get(f"/traces/{sample['trace_ids'][-1]}")
-    sim.configure(tap=True)
     assert len(sample["trace_ids"]) == 50
     assert len(sample["token_ids"]) == reply["usage"]["total_tokens"] >= 100_000
     assert last["messages"] == messages[:-1]

@@ -86,7 +86,7 @@ def test_the_last_commit_before_a_silence_reaches_the_file(gateway, session_id):
 
 
 def test_retention_by_age_leaves_a_log_line_a_metric_and_a_tombstone(sim, tmp_path):
-    with Gateway(tmp_path, [sim.url], "--retention-s=0.4", "--session-idle-s=0.4") as gateway:
+    with Gateway(tmp_path, [sim.url], "--retention-s=1", "--session-idle-s=1") as gateway:
         gateway.chat("old", HELLO)
         [trace] = gateway.traces("old")
         eventually(lambda: gateway.http.get("/sessions/old").status_code != 200)

@@ -11,6 +11,12 @@ from gateway.local import LocalGateway
 class Gateway(LocalGateway):
     """`with Gateway(tmp_path, [worker_url], *flags) as gateway:`"""
 
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        # Parallel tests delay each other's loops, and py-spy would add to the load and hold its target still.
+        if "STALL_ORDER" not in self._env:
+            self._env.setdefault("PANE_STALL_THRESHOLD_S", "5")
+
     def start(self):
         super().start()
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
