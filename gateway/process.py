@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import socket
@@ -81,3 +82,5 @@ def run_child(main: Callable[[Launch, asyncio.Event], Coroutine[Any, Any, None]]
             await main(launch, stop)
 
     uvloop.run(run())
+    logging.shutdown()
+    os._exit(0)  # all is closed, and freeing a gigabyte of trees one by one would only delay a restart

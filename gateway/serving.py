@@ -17,6 +17,11 @@ KEEP_ALIVE_S = 3600
 
 
 class _Server(uvicorn.Server):
+    stop: asyncio.Event
+
+    async def main_loop(self) -> None:
+        await self.stop.wait()  # uvicorn's own wakes ten times a second to look
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the process decides when to stop
@@ -46,8 +51,7 @@ async def serve(
     # Leaving a reply unfinished is how a broken stream is passed on.
     logger.addFilter(lambda entry: "without completing response" not in str(entry.msg))
     server = _Server(config)
-    stopping = asyncio.create_task(stop.wait())
-    stopping.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    server.stop = stop
     await server.serve([listener])
     # uvicorn cancels what overran the deadline but does not wait for it, and each still owes a record.
     if server.server_state.tasks:

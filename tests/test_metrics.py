@@ -85,5 +85,9 @@ def test_health_fails_while_the_recorder_is_behind_and_metrics_still_answer(tmp_
             recorder.kill()
         eventually(lambda: gateway.http.get("/health").status_code == 200)
         assert len(gateway.traces("s")) == 1
-        gateway.child("recorder").kill()
-        eventually(lambda: gateway.http.get("/health").json()["fault"] == "the recorder is not running")
+        gateway.process.send_signal(signal.SIGSTOP)  # or the next recorder may be there before anyone asks
+        try:
+            gateway.child("recorder").kill()
+            eventually(lambda: gateway.http.get("/health").json()["fault"] == "the recorder is not running")
+        finally:
+            gateway.process.send_signal(signal.SIGCONT)

@@ -14,6 +14,9 @@ from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
 
 MODES = ["turn", "rollout", "rewind", "continue"]
+# So scoring again also finds a stale hit. Counting hits would not do: an attempt that was cut may still reach a
+# slow engine after the swap, under its old salt, but nobody reads its tokens.
+SPOILED_BY_STALE_CACHE = {"stale_cache_spoils": True}
 
 
 @pytest.fixture(scope="module")
@@ -87,13 +90,6 @@ def checked_traces(cluster, harness, session_ids):
     return traces
 
 
-def assert_no_turn_hit_stale_cache(sim):
-    """Pane's own probes keep no token and always use one salt, so they alone may."""
-    probes = [call for call in sim.requests() if call["cache_salt"] == "pane-probe"]
-    excused = sum(bool(call["cached_tokens"]) and call["weights"] != "v0" for call in probes)
-    assert sim.state()["stale_hits"] <= excused
-
-
 def upset(cluster, random):
     """What a trainer and bad luck do to three workers, of which one is always left."""
     steps = [*MODES, *MODES, "drain", "drain", "death", "death"]
@@ -135,7 +131,7 @@ async def test_no_turn_has_a_wrong_version_no_slot_leaks_and_no_request_hangs(
     gateways, session_id, stream, seed
 ):
     with cluster_on(gateways[stream]) as cluster:
-        options = {"token_delay_s": 0.004, "reply_words": 6}
+        options = {"token_delay_s": 0.004, "reply_words": 6, **SPOILED_BY_STALE_CACHE}
         cluster.add("spans", return_weight_versions=True, **options)
         cluster.add("plain", **options)
         cluster.add("no-dev-mode", dev_mode=False, **options)
@@ -159,15 +155,14 @@ async def test_no_turn_has_a_wrong_version_no_slot_leaks_and_no_request_hangs(
         assert len({trace["weight_version"] for trace in traces if trace["trainable"]}) > 4
         assert any(trace["status"] == "client_gone" for trace in traces)
         assert any(note.startswith("redone") for trace in traces for note in trace["notes"])
-        for sim in (*cluster.ended, *cluster.sims.values()):
-            await asyncio.to_thread(assert_no_turn_hit_stale_cache, sim)
         assert sum(worker["open_sessions"] for worker in cluster.gateway.get("/admin/workers")) == 0
 
 
 async def test_a_thousand_rollouts_see_no_error_across_twenty_swaps_and_a_death(gateways, session_id):
     with cluster_on(gateways["whole"]) as cluster:
         for worker_id in "abc":
-            cluster.add(worker_id, token_delay_s=0.005, reply_words=2, tap=False, return_weight_versions=True)
+            options = {"token_delay_s": 0.005, "reply_words": 2, "tap": False, **SPOILED_BY_STALE_CACHE}
+            cluster.add(worker_id, return_weight_versions=True, **options)
         harness, session_ids = Harness(cluster.gateway), [f"{session_id}-{n}" for n in range(1000)]
         # Each swap lets more rollouts begin, so that all twenty meet running turns however fast the machine is.
         begun, reports = [], []
@@ -187,4 +182,3 @@ async def test_a_thousand_rollouts_see_no_error_across_twenty_swaps_and_a_death(
         assert len(traces) == 2000
         assert all(sum(report[outcome] for report in reports) for outcome in ("finished", "cut", "frozen"))
         assert not cluster.worker("c")["healthy"]
-        assert sum(sim.state()["stale_hits"] for sim in cluster.sims.values()) == 0

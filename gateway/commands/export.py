@@ -7,7 +7,7 @@ import sys
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -143,16 +143,16 @@ def _whole_or_absent(path: Path, force: bool) -> Iterator[BinaryIO]:
     partial = path.with_name(f".pane-export-{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
-            try:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-                refuse_to_replace()  # it may have appeared meanwhile
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            refuse_to_replace()  # it may have appeared meanwhile
+            partial.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 @contextmanager

@@ -50,6 +50,7 @@ class Generation:
     weight_version: str
     rank: int
     cached_tokens: int = 0
+    stale: bool = False  # whether it hit cache entries of other weights
     created_cache_tokens: int = 0
     aborted: bool = False
     pinned: list[list[int]] = field(default_factory=list)
@@ -199,6 +200,8 @@ class Engine:
                 for choice, scorer in zip(generation.choices, scorers, strict=True):
                     if not choice.finish_reason:
                         step = Step(None, finish_reason="abort") if aborted else self._sample(choice, scorer)
+                        if generation.stale and self.options.stale_cache_spoils and step.logprob is not None:
+                            step.logprob -= 1
                         choice.steps.append(step)
                         yield choice, step
                 if aborted:
@@ -244,7 +247,7 @@ class Engine:
         hits = self.cache.hits(blocks[:reusable])
         generation.cached_tokens += len(hits) * size
         generation.created_cache_tokens += (len(blocks) - len(hits)) * size
-        stale = any(weights != generation.weights for weights in hits)
+        stale = generation.stale = any(weights != generation.weights for weights in hits)
         self.counts.update(prompt_tokens=length, cached_tokens=len(hits) * size, stale_hits=int(stale))
         self.cache.pin(blocks, generation.weights)
         generation.pinned.append(blocks)

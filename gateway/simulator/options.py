@@ -24,6 +24,7 @@ class Options:
 
     block_size: int = 16
     kv_blocks: int = 65_536
+    stale_cache_spoils: bool = False  # True lowers the logprobs of a call that hits other weights' cache
     prefill_s_per_token: float = 0.0
     token_delay_s: float = 0.0
     keep_alive_s: int = 5
