@@ -1,4 +1,6 @@
+import functools
 import gc
+import ssl
 import uuid
 
 import pytest
@@ -9,6 +11,11 @@ from tests.support.gateway import Gateway
 # These start first, so that no test process is left alone with a long file at the end.
 LONG_FILES = """templates crashes stalls exact demo sync_property upkeep weight_sync client shards placement bulk
     responses storage routing lost_turns messages""".split()
+# These use only sessions of their own, and leave the gateway and the simulator as they found them.
+SHARING_FILES = "dialect_turns layouts limits relay run trees".split()
+
+# Each SDK client would spend 30 ms on loading certificates that no test needs.
+ssl.create_default_context = functools.cache(ssl.create_default_context)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,16 +35,35 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
 
 
-@pytest.fixture(scope="module")
-def sim():
-    with running(Options()) as simulator:
-        yield simulator
+@pytest.fixture(scope="session")
+def shared_gateway(tmp_path_factory):
+    with (
+        running(Options()) as simulator,
+        Gateway(tmp_path_factory.mktemp("shared"), [simulator.url]) as started,
+    ):
+        yield simulator, started
+
+
+def shares(request):
+    return request.path.stem.removeprefix("test_") in SHARING_FILES
 
 
 @pytest.fixture(scope="module")
-def gateway(sim, tmp_path_factory):
-    with Gateway(tmp_path_factory.mktemp("gateway"), [sim.url]) as started:
-        yield started
+def sim(request):
+    if shares(request):
+        yield request.getfixturevalue("shared_gateway")[0]
+    else:
+        with running(Options()) as simulator:
+            yield simulator
+
+
+@pytest.fixture(scope="module")
+def gateway(request, sim, tmp_path_factory):
+    if shares(request):
+        yield request.getfixturevalue("shared_gateway")[1]
+    else:
+        with Gateway(tmp_path_factory.mktemp("gateway"), [sim.url]) as started:
+            yield started
 
 
 @pytest.fixture

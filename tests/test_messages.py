@@ -210,13 +210,14 @@ def test_what_cannot_be_served_is_refused_by_name(anthropic, client, fields, nam
 
 @pytest.mark.parametrize("fault", ["abort", "early_end", "reset_after_events"])
 def test_a_broken_stream_never_ends_as_a_success(gateway, sim, session_id, fault):
-    sim.script(text="word " * 50, fault=fault, after=8, token_delay_s=0.01)
+    sim.script(text="word " * 50, fault=fault, after=8, hold=session_id, hold_at=3)
     body = {"model": "claude-any", "max_tokens": 500, "messages": ASK, "stream": True}
     kinds = []
     with gateway.http.stream("POST", f"/sessions/{session_id}/v1/messages", json=body) as reply:
         for line in reply.iter_lines():
             if line.startswith("event: "):
                 kinds.append(line.removeprefix("event: "))
+                sim.release(session_id)  # only now, or the turn could be redone unseen
             if "error" in kinds:
                 break
     assert (kinds[0], kinds[-1]) == ("message_start", "error")

@@ -260,11 +260,12 @@ def test_refusals_name_their_cause(client, keys, code, named):
 
 @pytest.mark.parametrize("fault", ["abort", "early_end", "reset_after_events"])
 def test_a_broken_stream_fails_and_finishes_no_item(sim, client, session_id, fault):
-    sim.script(fault=fault, after=6, match=session_id, times=5)
+    sim.script(fault=fault, after=6, match=session_id, hold=session_id, hold_at=3)
     kinds = []
     with pytest.raises(openai.APIError):
         for event in client.responses.create(model="gpt-5", input=session_id, stream=True):
             kinds.append(event.type)
+            sim.release(session_id)  # only now, or the turn could be redone unseen
     assert kinds[-1] == "response.failed"
     assert not {"response.output_item.done", "response.completed"} & set(kinds)
 

@@ -158,6 +158,7 @@ async def test_no_turn_has_a_wrong_version_no_slot_leaks_and_no_request_hangs(
         assert sum(worker["open_sessions"] for worker in cluster.gateway.get("/admin/workers")) == 0
 
 
+@pytest.mark.slow
 async def test_a_thousand_rollouts_see_no_error_across_twenty_swaps_and_a_death(gateways, session_id):
     with cluster_on(gateways["whole"]) as cluster:
         for worker_id in "abc":

@@ -209,6 +209,7 @@ def test_the_main_families_are_bridged(name):
     assert {key: how for key, how in outcomes.items() if key[0] in required and how != "exact"} == {}
 
 
+@pytest.mark.slow
 def test_no_template_is_bridged_wrongly():
     assert len(NAMES) > 200
     outcomes = {(name, *key): how for name in NAMES for key, how in outcomes_of(name).items()}
