@@ -6,9 +6,10 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder -p no:schemathesis -p no:hypothesispytest
 OFFLINE := unshare --net --map-root-user
 
-.PHONY: help install demo example test test-engine engine test-harnesses harnesses test-browser test-deploy lint bench pins
+.PHONY: help install demo example test test-slow test-engine engine test-harnesses harnesses test-browser test-deploy lint bench pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -22,7 +23,10 @@ example: .venv/product-installed engine ## Train a small model with GRPO through
 	@$(BIN)/python -m tests.engine.example $(ARGS)
 
 test: .venv/tools-installed ## Run the tests that need no vLLM
-	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder -p no:schemathesis -p no:hypothesispytest $(ARGS)
+	$(PYTEST) -n 4 -m "not slow" $(ARGS)
+
+test-slow: .venv/tools-installed ## Run the sweeps and loads that `make test` leaves out
+	$(PYTEST) -n 2 -m slow $(ARGS)
 
 test-engine: .venv/tools-installed engine ## Run the tests against real vLLM on the CPU
 	$(BIN)/pytest tests/engine $(ARGS)

@@ -114,6 +114,7 @@ def test_the_decoder_takes_only_a_whole_stream(gateway):
             ArrowReader().feed(wrong)
 
 
+@pytest.mark.slow
 def test_harnesses_are_served_during_an_export_that_a_deletion_then_breaks(gateway):
     relay = gateway.child("relay")
     before = relay.memory_info().rss

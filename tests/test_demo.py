@@ -77,6 +77,7 @@ def test_the_demo_prints_a_packed_result_and_ends(tmp_path):
     assert re.findall(r"^  \d+-\d+ +([01])  ", report, re.MULTILINE) == ["0", "1", "0", "1"]
 
 
+@pytest.mark.slow
 def test_a_kept_gateway_bears_out_the_report_and_answers_its_commands(tmp_path):
     with demo(tmp_path, "--keep") as process:
         report = report_of(process)
@@ -103,6 +104,7 @@ def test_a_kept_gateway_bears_out_the_report_and_answers_its_commands(tmp_path):
 
 
 @pytest.mark.parametrize(("send", "signum"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+@pytest.mark.slow
 def test_a_signal_while_the_gateway_starts_leaves_nothing_behind(tmp_path, send, signum):
     with demo(tmp_path) as process:
         eventually(psutil.Process(process.pid).children)

@@ -152,6 +152,7 @@ def test_a_pause_of_the_whole_gateway_is_frozen(gateway):
     assert watch.recovered()["kind"] == "frozen"
 
 
+@pytest.mark.slow
 def test_a_hung_profiler_is_killed_and_its_target_runs_on(gateway):
     hang = gateway.db.with_name("hang")
     hang.touch()
@@ -206,6 +207,7 @@ def test_a_process_that_gets_no_core_is_starved(gateway):
     watch.process.wait()
 
 
+@pytest.mark.slow
 def test_the_cool_down_spares_stacks_and_the_history_outlives_deaths_and_restarts(tmp_path, capsys):
     with stallable(tmp_path) as gateway:
         first = stall_with_stacks(gateway, "recorder", "guilty_sleep")

@@ -76,6 +76,7 @@ def test_traces_give_back_exactly_what_was_sent(gateway, sim, session_id):
     assert unmasked == sum(len(trace["completion_token_ids"]) for trace in traces)
 
 
+@pytest.mark.slow
 def test_fifty_turns_growing_to_100k_tokens_take_at_most_a_megabyte(sim, tmp_path, request):
     rng = random.Random(1)
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import httpx
+import pytest
 
 from storage import schema
 from storage.upkeep import sizes
@@ -40,6 +41,7 @@ def held_read(gateway):
         yield
 
 
+@pytest.mark.slow
 def test_the_wal_stays_bounded_under_readers_and_the_file_shrinks_after_deletes(gateway, session_id):
     gateway.chat(session_id, HELLO)
     kept, stop = gateway.traces(session_id), threading.Event()

@@ -391,6 +391,7 @@ async def test_no_request_slips_past_a_closing_gate(cluster, gateway, session_id
         assert_sampled_by(trace, trace["weight_version"])
 
 
+@pytest.mark.slow
 async def test_control_calls_get_through_with_a_thousand_streams_open(cluster, gateway, session_id):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
