@@ -453,3 +453,22 @@ def test_an_open_session_finishes_elsewhere_if_its_worker_dies_in_a_rollout_paus
     assert cluster.turn(session_id)["worker_id"] != home
     cluster.gateway.post(f"/sessions/{session_id}/finish")
     assert pausing.result()["open_sessions"] == 0
+
+
+def test_a_turn_that_waits_for_its_bridge_never_reaches_a_restarted_worker(cluster, session_id):
+    gateway, ask = cluster.gateway, {"role": "user", "content": "Hi"}
+    sim = cluster.add("a", version=1)
+    messages = [ask, gateway.chat(session_id, [ask]).json()["choices"][0]["message"], ask]
+    cluster.add("b", version=1)
+    recorder = gateway.child("recorder")
+    recorder.suspend()
+    try:
+        answer = cluster.pool.submit(gateway.chat, session_id, messages)
+        eventually(lambda: cluster.worker("a")["active_requests"])
+        sim.kill()
+        eventually(lambda: not cluster.worker("a")["healthy"])
+        cluster.replace("a").configure(weights="v0")
+    finally:
+        recorder.resume()
+    assert answer.result().status_code == 200
+    assert_sampled_by(gateway.traces(session_id)[-1], 1)

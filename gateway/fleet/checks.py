@@ -65,7 +65,11 @@ class Checks:
             return
         served, returning = worker.in_service, not worker.healthy
         if returning or just_added:
+            worker.report.started_at = None
             await self.poll(worker)  # first, since it may have come back with other weights
+            if worker.state.weight_version and worker.state.started_at and not worker.report.started_at:
+                worker.mark_down("its metrics do not say whether it has restarted")
+                return
             if self._settings.exact_tokens != "off":
                 self._spawn(self._test(worker, just_added))
         else:

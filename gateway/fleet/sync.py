@@ -116,7 +116,6 @@ class WeightSync:
                     worker.set_version(version)
                 else:
                     worker.doubt_weights(f"it was down when the others got version {version}")
-                    worker.cut_all(f"worker {worker.id} missed a change of weights")
                     resumed.warnings.append(f"worker {worker.id}: {worker.state.doubt}")
             fleet.saved.weight_version = resumed.weight_version
             await fleet.save()

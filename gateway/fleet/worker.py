@@ -96,6 +96,7 @@ class Worker:
                 slot.later_version = version
 
     def doubt_weights(self, cause: str) -> None:
+        self.cut_all(f"the weights of worker {self.id} are in doubt")
         if not (self.state.doubt or self.state.drained):
             self.state.doubt = f"{cause}; restore it with the weight_version that it holds"
             log.error("worker %s gets no requests: %s", self.id, self.state.doubt)
@@ -113,6 +114,9 @@ class Worker:
         if self.fault is None:
             log.warning("worker %s at %s is down: %s", self.id, self.url, cause)
         self.healthy, self.fault = False, cause
+        for slot in self.slots:
+            if not slot.sent:  # it could reach the next process at this address, which has other weights
+                slot.cut(f"worker {self.id} is down")
 
     def describe(self) -> dict[str, Any]:
         return msgspec.structs.asdict(self.spec) | {
