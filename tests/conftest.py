@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from gateway.simulator import Options, running
+from tests.support.cluster import cluster_on
 from tests.support.gateway import Gateway
 
 # These start first, so that no test process is left alone with a long file at the end.
@@ -69,3 +70,9 @@ def gateway(request, sim, tmp_path_factory):
 @pytest.fixture
 def session_id():
     return f"session-{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def cluster(gateway):
+    with cluster_on(gateway) as cluster:
+        yield cluster

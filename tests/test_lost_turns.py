@@ -30,12 +30,6 @@ def whole_gateway(tmp_path_factory):
 
 
 @pytest.fixture
-def cluster(gateway):
-    with cluster_on(gateway) as cluster:
-        yield cluster
-
-
-@pytest.fixture
 def whole(whole_gateway):
     with cluster_on(whole_gateway) as cluster:
         yield cluster

@@ -20,12 +20,6 @@ def gateway(tmp_path_factory):
         yield started
 
 
-@pytest.fixture
-def cluster(gateway):
-    with cluster_on(gateway) as cluster:
-        yield cluster
-
-
 def counts(report):
     return report["finished"], report["cut"], report["frozen"]
 

@@ -7,6 +7,7 @@ import msgspec
 from gateway.engine.control import Engine, EngineError
 from gateway.engine.rendering import CHAT_TIMEOUT_S
 from gateway.engine.reply import Choice, Usage, read_reply
+from gateway.engine.report import Model
 
 DEV_MODE = "start vLLM with VLLM_SERVER_DEV_MODE=1"
 NEWER_VLLM = "no flag adds this: use vLLM 0.32 or newer, and no proxy that drops unknown keys"
@@ -42,11 +43,6 @@ class Finding(NamedTuple):
     supported: bool | None  # None: it could not be found out
     detail: str
     remedy: str = ""
-
-
-class Model(msgspec.Struct):
-    id: str
-    max_model_len: int | None = None
 
 
 async def served_model(engine: Engine) -> Model:

@@ -23,13 +23,13 @@ class Report(msgspec.Struct):
     started_at: float | None = None
 
 
-class _Model(msgspec.Struct):
+class Model(msgspec.Struct):
     id: str
     max_model_len: int | None = None
 
 
 class _Models(msgspec.Struct):
-    data: list[_Model]
+    data: list[Model]
 
 
 async def report_of(engine: Engine, rank: int | None) -> Report:
