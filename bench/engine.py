@@ -16,8 +16,8 @@ import msgspec
 
 from bench.errors import BenchError
 from bench.processes import ProcessTree
+from gateway.engine.address import split_worker_url
 from gateway.errors import UsageError
-from gateway.fleet.address import split_worker_url
 from gateway.local import LocalGateway
 from tests.engine import vllm
 

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta
 
+from gateway.engine.address import split_worker_url
 from gateway.errors import UsageError
-from gateway.fleet.address import split_worker_url
 
 MIB = 1 << 20
 Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
@@ -66,7 +66,9 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         Literal["live", "whole"],
         Meta(description="live: pass events on at once; whole: when the turn is complete"),
     ] = "live"
-    keepalive_s: Annotated[float, Meta(gt=0, description="time between keep-alives of a held stream")] = 20.0
+    stream_keepalive_s: Annotated[
+        float, Meta(gt=0, description="time between keep-alives of a held stream")
+    ] = 20.0
     max_attempts: Annotated[int, Meta(ge=1, description="tries at a turn that the harness has not seen")] = 4
 
     retention_s: Annotated[
@@ -90,7 +92,7 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ] = 256 * MIB
     overload_wait_s: Annotated[float, Meta(gt=0, description="wait for the recorder before a 503")] = 30.0
     max_connections: Annotated[int, Meta(gt=0, description="open client connections")] = 16_384
-    request_timeout_s: Annotated[float, Meta(gt=0, description="time for a request to arrive whole")] = 60.0
+    receive_timeout_s: Annotated[float, Meta(gt=0, description="time for a request to arrive whole")] = 60.0
     tree_cache_bytes: Annotated[
         int, Meta(ge=0, description="memory for live sessions' tokens; the rest is reloaded from the store")
     ] = 1280 * MIB
@@ -183,7 +185,7 @@ def _checked(name: str, value: Any, source: str) -> Any:
         if name == "workers":
             for url in checked:
                 split_worker_url(url)
-    except (msgspec.ValidationError, ValueError) as error:
+    except ValueError as error:
         shown = "" if name == "workers" or is_key(name) else f" ({value!r})"
         raise UsageError(f"bad value for {source}{shown}: {error}") from error
     return checked

@@ -82,7 +82,7 @@ class History:
             stalls = msgspec.json.decode(self._path.read_bytes(), type=list[Stall])
         except FileNotFoundError:
             return []
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+        except (OSError, ValueError) as error:
             log.warning("the stall history %s cannot be read and starts afresh: %s", self._path, error)
             return []
         for stall in stalls:

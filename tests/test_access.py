@@ -6,7 +6,8 @@ import sys
 import httpx
 import pytest
 
-from gateway.api import control, health, reader, workers
+from gateway.api import page, routes
+from gateway.relay import control
 from gateway.simulator import Options, running
 from tests.support.gateway import Gateway, eventually
 
@@ -41,7 +42,7 @@ def chat(locked, prefix, headers, body=HELLO):
 def test_no_trainer_route_opens_without_the_admin_key(locked, session_id):
     keys = ("wrong", key_of(locked, session_id), KEYS["PANE_API_KEY"], KEYS["PANE_WORKER_KEY"])
     with httpx.Client(base_url=locked.url, verify=False) as http:
-        for route in (*control.ROUTES, *health.ROUTES, *reader.ROUTES, *workers.ROUTES):
+        for route in (*control.ROUTES, *page.sessions.ROUTES, *page.spelling.ROUTES, *routes.ROUTES):
             path = route.path_format.format_map(dict.fromkeys(route.param_convertors, session_id))
             for method in route.methods:
                 statuses = {

@@ -9,10 +9,11 @@ from typing import get_args
 import msgspec
 import pytest
 
-from gateway.api import control, health, reader, workers
+from gateway.api import routes
 from gateway.cli import COMMANDS
 from gateway.config import Settings, flag_of, is_key
 from gateway.dialects.routes import MODEL_ROUTES
+from gateway.relay import control
 from storage.rows import Status
 
 ROOT = Path(__file__).parent.parent
@@ -53,9 +54,8 @@ def test_the_reference_lists_each_command_with_its_options():
 def test_the_reference_lists_each_trainer_route():
     served = {
         method + " " + re.sub(r"{.*?}", "{id}", route.path)
-        for route in (*control.ROUTES, *health.ROUTES, *reader.ROUTES, *workers.ROUTES)
+        for route in (*control.ROUTES, *routes.ROUTES)
         for method in route.methods - {"HEAD"}
-        if not route.path.startswith("/ui")
     }
     assert set(rows("reference.md", "Trainer routes")) == served
 

@@ -13,7 +13,7 @@ import pytest
 import uvloop
 import zstandard
 
-from gateway.fleet.http import IDLE_S, Pool, UpstreamError
+from gateway.http_client import IDLE_S, Pool, UpstreamError
 from gateway.serving import KEEP_ALIVE_S
 from gateway.simulator import Options
 from tests.support.calls import CHAT, CHAT_STREAM, COMPLETIONS_STREAM, each_form

@@ -12,7 +12,7 @@ from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
 
 CHAT = "/v1/chat/completions"
-FLAGS = "--max-body-bytes=200000 --max-buffered-bytes=250000 --max-connections=8 --request-timeout-s=0.8"
+FLAGS = "--max-body-bytes=200000 --max-buffered-bytes=250000 --max-connections=8 --receive-timeout-s=0.8"
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def asking(text, **keys):
 )
 def test_a_slow_sender_is_cut_off(tight, sent):
     status, message = answer_to(tight, sent)
-    assert (status, "request_timeout_s" in message) == (408, True)
+    assert (status, "receive_timeout_s" in message) == (408, True)
 
 
 def test_endless_headers_are_refused(tight):

@@ -24,7 +24,7 @@ def gateway(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def whole_gateway(tmp_path_factory):
-    flags = (*FLAGS, "--stream", "whole", "--keepalive-s", "0.05")
+    flags = (*FLAGS, "--stream", "whole", "--stream-keepalive-s", "0.05")
     with Gateway(tmp_path_factory.mktemp("whole"), [], *flags) as started:
         yield started
 
@@ -63,10 +63,10 @@ def test_an_unstreamed_turn_is_redone_unseen(cluster, gateway, session_id):
 
 
 def test_a_redo_is_noted_and_counted(cluster, gateway, session_id):
-    before = Scrape(gateway)("pane_redone_turns_total")
+    before = Scrape(gateway)("pane_redone_attempts_total")
     cluster.add("a").script(fault="abort")
     assert "redone: the engine aborted the turn" in cluster.turn(session_id)["notes"]
-    assert Scrape(gateway)("pane_redone_turns_total") == before + 1
+    assert Scrape(gateway)("pane_redone_attempts_total") == before + 1
 
 
 @pytest.mark.parametrize("fault", ["reset_before_headers", "reset_after_headers"])

@@ -225,7 +225,7 @@ def test_a_broken_stream_never_ends_as_a_success(gateway, sim, session_id, fault
 
 
 def test_a_held_stream_is_kept_alive_and_redone_unseen(sim, sdk, session_id, tmp_path):
-    with Gateway(tmp_path, [sim.url], "--stream", "whole", "--keepalive-s", "0.02") as gateway:
+    with Gateway(tmp_path, [sim.url], "--stream", "whole", "--stream-keepalive-s", "0.02") as gateway:
         client = sdk.with_options(base_url=f"{gateway.url}/sessions/{session_id}")
         sim.script(text="A lost attempt at it", fault="abort", hold=session_id, hold_at=1)
         sim.script(text="Kept")

@@ -279,7 +279,7 @@ def test_a_held_stream_is_kept_alive_with_events(sim, tmp_path, session_id):
                 kinds.append(event.type)
             return stream.get_final_response()
 
-    with Gateway(tmp_path, [sim.url], "--stream", "whole", "--keepalive-s", "0.02") as gateway:
+    with Gateway(tmp_path, [sim.url], "--stream", "whole", "--stream-keepalive-s", "0.02") as gateway:
         sim.script(text="Hello there", hold="turn", hold_at=1, match=session_id)
         with gateway.openai(session_id) as client, ThreadPoolExecutor(1) as pool:
             reading = pool.submit(read, client)

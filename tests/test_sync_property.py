@@ -22,7 +22,7 @@ SPOILED_BY_STALE_CACHE = {"stale_cache_spoils": True}
 @pytest.fixture(scope="module")
 def gateways(tmp_path_factory):
     def gateway(stream):
-        flags = ("--stream", stream, "--keepalive-s", "0.1", "--health-interval-s", "0.1")
+        flags = ("--stream", stream, "--stream-keepalive-s", "0.1", "--health-interval-s", "0.1")
         return Gateway(tmp_path_factory.mktemp(stream), [], *flags)
 
     with gateway("live") as live, gateway("whole") as whole:

@@ -44,7 +44,7 @@ def test_turn_mode_lets_running_turns_finish_and_holds_new_ones(cluster, session
     sim.release(session_id)
     report = pausing.result()
     assert (counts(report), report["workers"], report["warnings"]) == ((1, 0, 0), ["a"], [])
-    assert report["seconds"] > 0
+    assert report["elapsed_s"] > 0
     assert cluster.calls(late_id) == []
     resumed = cluster.load_and_resume(1)
     assert resumed == {"weight_version": 1, "workers": ["a"], "cache_reset": {"a": True}, "warnings": []}

@@ -1,1 +1,1 @@
-"""The trainer's routes. Those that read the store run in a process of their own."""
+"""The process that reads the store, and the trainer's routes that it serves."""

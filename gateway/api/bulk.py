@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from gateway.api.routing import MAX_IDS, body_of
 from gateway.api.store import Store, store_of
+from gateway.endpoints import MAX_IDS, body_of
 from gateway.errors import Refusal
 from gateway.training.sample import Sample
 from gateway.training.selection import SampleOptions

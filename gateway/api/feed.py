@@ -10,9 +10,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import json_reply, query_of
 from gateway.api.store import store_of
 from gateway.api.views import session_view
+from gateway.endpoints import json_reply, query_of
 from gateway.errors import Refusal
 from storage import feed
 

@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from gateway.api import check_metrics
-from gateway.api.routing import json_reply
 from gateway.api.store import Store, store_of
+from gateway.endpoints import json_reply
 from gateway.errors import Refusal
 from probes.board import Board
 from probes.kernel import identity_of, status_of

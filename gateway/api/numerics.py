@@ -12,9 +12,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from gateway.api import check_metrics
-from gateway.api.routing import MAX_IDS, json_reply
 from gateway.api.snapshots import pin_failed
 from gateway.api.store import SamplesById, Store, store_of
+from gateway.endpoints import MAX_IDS, json_reply
 from gateway.errors import Refusal
 from gateway.training.gaps import Gaps, Limits, Scored
 from gateway.training.numerics import Report, check
@@ -68,7 +68,7 @@ def _parsed(body: bytes) -> CheckRequest:
         with contextlib.suppress(msgspec.DecodeError):
             return msgspec.json.decode(body, type=CheckRequest)
         return msgspec.convert(json.loads(body), CheckRequest)  # Python writes NaN, which is not JSON
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise Refusal(400, "bad_request", f"Bad request body: {error}") from error
 
 

@@ -4,10 +4,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.api import bulk, control, feed, numerics, reads, report, workers
+from gateway.api import bulk, feed, numerics, report, sessions
 from gateway.api.views import PLAIN_FACTS
 from gateway.fleet.sync import Resumed, Stopped
 from gateway.fleet.worker import PauseMode, WorkerSpec
+from gateway.relay.control import workers
+from gateway.relay.control.sessions import NewSession, Outcome, SessionIds
 from gateway.training.labels import Label
 from gateway.training.numerics import Report
 from gateway.training.sample import Sample
@@ -92,21 +94,23 @@ OPERATIONS = {
     "POST /sessions": Operation(
         "Create or update a session",
         _shape("Created", session_id=str, url=str, api_key=str | None),
-        control.NewSession,
+        NewSession,
     ),
-    "GET /sessions": Operation("List sessions, newest first", _list(Session), query=reads.Page),
+    "GET /sessions": Operation("List sessions, newest first", _list(Session), query=sessions.Page),
     "GET /sessions/{session_id}": Operation("Get a session", Session),
     "DELETE /sessions/{session_id}": Operation("Delete a session", Deleted),
-    "POST /sessions/batch_delete": Operation("Delete sessions", Deleted, control.SessionIds),
+    "POST /sessions/batch_delete": Operation("Delete sessions", Deleted, SessionIds),
     "POST /sessions/{session_id}/finish": Operation(
         "Store the reward and enter the feed",
         _shape("Finished", session_id=str, finished=bool),
-        control.Outcome,
+        Outcome,
     ),
     "POST /sessions/{session_id}/release": Operation(
         "Free a session's place without finishing it", _shape("Released", session_id=str, released=bool)
     ),
-    "GET /sessions/{session_id}/traces": Operation("List a session's turns", _list(Trace), query=reads.Page),
+    "GET /sessions/{session_id}/traces": Operation(
+        "List a session's turns", _list(Trace), query=sessions.Page
+    ),
     "GET /sessions/{session_id}/samples": Operation("Pack a session", list[Sample], query=SampleOptions),
     "GET /sessions/{session_id}/tree": Operation(
         "Get a session's tree", _shape("Tree", session_id=str, nodes=_list(Node), paths=_list(Path))
@@ -115,7 +119,7 @@ OPERATIONS = {
         "Hold the trainer's logprobs against the sampler's", Report, numerics.CheckRequest
     ),
     "GET /traces/{trace_id}": Operation("Get a turn", Trace),
-    "POST /traces/query": Operation("List the turns of many sessions", _list(Trace), reads.TraceQuery),
+    "POST /traces/query": Operation("List the turns of many sessions", _list(Trace), sessions.TraceQuery),
     "POST /samples": Operation("Pack many sessions as Arrow", bulk.ARROW_STREAM, bulk.SampleQuery),
     "GET /samples/{sample_id}": Operation("Get a sample, from its snapshot if it has one", Scored),
     "GET /snapshots": Operation("List the samples that failed a check", list[Heading]),

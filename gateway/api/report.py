@@ -8,8 +8,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import json_reply, query_of
 from gateway.api.store import store_of
+from gateway.endpoints import json_reply, query_of
 from gateway.errors import Refusal
 from gateway.training.timing import summary_of, timing_of
 from storage import reading

@@ -13,8 +13,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from gateway.api import check_metrics
-from gateway.api.routing import encode, json_reply
 from gateway.api.store import SamplesById, store_of
+from gateway.endpoints import encode, json_reply
 from gateway.errors import Refusal
 from gateway.link.caller import Caller
 from gateway.link.calls import DeleteSnapshot, PinSnapshot

@@ -29,7 +29,7 @@ class Paused(msgspec.Struct, frozen=True, kw_only=True):
     cut: int
     frozen: int
     open_sessions: int
-    seconds: float
+    elapsed_s: float
     warnings: list[str]
 
 

@@ -44,7 +44,7 @@ def pause(
         cut=sum(part.cut for part in parts.values()),
         frozen=sum(part.frozen for part in parts.values()),
         open_sessions=sum(part.open_sessions for part in parts.values()),
-        seconds=max(part.seconds for part in parts.values()),
+        elapsed_s=max(part.elapsed_s for part in parts.values()),
         warnings=list(dict.fromkeys(remark for part in parts.values() for remark in part.warnings)),
     )
     _pass_on(paused.warnings, f"Pausing for version {version}")

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable
 
 from gateway.commands.keys import key_from
 from gateway.engine import diagnosis
+from gateway.engine.address import split_worker_url
 from gateway.engine.control import Engine, EngineError
 from gateway.engine.diagnosis import Finding
 from gateway.errors import UsageError
 from gateway.exact.seam import Declined
 from gateway.exact.template import Template
-from gateway.fleet.address import split_worker_url
-from gateway.fleet.http import bearer
+from gateway.http_client import bearer
 
 Check = Callable[[Engine], Awaitable[Finding]]
 

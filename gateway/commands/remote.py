@@ -33,7 +33,7 @@ def admin_headers() -> dict[str, str]:
 def fetch(url: str, path: str, shape: type[T], body: dict[str, Any] | None = None, also_ok: int = 200) -> T:
     try:
         return msgspec.json.decode(send(url, path, body, also_ok).content, type=shape)
-    except (msgspec.DecodeError, ValueError) as error:
+    except ValueError as error:
         raise UsageError(f"{url} did not answer {path} as Pane does: {printable(str(error))}") from error
 
 

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from gateway.commands.keys import key_from
 from gateway.commands.remote import add_url, fetch
+from gateway.engine.address import rank_headers, split_worker_url
 from gateway.engine.control import Engine, EngineError
 from gateway.engine.scoring import score
 from gateway.errors import UsageError
-from gateway.fleet.address import rank_headers, split_worker_url
-from gateway.fleet.http import bearer
+from gateway.http_client import bearer
 from gateway.logs import printable
 from gateway.training.gaps import Limits
 from gateway.training.sample import Segment

@@ -39,7 +39,7 @@ def _saved(db: str) -> list[Stall]:
         return []
     try:
         return msgspec.json.decode(path.read_bytes(), type=list[Stall])
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the stall history {path}: {error}") from error
 
 

@@ -18,6 +18,8 @@ from gateway.errors import Refusal
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
+canonical = msgspec.json.Encoder(order="sorted").encode  # equal values give equal bytes
+
 
 def decompress(body: bytes, encoding: str, max_bytes: int) -> bytes:
     for layer in reversed(encoding.lower().replace(",", " ").split()):

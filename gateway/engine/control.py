@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from gateway.engine.reply import error_message
-from gateway.fleet.http import Headers, Pool, UpstreamError
+from gateway.http_client import Headers, Pool, UpstreamError
 
 _JSON: Headers = [(b"content-type", b"application/json")]
 
@@ -52,7 +52,7 @@ class Engine:
         raw = await self.fetch(method, path, body, timeout_s)
         try:
             return msgspec.json.decode(raw, type=dict[str, Any])
-        except (msgspec.DecodeError, ValueError) as error:
+        except ValueError as error:
             raise EngineError(f"{path} did not answer with a JSON object: {error}", 200) from error
 
     async def check_health(self, timeout_s: float) -> None:

@@ -159,7 +159,7 @@ async def _chat(engine: Engine, request: dict[str, Any]) -> tuple[Choice, Usage]
     raw = await engine.fetch("POST", path, request | _CAPTURE, CHAT_TIMEOUT_S)
     try:
         reply = read_reply(raw, streamed=bool(request.get("stream")))
-    except (msgspec.DecodeError, ValueError) as error:
+    except ValueError as error:
         raise EngineError(f"{path} gave an unexpected answer: {error}", 200) from error
     if 0 not in reply.choices or reply.usage is None:
         raise EngineError(

@@ -44,7 +44,7 @@ def is_whole_object(body: bytes) -> bool:
         return body[-64:].rstrip().endswith(b"}")
     try:
         _step_over(body)
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except (ValueError, RecursionError):
         return False
     return True
 

@@ -100,7 +100,7 @@ def error_message(raw: bytes) -> str:
     """The words of an error reply, whatever its form."""
     try:
         document = msgspec.json.decode(raw)
-    except (msgspec.DecodeError, ValueError):
+    except ValueError:
         return raw[:500].decode(errors="replace")
     return _message_of(document.get("error", document) if isinstance(document, dict) else document)
 

@@ -39,7 +39,7 @@ async def report_of(engine: Engine, rank: int | None) -> Report:
 
 
 async def _read_models(engine: Engine, report: Report) -> None:
-    with contextlib.suppress(EngineError, msgspec.DecodeError, ValueError):
+    with contextlib.suppress(EngineError, ValueError):
         raw = await engine.fetch("GET", f"{engine.api_path}/models", timeout_s=TIMEOUT_S)
         report.models = {
             model.id: model.max_model_len for model in msgspec.json.decode(raw, type=_Models).data

@@ -88,7 +88,7 @@ class Request:
 
 
 def read_request(body: bytes, overrides: dict[str, Any]) -> Request:
-    """Raises msgspec.DecodeError or ValueError if the body needs `mend` first."""
+    """Raises ValueError if the body needs `mend` first."""
     fields = msgspec.structs.asdict(_read_body(body)) | overrides
     messages, tools, prompt = fields.pop("messages"), fields.pop("tools"), fields.pop("prompt")
     options = {name: value for name, value in fields.items() if value is not None}

@@ -32,7 +32,7 @@ async def score(engine: Engine, model: str | None, ids: list[int], timeout_s: fl
     raw = await engine.fetch("POST", f"{engine.api_path}/completions", body, timeout_s)
     try:
         [choice] = msgspec.json.decode(raw, type=_Reply).choices
-    except (msgspec.DecodeError, ValueError) as error:
+    except ValueError as error:
         raise EngineError(f"it gave no prompt_logprobs: {error}", 200) from error
     if len(choice.prompt_logprobs) != len(ids):
         raise EngineError(f"it gave {len(choice.prompt_logprobs)} prompt_logprobs for {len(ids)} tokens", 200)

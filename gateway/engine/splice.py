@@ -68,7 +68,7 @@ _read_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 def skim(body: bytes, route: Route) -> Asked:
-    """Raises msgspec.DecodeError or ValueError if the body is not strict JSON, which vLLM may still take."""
+    """Raises ValueError if the body is not strict JSON, which vLLM may still take."""
     if not body[:64].lstrip().startswith(b"{"):
         msgspec.json.decode(body, type=msgspec.Raw)
         if not body.lstrip().startswith(b"{"):

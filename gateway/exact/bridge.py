@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gateway.engine import rendering
+from gateway.engine.body import canonical
 from gateway.engine.control import EngineError
 from gateway.engine.request import Request
 from gateway.exact import standin
 from gateway.exact.seam import Declined
 from gateway.exact.template import Shape, Template
-
-_canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +80,7 @@ def _shape_of(request: Request, new: list[msgspec.Raw], sampled: Sampled) -> Sha
         chat_only["response_format"] = response_format
     roles = standin.roles_of(messages)
     return Shape(
-        bool(sampled.calls), roles, with_tools, _canonical(request.template_arguments), _canonical(chat_only)
+        bool(sampled.calls), roles, with_tools, canonical(request.template_arguments), canonical(chat_only)
     )
 
 

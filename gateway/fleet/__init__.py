@@ -1,1 +1,1 @@
-"""The workers: reaching them, watching their health, and choosing one for a request."""
+"""The workers: watching their health, choosing one for a request, and pausing them for new weights."""

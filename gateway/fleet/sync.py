@@ -32,7 +32,7 @@ class Stopped(msgspec.Struct, kw_only=True):
     cut: int = 0
     frozen: int = 0
     open_sessions: int = 0
-    seconds: float = 0.0
+    elapsed_s: float = 0.0
     warnings: list[str] = []
 
 
@@ -133,14 +133,14 @@ class WeightSync:
     async def relabel(self, version: int) -> None:
         """For a trainer that changes weights without pausing. Turns that are running become mixed."""
         async with self._changing:
-            workers = [w for w in self._fleet.at_work() if not w.state.drained and _lacks(w, version)]
-            salt = self._fleet.new_salt() if workers else None
-            for worker in workers:
-                worker.state.salt = salt
-                worker.set_version(version)
-            for worker in self._fleet.at_work():
-                if worker.state.drained and _lacks(worker, version):
+            behind = [worker for worker in self._fleet.at_work() if _lacks(worker, version)]
+            salt = self._fleet.new_salt() if behind else None
+            for worker in behind:
+                if worker.state.drained:  # it gets its version at the restore
                     worker.cut_all(f"worker {worker.id} was drained")
+                else:
+                    worker.state.salt = salt
+                    worker.set_version(version)
             self._fleet.saved.weight_version = version
             await self._fleet.save()
             self._fleet.gate.reconsider()
@@ -275,5 +275,5 @@ def _counted(stopped: Stopped, workers: list[Worker], slots: set[Slot], started:
     stopped.frozen = len(_slots_of(workers))
     stopped.finished = len(slots) - stopped.cut - stopped.frozen
     stopped.open_sessions = sum(len(worker.seated) for worker in workers)
-    stopped.seconds = round(time.monotonic() - started, 3)
+    stopped.elapsed_s = round(time.monotonic() - started, 3)
     return stopped

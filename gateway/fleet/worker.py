@@ -7,12 +7,12 @@ import msgspec
 import xxhash
 
 from gateway.config import LogprobsMode
+from gateway.engine.address import rank_headers, rank_of, split_worker_url
 from gateway.engine.control import Engine
 from gateway.engine.report import Report
-from gateway.fleet.address import rank_headers, rank_of, split_worker_url
-from gateway.fleet.http import Pool, bearer
 from gateway.fleet.session import Session
 from gateway.fleet.slot import Slot
+from gateway.http_client import Pool, bearer
 from gateway.link.calls import WorkerAddress
 
 log = logging.getLogger(__name__)

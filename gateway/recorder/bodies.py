@@ -14,7 +14,7 @@ from gateway.errors import Refusal
 from gateway.link.answerer import WithBlob
 from gateway.link.calls import BodyRead, ReadBody
 
-_NOT_STRICT = (msgspec.DecodeError, ValueError, RecursionError)
+_NOT_STRICT = (ValueError, RecursionError)
 
 
 def read_body(call: ReadBody, sent: bytes, max_bytes: int) -> WithBlob:

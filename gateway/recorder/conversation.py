@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest as digest_of
 
+from gateway.engine.body import canonical
 from gateway.engine.request import Request
 
 PIECE_CHARS = 2048  # a text prompt is cut into pieces, so that it is stored as a delta like messages are
 _CACHE_ENTRIES = 250_000
-
-canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 class Prefix(NamedTuple):
@@ -176,7 +175,7 @@ def echo_of(message: dict[str, Any]) -> Echo:
 def _parsed(arguments: Any) -> Any:
     try:
         return _parse_numbers_alike(arguments) if isinstance(arguments, str) else arguments
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except (ValueError, RecursionError):
         return arguments
 
 

@@ -72,7 +72,7 @@ class Followups:
         parent = self._forest.tree(record.session_id).nodes.get(sent.parent_id)
         try:
             keys: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-        except (msgspec.DecodeError, ValueError):
+        except ValueError:
             keys = msgspec.json.decode(as_strict_json(body), type=dict[str, msgspec.Raw])
         try:
             calls = parent.calls if parent else []

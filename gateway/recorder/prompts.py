@@ -13,7 +13,7 @@ from gateway.engine.request import Request
 from gateway.exact import bridge
 from gateway.exact.seam import Declined
 from gateway.exact.template import Template
-from gateway.fleet.http import bearer
+from gateway.http_client import bearer
 from gateway.link import calls
 from gateway.link.answerer import WithBlob
 from gateway.recorder import id_text, lineage

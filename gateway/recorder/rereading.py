@@ -22,7 +22,7 @@ def read_conversation(
 ) -> tuple[Request, Conversation, LastRead | None]:
     """Also gives what to pass as `last` with the session's next request."""
     if last and (short := last.seen.abridge(body)):
-        with contextlib.suppress(msgspec.DecodeError, ValueError):
+        with contextlib.suppress(ValueError):
             request = read_request(short, overrides)
             if request.messages and bytes(request.messages[0]) == PLACEHOLDER:
                 return _with_earlier_messages(request, body, last)
@@ -30,7 +30,7 @@ def read_conversation(
         request = read_request(body, overrides)
         request.text_prompts()
         conversation = conversation_of(request, request.messages)
-    except (msgspec.DecodeError, ValueError):
+    except ValueError:
         request = read_request(mend(body), overrides)
         return request, conversation_of(request, request.messages), None
     if len(body) >= WORTHWHILE_BYTES and request.messages:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
 
+from gateway.engine.body import canonical
 from gateway.engine.reply import Choice, Reply, error_message, read_reply
 from gateway.engine.request import Request
 from gateway.engine.splice import count_of
@@ -13,7 +14,6 @@ from gateway.link.calls import Record
 from gateway.recorder import deltas, id_text, verdict
 from gateway.recorder.conversation import (
     Conversation,
-    canonical,
     continuation_key,
     conversation_of,
     pieces_of,

@@ -6,11 +6,11 @@ import re
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
-from gateway.api import control, health, workers
-from gateway.api.routing import app_of, encode
 from gateway.dialects.routes import MODEL_ROUTES
+from gateway.endpoints import app_of, encode
 from gateway.errors import Refusal
-from gateway.fleet.http import Pool, UpstreamError
+from gateway.http_client import Pool, UpstreamError
+from gateway.relay import control
 from gateway.relay.arrival import relay_model_call
 from gateway.relay.client import JSON, Client, ClientGone, reply_headers
 from gateway.relay.context import Relay
@@ -30,7 +30,7 @@ class App:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
         self._polls: set[asyncio.Timeout] = set()
-        self._control = app_of([*health.ROUTES, *workers.ROUTES, *control.ROUTES])
+        self._control = app_of(control.ROUTES)
         self._control.state.relay = relay
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,7 +81,7 @@ class App:
         lengths = {name: length for worker in workers for name, length in worker.report.models.items()}
         if whole := [worker for worker in workers if worker.report.models.keys() == lengths.keys()]:
             worker = min(whole, key=lambda worker: (worker.state.drained, len(worker.slots)))
-            await _pass_through(client, worker.pool, f"{worker.api_path}/models".encode(), b"")
+            await _pass_through(client, worker.pool, f"{worker.api_path}/models".encode(), to_worker=True)
         else:
             cards = [
                 {"id": name, "object": "model", "created": 0, "owned_by": "vllm", "max_model_len": length}
@@ -91,7 +91,7 @@ class App:
 
     async def _serve_trainer(self, client: Client) -> None:
         if client.scope["method"] in ("GET", "HEAD") and _PAGE_FILE.fullmatch(client.scope["path"]):
-            await _pass_through(client, self._relay.reader, client.scope["raw_path"], b"")
+            await _pass_through(client, self._relay.reader, client.scope["raw_path"])
             return
         if client.scope["path"] not in _PUBLIC:
             self._relay.access.check_trainer(client)
@@ -112,7 +112,7 @@ class App:
                     self._polls.remove(poll)
         except TimeoutError:
             if not client.answered:
-                raise Refusal(503, "upstream_failed", "The gateway is stopping; ask again.") from None
+                raise Refusal(503, "unavailable", "The gateway is stopping; ask again.") from None
 
     def end_polls(self) -> None:
         """A trainer always has one open, and a shutdown need not wait for it."""
@@ -127,7 +127,9 @@ class App:
         await _pass_through(client, self._relay.reader, client.scope["raw_path"], body)
 
 
-async def _pass_through(client: Client, pool: Pool, path: bytes, body: bytes) -> None:
+async def _pass_through(
+    client: Client, pool: Pool, path: bytes, body: bytes = b"", *, to_worker: bool = False
+) -> None:
     method = client.scope["method"].replace("HEAD", "GET").encode()
     try:
         with client.watched():
@@ -141,4 +143,5 @@ async def _pass_through(client: Client, pool: Pool, path: bytes, body: bytes) ->
                 response.close()
     except UpstreamError as error:
         if not client.answered:
-            raise Refusal(503, "upstream_failed", f"The request could not be served: {error}.") from error
+            code = "upstream_failed" if to_worker else "unavailable"
+            raise Refusal(503, code, f"The request could not be served: {error}.") from error

@@ -2,8 +2,6 @@
 
 import time
 
-import msgspec
-
 from gateway.dialects.routes import COUNT_TOKENS, MODEL_ROUTES
 from gateway.engine.splice import skim, skim_chat
 from gateway.errors import Refusal
@@ -53,7 +51,7 @@ async def _skimmed(
                 return body, BodyRead(skim(body, upstream))
             asked, session.seen = skim_chat(body, session.seen)
             return body, BodyRead(asked)
-        except (msgspec.DecodeError, ValueError, RecursionError):
+        except (ValueError, RecursionError):
             pass
     read, changed = await relay.recorder.ask_with_blob(
         ReadBody(route=route, encoding=encoding), BodyRead, body

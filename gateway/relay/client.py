@@ -9,7 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gateway.dialects.openai import OPENAI
 from gateway.errors import Refusal
-from gateway.fleet.http import Headers, Response
+from gateway.http_client import Headers, Response
 from gateway.relay.intake import Intake
 
 JSON: Headers = [(b"content-type", b"application/json")]

@@ -50,7 +50,7 @@ class Connections:
 
     async def keep_closing_slow(self) -> None:
         """One sweep for all costs less than a timer for each request."""
-        timeout_s = self.settings.request_timeout_s
+        timeout_s = self.settings.receive_timeout_s
         step_s = min(timeout_s / 4, 2.0)
         while True:
             await asyncio.sleep(step_s)
@@ -131,7 +131,7 @@ class _Connection(HttpToolsProtocol):
         elif self._arriving_s is not None and not (self.flow.read_paused or self._refused):
             self._arriving_s += step_s
             if self._arriving_s > timeout_s:
-                message = f"The request did not arrive within {timeout_s:g} s (request_timeout_s)."
+                message = f"The request did not arrive within {timeout_s:g} s (receive_timeout_s)."
                 self._refuse(Refusal(408, "request_timeout", message))
 
     def _refuse(self, refusal: Refusal) -> None:

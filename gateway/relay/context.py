@@ -11,8 +11,8 @@ from starlette.requests import Request
 from gateway.config import Settings
 from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.http import Pool
 from gateway.fleet.sync import WeightSync
+from gateway.http_client import Pool
 from gateway.link.caller import Caller
 from gateway.link.calls import Flush, Goodbye, Hello, Welcome
 from gateway.link.known_ids import KnownIds

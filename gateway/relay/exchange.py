@@ -10,10 +10,10 @@ from gateway.engine.rendering import in_usual_words
 from gateway.engine.splice import PATHS, count_of, pinned_keys, splice
 from gateway.engine.weights import joined_salt
 from gateway.errors import Refusal
-from gateway.fleet.http import Response, Unreachable, UpstreamError
 from gateway.fleet.placement import Need
 from gateway.fleet.session import Session
 from gateway.fleet.slot import Slot
+from gateway.http_client import Response, Unreachable, UpstreamError
 from gateway.link.calls import Ending, Record
 from gateway.relay.call import ModelCall
 from gateway.relay.client import Client, ClientGone, reply_headers
@@ -65,7 +65,7 @@ class Exchange:
         )
         holds = call.read.asked.stream and settings.stream == "whole"
         self._outlet = Outlet(
-            client, call.dialect.writer(call.read.context), settings.keepalive_s if holds else None
+            client, call.dialect.writer(call.read.context), settings.stream_keepalive_s if holds else None
         )
         self._received: list[bytes] = []
         self._own_time_s: float | None = None  # spent before the request first left

@@ -57,8 +57,8 @@ class RelayMetrics(Metrics):
             self.gauges(name, meaning, "worker", lambda: {w.id: read(w) for w in fleet.workers.values()})
 
         per_worker("pane_worker_healthy", "Whether the worker passes its checks.", lambda w: w.healthy)
-        per_worker("pane_worker_requests", "Requests running on the worker.", lambda w: len(w.slots))
-        per_worker("pane_worker_sessions", "Open sessions on the worker.", lambda w: len(w.seated))
+        per_worker("pane_worker_active_requests", "Requests running on the worker.", lambda w: len(w.slots))
+        per_worker("pane_worker_open_sessions", "Open sessions on the worker.", lambda w: len(w.seated))
         per_worker(
             "pane_worker_in_service", "Whether it is healthy, undrained and trusted.", lambda w: w.in_service
         )
@@ -66,7 +66,7 @@ class RelayMetrics(Metrics):
         per_worker("pane_worker_weight_version", "Its weight version.", lambda w: w.state.weight_version)
         per_worker("pane_worker_context_tokens", "KV claimed by its sessions.", lambda w: w.claimed_tokens)
         per_worker("pane_worker_kv_capacity_tokens", "Its KV cache, or 0.", lambda w: w.report.kv_tokens or 0)
-        self.redone = self.counter("pane_redone_turns_total", "Attempts that were redone unseen.")
+        self.redone = self.counter("pane_redone_attempts_total", "Attempts that were redone unseen.")
         self.gauge("pane_weight_version", "The latest weight version.", lambda: fleet.saved.weight_version)
         self.gauge("pane_paused_seconds", "The age of the oldest pause.", lambda: fleet.paused_s)
         self.gauge(

@@ -5,7 +5,7 @@ import asyncio
 from gateway.dialects.dialect import Writer
 from gateway.engine.hiding import ReplyFilter
 from gateway.errors import Refusal
-from gateway.fleet.http import Headers
+from gateway.http_client import Headers
 from gateway.relay.client import Client
 from gateway.relay.connections import Chunks
 

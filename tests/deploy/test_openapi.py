@@ -6,8 +6,9 @@ import schemathesis
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from gateway.api import control, health, reader, workers
+from gateway.api import routes
 from gateway.api.operations import OPERATIONS
+from gateway.relay import control
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 
@@ -48,9 +49,8 @@ def tame(case, sim):
 def test_every_trainer_route_is_described(gateway):
     served = {
         (route.path_format, method.lower())
-        for route in (*control.ROUTES, *health.ROUTES, *reader.ROUTES, *workers.ROUTES)
+        for route in (*control.ROUTES, *routes.ROUTES)
         for method in route.methods - {"HEAD"}
-        if not route.path.startswith("/ui")
     }
     paths = gateway.get("/openapi.json")["paths"]
     assert {(path, method) for path in paths for method in paths[path]} == served

@@ -1,4 +1,4 @@
-"""Routes that change sessions or the store. They run in the relay's process, and none of them reads the store."""
+"""Routes that change sessions or the store."""
 
 import uuid
 from typing import Annotated, Any
@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import MAX_IDS, body_of, json_reply
+from gateway.endpoints import MAX_IDS, body_of, json_reply
 from gateway.engine.splice import UNPINNABLE
 from gateway.errors import Refusal
 from gateway.link.calls import FinishSession, Reclaim, SaveSession

@@ -1,4 +1,4 @@
-"""What the page and the terminal show. These routes are internal, and may change with any release."""
+"""Finding a session, and looking into it."""
 
 from typing import Annotated, Any
 
@@ -7,10 +7,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import json_reply, query_of
+from gateway.api.page.transcript import exchange_of, token_window
 from gateway.api.store import store_of
-from gateway.api.transcript import exchange_of, token_window
 from gateway.api.views import session_view, tree_view
+from gateway.endpoints import json_reply, query_of
 from gateway.errors import Refusal
 from gateway.training.labels import path_to
 from gateway.training.packing import paths_through

@@ -10,9 +10,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import MAX_IDS, body_of, encode, json_list, json_reply, query_of
 from gateway.api.store import Store, store_of
 from gateway.api.views import session_view, trace_views, tree_view
+from gateway.endpoints import MAX_IDS, body_of, encode, json_list, json_reply, query_of
 from gateway.errors import Refusal
 from gateway.training.selection import SampleOptions
 from storage import reading

@@ -9,12 +9,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import body_of, json_reply
 from gateway.api.store import Store, store_of
 from gateway.config import Settings
+from gateway.endpoints import body_of, json_reply
+from gateway.engine.address import split_worker_url
 from gateway.engine.control import Engine, EngineError
-from gateway.fleet.address import split_worker_url
-from gateway.fleet.http import bearer
+from gateway.http_client import bearer
 from storage import reading
 
 CALLS_AT_ONCE = 4  # the workers have better things to do

@@ -62,7 +62,7 @@ async def body_of(request: Request, shape: type[T], max_bytes: int = MAX_CONTROL
         if document.count(b"{") + document.count(b"[") > MAX_NESTING:
             _check_nesting(value, MAX_NESTING)
         return value
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise Refusal(400, "bad_request", f"Bad request body: {error}") from error
 
 

@@ -1,4 +1,4 @@
-"""/health and /metrics. They are served by the relay, and answer whatever else is stuck."""
+"""/health and /metrics."""
 
 import asyncio
 
@@ -6,8 +6,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import json_reply
-from gateway.fleet.http import UpstreamError
+from gateway.endpoints import json_reply
+from gateway.http_client import UpstreamError
 from gateway.link.calls import Scrape
 from gateway.relay.context import Relay, relay_of
 from probes.metrics import CONTENT_TYPE

@@ -1,4 +1,4 @@
-"""Routes on the workers and their weights. They run in the relay's process."""
+"""Routes on the workers and their weights."""
 
 from typing import Annotated
 
@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api.routing import body_of, json_reply
+from gateway.endpoints import body_of, json_reply
 from gateway.fleet.sync import Kv
 from gateway.fleet.worker import PauseMode, Version, WorkerSpec
 from gateway.relay.context import relay_of

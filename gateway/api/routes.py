@@ -1,11 +1,11 @@
-"""The routes of the reading process."""
+"""The trainer's routes that read."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api import bulk, feed, inspection, monitoring, numerics, reads, report, snapshots
-from gateway.api.routing import json_reply
+from gateway.api import bulk, feed, monitoring, numerics, report, sessions, snapshots
+from gateway.endpoints import json_reply
 
 
 def describe(request: Request) -> Response:
@@ -14,7 +14,7 @@ def describe(request: Request) -> Response:
     return json_reply(document())
 
 
-# `reads` comes last: any path under /sessions/ can be taken for a session's id.
+# `sessions` comes last: any path under /sessions/ can be taken for a session's id.
 ROUTES = [
     Route("/openapi.json", describe),
     *monitoring.ROUTES,
@@ -23,6 +23,5 @@ ROUTES = [
     *numerics.ROUTES,
     *snapshots.ROUTES,
     *report.ROUTES,
-    *inspection.ROUTES,
-    *reads.ROUTES,
+    *sessions.ROUTES,
 ]
