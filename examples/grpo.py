@@ -18,8 +18,17 @@ from examples.policy import Policy, batch_of
 from examples.recall_task import WORDS, play
 from gateway.client import Client, importance_weights
 
-# Any other setting would sample from another distribution than the one that the trainer scores.
-SAMPLING = {"temperature": 1.0, "top_p": 1.0}
+# Any other value would sample from another distribution than the one that the trainer scores.
+# All are pinned, since vLLM fills in what a request leaves out from the model's generation_config.json.
+SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
 
 
 def train(pane: Client, policy: Policy, options: argparse.Namespace) -> None:
