@@ -9,8 +9,10 @@ from contextlib import closing
 from pathlib import Path
 
 from gateway.errors import UsageError
-from storage import inspection
+from storage.backup import back_up
+from storage.integrity import problems
 from storage.schema import StoreError, explain, open_for_inspection
+from storage.statistics import statistics
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.action == "check":
                 return _check(db)
             if arguments.action == "stats":
-                print(json.dumps(inspection.statistics(db), indent=2))
+                print(json.dumps(statistics(db), indent=2))
             else:
                 _back_up(db, arguments.target)
             return 0
@@ -45,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check(db: sqlite3.Connection) -> int:
     found = 0
-    for problem in inspection.problems(db):
+    for problem in problems(db):
         print(problem)
         found += 1
     print(f"problems found: {found}" if found else "ok")
@@ -55,7 +57,7 @@ def _check(db: sqlite3.Connection) -> int:
 def _back_up(db: sqlite3.Connection, target: Path) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is cleared away
     try:
-        inspection.back_up(db, target)
+        back_up(db, target)
     except (OSError, sqlite3.OperationalError) as error:
         raise UsageError(f"cannot write the backup {target}: {error}") from error
     print(f"wrote {target} ({target.stat().st_size} bytes)")

@@ -1,17 +1,11 @@
-"""Checking, measuring and copying a database, whether or not a gateway is writing to it."""
+"""Checking that a database is whole and that every turn in it can be read."""
 
-import os
 import sqlite3
-import tempfile
 from collections.abc import Iterator
-from contextlib import closing
-from pathlib import Path
-from typing import Any
 
 from storage import reading
 from storage.history import History
 from storage.rows import Turn
-from storage.upkeep import pragma, sizes
 
 
 def problems(db: sqlite3.Connection) -> Iterator[str]:
@@ -51,41 +45,3 @@ def _problem_of(turn: Turn, history: History, message_counts: dict[str, int]) ->
     if stored != (turn.prompt_tokens, turn.completion_tokens):
         return "holds another number of tokens than it states"
     return None
-
-
-def statistics(db: sqlite3.Connection) -> dict[str, Any]:
-    counts = "SELECT count(*), total(live), count(finished_at), total(may_lack_turns), total(trace_count)"
-    names = ("sessions", "open_sessions", "finished_sessions", "sessions_that_may_lack_turns", "turns")
-    [totals] = db.execute(f"{counts} FROM sessions").fetchall()
-    columns = ("exchange_id", "session_id", "received_at", "cause")
-    set_aside = db.execute(f"SELECT {', '.join(columns)} FROM set_aside ORDER BY received_at").fetchall()
-    return {
-        "schema_version": pragma(db, "user_version"),
-        **sizes(db)._asdict(),
-        **dict(zip(names, map(int, totals), strict=True)),
-        "set_aside": [dict(zip(columns, row, strict=True)) for row in set_aside],
-    }
-
-
-def back_up(db: sqlite3.Connection, target: Path) -> None:
-    """`target` appears whole or not at all, and FileExistsError is raised rather than replace a file."""
-    for taken in (target, Path(f"{target}-wal")):  # SQLite would apply a stray WAL to the copy
-        if os.path.lexists(taken):
-            raise FileExistsError(f"{taken} already exists")
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as folder:
-        draft = Path(folder, "draft")
-        with closing(sqlite3.connect(draft)) as copy:
-            copy.execute("PRAGMA synchronous = OFF")  # synced below, once the snapshot has been let go
-            db.backup(copy)  # in one step: in several, each commit of the gateway would start it again
-            copy.execute("PRAGMA journal_mode = DELETE")  # one file, readable on read-only media
-        _sync(draft)
-        os.link(draft, target)
-    _sync(target.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
