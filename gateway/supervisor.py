@@ -23,7 +23,7 @@ from gateway.logs import configure_logging
 from gateway.process import BACKLOG, CHILDREN, Launch
 from probes.board import Board, Slot, create_memory
 from probes.stacks import Dumper
-from probes.stalls import History, history_path
+from probes.stalls import StallHistory, history_path
 from probes.watcher import Watcher
 from storage.schema import StoreError, claimed, open_for_writing
 
@@ -128,7 +128,7 @@ def supervise(
         run_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="pane-"))
         board_fd, dumper = create_memory(), Dumper()
         board = Board(board_fd, CHILDREN)
-        history = History(history_path(settings.db), board.post_history)
+        history = StallHistory(history_path(settings.db), board.post_history)
         watcher = Watcher(board, history, dumper, settings.stall_threshold_s, settings.stall_cooldown_s)
         stack.callback(watcher.close)
         children: list[Child] = []

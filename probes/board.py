@@ -1,6 +1,9 @@
 """The memory that the watched processes, their watcher and the reader of both share.
 
-Each field has one writer and fits one machine word, so nobody takes a lock that a stalled process could hold.
+Nobody takes a lock, since a stalled process could hold it. Instead, no field has two writers at once: the
+watcher clears a heartbeat's `due` only after its process has died. A number is one machine word, so it is read
+whole. Anything longer can be caught half written: a late beat is counted only once it is complete, the history
+has a checksum, and the reader of `load` must bear broken JSON.
 Times are `time.monotonic()`, which all processes of a host share.
 """
 

@@ -13,13 +13,13 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 
 class Metrics:
     def __init__(self) -> None:
-        self._families: list[CollectorRegistry] = []
+        self._registries: list[CollectorRegistry] = []  # many, so that `text` can yield between them
 
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, registry=self._registry())
+        return Counter(name, meaning, labels, registry=self._new_registry())
 
     def histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
-        return Histogram(name, meaning, buckets=buckets, registry=self._registry())
+        return Histogram(name, meaning, buckets=buckets, registry=self._new_registry())
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         """Read at each scrape, so it costs nothing in between and cannot drift."""
@@ -35,18 +35,18 @@ class Metrics:
         self.include(family)
 
     def include(self, read: Callable[[], Iterable[Metric]]) -> None:
-        self._registry().register(_Reading(read))
+        self._new_registry().register(_Reading(read))
 
     async def text(self) -> bytes:
         parts = []
-        for family in self._families:
-            parts.append(generate_latest(family))
+        for registry in self._registries:
+            parts.append(generate_latest(registry))
             await asyncio.sleep(0)
         return b"".join(parts)
 
-    def _registry(self) -> CollectorRegistry:
-        self._families.append(CollectorRegistry())
-        return self._families[-1]
+    def _new_registry(self) -> CollectorRegistry:
+        self._registries.append(CollectorRegistry())
+        return self._registries[-1]
 
 
 class _Reading:

@@ -41,7 +41,7 @@ def history_path(db: str) -> Path:
     return Path(f"{db}.stalls.json")
 
 
-class History:
+class StallHistory:
     """Changes go to `post` at once, and to the file from a thread, so that a slow disk holds nobody up."""
 
     def __init__(self, path: Path, post: Callable[[bytes], None]) -> None:

@@ -12,7 +12,7 @@ import msgspec
 from probes.board import LATE_BEATS_KEPT, Board, LateBeat, Slot
 from probes.kernel import CpuWait, status_of
 from probes.stacks import Dump, Dumper
-from probes.stalls import KINDS, History, Stall
+from probes.stalls import KINDS, StallHistory, Stall
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class _Watched:
 
 class Watcher:
     def __init__(
-        self, board: Board, history: History, dumper: Dumper, threshold_s: float, cooldown_s: float
+        self, board: Board, history: StallHistory, dumper: Dumper, threshold_s: float, cooldown_s: float
     ) -> None:
         self._history = history
         self._dumper = dumper
@@ -45,13 +45,15 @@ class Watcher:
         self._dumping: tuple[Stall, Future[Dump]] | None = None
         self._next_look = math.inf
         self._absence = (0.0, 0.0)  # the last span in which the watcher itself did not run
+        self._was_absent = False  # just before this look
         self._changed = False
         self._published_at = 0.0
 
     def look(self) -> float:
         """Never waits. Returns how long to sleep, so as to wake just when a beat could turn into a stall."""
         now = time.monotonic()
-        if now - self._next_look > self._threshold_s / 2:
+        self._was_absent = now - self._next_look > self._threshold_s / 2
+        if self._was_absent:
             self._absence = (self._next_look, now)
         self._next_look = now + MAX_SLEEP_S
         self._collect_dump()
@@ -118,8 +120,7 @@ class Watcher:
         if (status := status_of(stall.pid)) and status.stopped:
             watched.stopped_s += since_last_look_s
         self._classify(watched, stall)
-        just_thawed = self._absence[1] == now  # together with the watcher, so it is about to beat
-        if watched.dumped is stall or just_thawed:
+        if watched.dumped is stall or self._was_absent:  # if it thawed with the watcher, it is about to beat
             return
         if status and status.stopped:
             stall.stacks_note = "the process was stopped by a signal or a debugger"

@@ -19,7 +19,7 @@ from gateway.cli import main
 from gateway.local import LocalGateway
 from probes.kernel import identity_of
 from probes.stacks import find_py_spy
-from probes.stalls import MAX_STALLS, History, Stall, history_path
+from probes.stalls import MAX_STALLS, Stall, StallHistory, history_path
 from tests.support.gateway import Gateway, eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and uses ptrace")
@@ -233,7 +233,7 @@ def test_the_history_is_bounded_and_waits_for_no_disk(tmp_path):
     path, posted = tmp_path / "stalls.json", []
     path.write_text("torn")
     os.mkfifo(tmp_path / "stalls.json.new")  # opening it to write never returns
-    history = History(path, posted.append)
+    history = StallHistory(path, posted.append)
     for number in range(MAX_STALLS + 5):
         history.add(Stall(process="relay", pid=1, time=number))
         history.publish()
