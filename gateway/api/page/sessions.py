@@ -23,24 +23,24 @@ from storage.rows import Session, Turn
 Offset = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
 
 
-class Search(msgspec.Struct):
+class SearchQuery(msgspec.Struct):
     search: str = ""
     start: Offset = 0
     limit: Annotated[int, msgspec.Meta(ge=1, le=500)] = 50
 
 
-class OneSession(msgspec.Struct):
+class SessionQuery(msgspec.Struct):
     session: str
 
 
-class Conversation(OneSession):
+class ConversationQuery(SessionQuery):
     trace: str | None = None
     start: Offset = 0
     limit: Annotated[int, msgspec.Meta(ge=1, le=500)] = 20
     max_chars: Offset = 2000
 
 
-class Window(OneSession):
+class TokensQuery(SessionQuery):
     trace: str
     start: Offset = 0
     limit: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 1024
@@ -51,7 +51,7 @@ def find_sessions(request: Request) -> Response:
 
     `search` is part of an id, a group or the metadata. The case of ASCII letters plays no part.
     """
-    query = query_of(request, Search)
+    query = query_of(request, SearchQuery)
     found = reading.select_sessions(
         store_of(request).db,
         """WHERE instr(lower(session_id || ' ' || coalesce(group_id, '') || ' ' || metadata), lower(?))
@@ -73,7 +73,7 @@ def outline(request: Request) -> Response:
     left_out}` under the default options; `left_out` counts turns by reason.
     """
     store = store_of(request)
-    session = store.session(query_of(request, OneSession).session)
+    session = store.session(query_of(request, SessionQuery).session)
     turns = {turn.trace_id: turn for turn in reading.turns_of(store.db, session.session_id)}
     tree = tree_view(session.session_id, turns)
     return json_reply(
@@ -95,7 +95,7 @@ def conversation(request: Request) -> Response:
     A message or a reply is `{role, parts}`. A part is `{kind, name, text, chars}`: `kind` is `text`, `reasoning`
     or `tool_call`, `name` is the tool's, and `text` is the first `max_chars` (0: all) of `chars` characters.
     """
-    query, store = query_of(request, Conversation), store_of(request)
+    query, store = query_of(request, ConversationQuery), store_of(request)
     history = History(store.db, store.session(query.session).session_id)
     turns = list(history.turns.values())
     if query.trace:
@@ -112,7 +112,7 @@ def tokens(request: Request) -> Response:
     `spans` lists every sampled run of the whole sequence as `{trace_id, start, end, trained}`.
     A logprob is null outside them, and where the worker gave none.
     """
-    query, store = query_of(request, Window), store_of(request)
+    query, store = query_of(request, TokensQuery), store_of(request)
     session = store.session(query.session)
     history = History(store.db, session.session_id, with_text=False)
     trained = {turn.trace_id for turn in choose(session, history.turns, SampleOptions(), 0)[0]}

@@ -59,7 +59,7 @@ class Speller:
             answer = await engine.call("POST", "/detokenize", named | {"tokens": ids}, TIMEOUT_S)
             return str(answer["prompt"])
 
-        async def work_off() -> None:
+        async def work_off(lead: list[int], lead_text: str) -> None:
             while missing:
                 id_ = missing.pop()
                 self._known[model, id_] = (await text_of([*lead, id_])).removeprefix(lead_text)
@@ -72,7 +72,7 @@ class Speller:
             lead_text = await text_of(lead)
             async with asyncio.TaskGroup() as group:
                 for _ in range(CALLS_AT_ONCE):
-                    group.create_task(work_off())
+                    group.create_task(work_off(lead, lead_text))
             self._last_helpful = root
         except* (EngineError, KeyError) as errors:
             fault = f"{root}: {errors.exceptions[0]}"
