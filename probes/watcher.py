@@ -12,7 +12,7 @@ import msgspec
 from probes.board import LATE_BEATS_KEPT, Board, LateBeat, Slot
 from probes.kernel import CpuWait, status_of
 from probes.stacks import Dump, Dumper
-from probes.stalls import KINDS, StallHistory, Stall
+from probes.stalls import KINDS, Stall, StallHistory
 
 log = logging.getLogger(__name__)
 
