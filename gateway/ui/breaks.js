@@ -3,7 +3,7 @@
 import { spell } from "./api.js";
 import { badge, el, empty, loader, pager } from "./dom.js";
 import { count } from "./format.js";
-import { tokenView, unspelt } from "./token.js";
+import { tokenView, unspelt } from "./token-view.js";
 
 const PAGE = 10;
 

@@ -28,7 +28,7 @@ export const card = (name, title, ...body) => el(`section.card.${name}`, el("h2"
 export const badge = (text, tone = "") => el(`span.badge.${tone}`, text);
 export const empty = (text) => el("p.empty", text);
 export const failure = (error) => el("p.failure", { role: "alert" }, error.message);
-export const key = (tone, text) => el("span.key", el(`i.${tone}`), text);
+export const legendEntry = (tone, text) => el("span.entry", el(`i.${tone}`), text);
 export const button = (text, onclick, disabled = false) => el("button", { type: "button", onclick, disabled }, text);
 
 export function stat(label, value, note, tone = "") {

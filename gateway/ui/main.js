@@ -4,7 +4,7 @@ import { hasKey, keepKey } from "./api.js";
 import { card, el, failure, fill } from "./dom.js";
 import { overview } from "./overview.js";
 import { sessionView } from "./session.js";
-import { sessionList } from "./sessions.js";
+import { sessionList } from "./session-list.js";
 
 const main = document.querySelector("main");
 

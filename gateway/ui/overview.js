@@ -4,7 +4,7 @@ import { get, getHealth, getText } from "./api.js";
 import { badge, card, el, empty, failure, fill, meter, stat, table } from "./dom.js";
 import { count, duration, percent, plural, ratio } from "./format.js";
 import { Metrics } from "./metrics.js";
-import { sessionTable } from "./sessions.js";
+import { sessionTable } from "./session-list.js";
 import { stallList } from "./stalls.js";
 
 const REFRESH_MS = 2000;

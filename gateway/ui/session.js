@@ -5,9 +5,9 @@ import { breaksTab } from "./breaks.js";
 import { conversationTab } from "./conversation.js";
 import { card, el, empty, fill, loader, stat } from "./dom.js";
 import { count, duration, plural, ratio, reward } from "./format.js";
-import { stateOf } from "./sessions.js";
+import { stateOf } from "./session-list.js";
 import { timeline } from "./timeline.js";
-import { tokensTab } from "./tokens.js";
+import { tokensTab } from "./tokens-tab.js";
 import { tree } from "./tree.js";
 
 const TABS = { Conversation: conversationTab, Tokens: tokensTab, Breaks: breaksTab };

@@ -1,6 +1,6 @@
 // Model calls over time, a lane for each agent. What no call covers is the environment's.
 
-import { el, key } from "./dom.js";
+import { el, legendEntry } from "./dom.js";
 import { duration, percent } from "./format.js";
 
 export function timeline(turns, timing, choose) {
@@ -23,7 +23,7 @@ export function timeline(turns, timing, choose) {
   });
   const parts = ["model", "held", "environment"].map((part) => {
     const seconds = timing[`${part}_s`];
-    return key(part, `${part} ${duration(seconds)} (${percent(seconds, end - start)})`);
+    return legendEntry(part, `${part} ${duration(seconds)} (${percent(seconds, end - start)})`);
   });
   return [el("div.legend", parts), el("div.lanes", lanes)];
 }

@@ -166,7 +166,7 @@ def test_a_long_session_is_shown_in_windows(page, gateway, session_id):
     expect(page.locator(".part").first).to_contain_text("END")
     open_tab(page, "Tokens")
     expect(page.locator(".pager")).to_contain_text(f"{total:,} of {total:,}")
-    page.locator(".map").click()
+    page.locator(".strip").click()
     expect(page.locator(".pager")).to_contain_text(re.compile(r"Tokens 5\d,\d{3}"))
     expect(page.locator(".token")).to_have_count(1000)
     assert sum(len(response.body()) for response in responses if "/ui/api/" in response.url) < 150_000

@@ -1,9 +1,9 @@
 // A turn's tokens, one window at a time, coloured by mask and logprob.
 
 import { get, spell } from "./api.js";
-import { el, empty, key, loader, pager } from "./dom.js";
+import { el, empty, legendEntry, loader, pager } from "./dom.js";
 import { count } from "./format.js";
-import { tokenView, unspelt } from "./token.js";
+import { tokenView, unspelt } from "./token-view.js";
 
 const WINDOW = 1000;
 const DARKEST_LOGPROB = -5;
@@ -24,10 +24,14 @@ export function tokensTab(session, turn, turns) {
       const surprise = Math.min(1, logprob / DARKEST_LOGPROB);
       return tokenView(id, texts[id], span.trained ? "trained" : "dropped", title, { "--surprise": surprise });
     });
-    const legend = [key("masked", "masked"), key("scale", `trained, logprob 0 to ${DARKEST_LOGPROB}`), key("dropped", "sampled, left out")];
+    const legend = [
+      legendEntry("masked", "masked"),
+      legendEntry("scale", `trained, logprob 0 to ${DARKEST_LOGPROB}`),
+      legendEntry("dropped", "sampled, left out"),
+    ];
     return [
       pager(start, WINDOW, total, "Tokens", show),
-      map(spans, start, total, show),
+      strip(spans, start, total, show),
       el("div.legend", legend),
       unspelt(fault),
       el("div.tokens", tokens),
@@ -38,14 +42,14 @@ export function tokensTab(session, turn, turns) {
 }
 
 /** The whole sequence in one strip. A click moves the window. */
-function map(spans, start, total, show) {
+function strip(spans, start, total, show) {
   const place = (from, to) => ({ style: { left: `${(100 * from) / total}%`, width: `${(100 * (to - from)) / total}%` } });
   const onclick = ({ clientX, currentTarget }) => {
     const { left, width } = currentTarget.getBoundingClientRect();
     show(Math.max(0, Math.min(total - WINDOW, Math.round((total * (clientX - left)) / width - WINDOW / 2))));
   };
   return el(
-    "div.map",
+    "div.strip",
     { onclick, title: `All ${count(total)} tokens` },
     spans.map((span) => el(span.trained ? "i.model" : "i.dropped", place(span.start, span.end))),
     total > WINDOW && el("i.window", place(start, Math.min(total, start + WINDOW))),
