@@ -11,11 +11,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 import psutil
+import xxhash
+from numpy.typing import ArrayLike
 
 from bench.client import connect
 from bench.errors import BenchError
 from bench.rollout import Rollout
+from bench.upstream.engine import Engine
 from bench.vocabulary import Vocabulary
 
 SESSIONS_PER_S = 5
@@ -36,8 +40,7 @@ _SLOW_READ_S = 60
 class Told:
     """One turn as its harness saw it."""
 
-    prompt_tokens: int
-    completion_tokens: int
+    digest: int
     asked_at: float
     answered_at: float
     attempts: int
@@ -53,13 +56,37 @@ class Tally:
     faults: list[str] = field(default_factory=list)
 
 
+def digest_of(token_ids: ArrayLike, logprobs: ArrayLike) -> int:
+    """Of a turn's prompt and completion ids, and its completion's logprobs."""
+    return xxhash.xxh3_64_intdigest(
+        np.asarray(token_ids, np.int32).tobytes() + np.asarray(logprobs, np.float64).tobytes()
+    )
+
+
+def _digest_of_answer(twin: Engine, request: bytes) -> int:
+    """A harness is shown no ids. But the upstream's follow from the request, so its twin gives the same."""
+    _, body = twin.answer("/v1/chat/completions", request, always_capture=True)
+    assert isinstance(body, bytes)
+    reply = msgspec.json.decode(body)
+    [choice] = reply["choices"]
+    logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+    return digest_of(reply["prompt_token_ids"] + choice["token_ids"], logprobs)
+
+
 class Churn:
-    def __init__(self, port: int, stored_bytes: Callable[[str], int]) -> None:
+    def __init__(
+        self,
+        port: int,
+        vocabulary: Vocabulary,
+        stored_bytes: Callable[[str], int],
+        stored_digests: Callable[[str], dict[str, int]],
+    ) -> None:
         self.tally = Tally()
         self.live: deque[tuple[str, list[Told]]] = deque()
         self._port = port
         self._stored_bytes = stored_bytes
-        self._vocabulary = Vocabulary()
+        self._stored_digests = stored_digests
+        self._vocabulary = vocabulary
         self._relay_kills: list[float] = []
 
     async def write(self, seconds: float) -> None:
@@ -71,15 +98,16 @@ class Churn:
 
     async def _session(self, session_id: str) -> None:
         rollout, told = Rollout(self._vocabulary, session_id, _TOKENS_PER_TURN), []
+        twin = Engine(self._vocabulary)
         for _ in range(_TURNS):
             asked_at = time.monotonic()
             path = f"/sessions/{session_id}/v1/chat/completions"
-            body, answered_at, attempts = await self._insist("POST", path, rollout.request(_REPLY_TOKENS))
+            request = rollout.request(_REPLY_TOKENS)
+            body, answered_at, attempts = await self._insist("POST", path, request)
             rollout.add_reply(body)
-            sampled = rollout.total_tokens - rollout.prompt_tokens
-            told.append(Told(rollout.prompt_tokens, sampled, asked_at, answered_at, attempts))
-            await asyncio.sleep(_THINKING_S)
-            rollout.add_tool_result(_TOKENS_PER_TURN)
+            told.append(Told(_digest_of_answer(twin, request), asked_at, answered_at, attempts))
+            await asyncio.sleep(answered_at + _THINKING_S - time.monotonic())
+            rollout.add_random_tool_output(_TOKENS_PER_TURN)
         self.live.append((session_id, told))
 
     async def _insist(self, method: str, path: str, body: bytes = b"") -> tuple[bytes, float, int]:
@@ -117,10 +145,13 @@ class Churn:
 
     async def _audit(self, session_id: str, told: list[Told]) -> None:
         nodes = (await self._get(f"/sessions/{session_id}/tree"))["nodes"]
-        kept = Counter((n["prompt_tokens"], n["completion_tokens"]) for n in nodes if n["trainable"])
+        digests = self._stored_digests(session_id)
+        kept = Counter(digests[node["trace_id"]] for node in nodes if node["trainable"])
+        if kept.keys() - {turn.digest for turn in told}:
+            self.tally.faults.append(f"{session_id} holds ids or logprobs that the upstream never gave")
         for number, turn in enumerate(told, 1):
             self.tally.answered += 1
-            copies, name = kept[turn.prompt_tokens, turn.completion_tokens], f"turn {number} of {session_id}"
+            copies, name = kept[turn.digest], f"turn {number} of {session_id}"
             if copies > turn.attempts:
                 self.tally.faults.append(f"{name} was asked {turn.attempts} times and is kept {copies} times")
             elif copies:

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from bench.errors import BenchError
+from bench.lag import Beats
 from bench.rollout import Rollout, past_turns
 from bench.shard import Shard
 from bench.vocabulary import Vocabulary
@@ -33,15 +34,9 @@ class Stretch:
     errors: list[str] = field(default_factory=list)
     first_byte_s: list[float] = field(default_factory=list)
     backlog_s: float = 0.0
-    beats: Counter[float] = field(default_factory=Counter)
+    beats: Beats = field(default_factory=Counter)
     cores: dict[str, float] = field(default_factory=dict)
     cores_of_others: float = 0.0
-
-    @property
-    def lag_p99_s(self) -> float:
-        """The upper bound of the bucket that holds it."""
-        enough = max(1, 0.99 * self.beats[math.inf])
-        return min((bound for bound, count in self.beats.items() if count >= enough), default=math.inf)
 
     def first_byte_percentile_s(self, percent: int) -> float:
         return float(np.percentile(self.first_byte_s, percent)) if self.first_byte_s else math.inf

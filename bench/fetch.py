@@ -16,6 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,17 +24,17 @@ from typing import Any
 import httpx
 import numpy as np
 from numpy.typing import NDArray
-from prometheus_client.parser import text_string_to_metric_families
 
+from bench.checks import Check, report
+from bench.lag import MAX_LAG_S, Beats, lag_check, relay_beats
 from bench.processes import ProcessTree
-from gateway.client.arrow import ArrowReader
+from gateway.client import Client
 from gateway.local import LocalGateway
 from storage import codec, writing
 from storage.rows import Text, Tokens, Turn
 from storage.schema import open_for_writing
 
 MAX_RATIO = 5.0
-MAX_LAG_S = 0.01
 TURNS, TURN_TOKENS, SAMPLED_TOKENS = 50, 2000, 500
 PROBE_EVERY_S = 0.005
 ARRAYS = ("token_ids", "loss_mask", "logprobs", "weight_versions", "loss_weights")
@@ -75,13 +76,8 @@ def write_rollouts(path: Path, session_ids: list[str], turns: int = TURNS) -> No
                 writing.add_turn(db, codec.encode_turn(turn, tokens, Text([], {}), None))
 
 
-def _fetch(http: httpx.Client, session_ids: list[str]) -> Arrays:
-    reader, arrays = ArrowReader(), []
-    with http.stream("POST", "/samples", json={"session_ids": session_ids}) as reply:
-        for chunk in reply.raise_for_status().iter_raw():
-            arrays += [row[name] for _, _, rows in reader.feed(chunk) for row in rows for name in ARRAYS]
-    reader.close()
-    return arrays
+def _fetch(pane: Client, session_ids: list[str]) -> Arrays:
+    return [getattr(sample, name) for sample in pane.samples(session_ids) for name in ARRAYS]
 
 
 def _send_raw(listener: socket.socket, arrays: Arrays) -> None:
@@ -128,33 +124,26 @@ def _probing(port: int, waits: list[float]) -> Iterator[None]:
     prober.join()
 
 
-def _lag_buckets(http: httpx.Client) -> Counter[float]:
-    return Counter(
-        {
-            float(sample.labels["le"]): int(sample.value)
-            for family in text_string_to_metric_families(http.get("/metrics").text)
-            for sample in family.samples
-            if sample.name == "pane_event_loop_lag_seconds_bucket" and sample.labels["process"] == "relay"
-        }
-    )
+def _beats(gateway: LocalGateway) -> Beats:
+    return relay_beats(httpx.get(f"{gateway.url}/metrics", trust_env=False, verify=False).text)
 
 
-def _measure(gateway: LocalGateway, http: httpx.Client, session_ids: list[str], rounds: int) -> bool:
+def _measure(gateway: LocalGateway, pane: Client, session_ids: list[str], rounds: int) -> bool:
     tree = ProcessTree(gateway.process.pid)
-    _fetch(http, session_ids[:1])  # both sides import pyarrow
+    _fetch(pane, session_ids[:2])  # both sides import pyarrow
     fetch_s, raw_new_s, raw_s = [], [], []
     waits: list[float] = []
     cpu_ns: Counter[str] = Counter()
-    beats: Counter[float] = Counter()
+    beats: Beats = Counter()
     for _ in range(rounds):
         with _probing(gateway.port, waits):
-            beats.subtract(_lag_buckets(http))
+            beats.subtract(_beats(gateway))
             cpu_ns.subtract(tree.cpu_ns() + Counter(client=time.process_time_ns()))
             began = time.perf_counter()
-            arrays = _fetch(http, session_ids)
+            arrays = _fetch(pane, session_ids)
             fetch_s.append(time.perf_counter() - began)
             cpu_ns.update(tree.cpu_ns() + Counter(client=time.process_time_ns()))
-        beats.update(_lag_buckets(http))
+        beats.update(_beats(gateway))
         if [len(array) for array in arrays] != [TURNS * TURN_TOKENS] * len(ARRAYS) * len(session_ids):
             sys.exit("FAILED the samples are not those that were stored")
         size = sum(array.nbytes for array in arrays)
@@ -164,19 +153,25 @@ def _measure(gateway: LocalGateway, http: httpx.Client, session_ids: list[str], 
         del arrays, received
     ratio = statistics.median(fetch_s) / statistics.median(raw_s)
     probe_p99 = float(np.quantile(waits, 0.99))
-    beat_p99 = min(bound for bound, count in beats.items() if count >= 0.99 * beats[np.inf])
     print(f"{len(session_ids)} rollouts of {TURNS * TURN_TOKENS:,} tokens: {size / 1e6:.0f} MB of arrays")
     for name, times in (("raw, new", raw_new_s), ("raw, reused", raw_s), ("through Pane", fetch_s)):
         print(f"{name:<14}{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})")
     print(
-        f"{'ratio':<14}{ratio:.1f} ({statistics.median(fetch_s) / statistics.median(raw_new_s):.1f} to new arrays)"
-    )
-    print(
         f"{'CPU a fetch':<14}" + ", ".join(f"{k} {v / rounds / 1e9:.2f} s" for k, v in cpu_ns.most_common(3))
     )
-    print(f"{'probes':<14}p99 {probe_p99 * 1e3:.1f} ms, longest {max(waits) * 1e3:.1f} ms, of {len(waits)}")
-    print(f"{'relay lag':<14}p99 at most {beat_p99 * 1e3:g} ms, of {beats[np.inf]} beats")
-    return ratio <= MAX_RATIO and max(probe_p99, beat_p99) <= MAX_LAG_S
+    return report(
+        Check(
+            ratio <= MAX_RATIO,
+            f"ratio: {ratio:.1f} (at most {MAX_RATIO:g}); "
+            f"{statistics.median(fetch_s) / statistics.median(raw_new_s):.1f} to new arrays",
+        ),
+        Check(
+            probe_p99 <= MAX_LAG_S,
+            f"probes: p99 {probe_p99 * 1e3:.1f} ms (at most {MAX_LAG_S * 1e3:g}), "
+            f"longest {max(waits) * 1e3:.1f} ms, of {len(waits)}",
+        ),
+        lag_check(beats),
+    )
 
 
 def main() -> int:
@@ -185,18 +180,17 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=5, help="fetches to take the median of (default: 5)")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the database here for the next run")
     arguments = parser.parse_args()
-    if min(arguments.rollouts, arguments.rounds) < 1:
-        parser.error("--rollouts and --rounds must be at least 1")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.rollouts < 2 or not find_spec("pyarrow"):
+        parser.error("the client fetches Arrow only with pyarrow installed and --rollouts of at least 2")
     session_ids = [f"rollout-{number}" for number in range(arguments.rollouts)]
     with tempfile.TemporaryDirectory() as scratch:
         gateway = LocalGateway((arguments.keep or Path(scratch)) / f"fetch-{len(session_ids)}", [])
         if not gateway.db.exists():
             write_rollouts(gateway.db, session_ids)
-        with gateway, httpx.Client(base_url=gateway.url, timeout=60, trust_env=False) as http:
-            if _measure(gateway, http, session_ids, arguments.rounds):
-                return 0
-    print(f"FAILED the limits are {MAX_RATIO:g} times and {MAX_LAG_S * 1e3:g} ms", file=sys.stderr)
-    return 1
+        with gateway, Client(gateway.url, admin_key="", front_url="") as pane:
+            return 0 if _measure(gateway, pane, session_ids, arguments.rounds) else 1
 
 
 if __name__ == "__main__":

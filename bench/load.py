@@ -14,12 +14,13 @@ import time
 
 import uvloop
 
+from bench.checks import Check, report
 from bench.crowd import GENERATOR, UPSTREAM, Crowd, Stretch
 from bench.errors import BenchError
+from bench.lag import lag_check
 from bench.shard import Shard, start_shard
 from bench.vocabulary import Vocabulary
 
-MAX_LAG_S = 0.01
 MAX_MEMORY_BYTES = 2e9
 MAX_BEHIND_S = 1.0
 MIN_RATE_SHARE = 0.97
@@ -27,43 +28,37 @@ MIN_RATE_SHARE = 0.97
 _STEP_S, _STEP_FACTOR, _MOST_STEPS = 8, 1.25, 6
 _SATURATED = 0.85
 
-Check = tuple[bool, str]
-
 
 def _pace_checks(stretch: Stretch) -> list[Check]:
     p50_s, p99_s = (stretch.first_byte_percentile_s(percent) for percent in (50, 99))
     return [
-        (
+        Check(
             not stretch.errors,
             f"errors: {len(stretch.errors)}" + "".join(f"; {e}" for e in stretch.errors[:3]),
         ),
-        (
+        Check(
             stretch.sent_per_s >= MIN_RATE_SHARE * stretch.rate,
             f"turns a second: {stretch.sent_per_s:.1f} of {stretch.rate:.1f}",
         ),
-        (
+        Check(
             # A turn waits for the recorder to build its prompt, so a queue there shows in the first byte.
             max(stretch.backlog_s, p99_s) <= MAX_BEHIND_S,
             f"keeping up: first byte p50 {p50_s * 1e3:.0f} ms, p99 {p99_s * 1e3:.0f} ms; the recorder ends "
             f"{stretch.backlog_s * 1e3:.0f} ms behind (each at most {MAX_BEHIND_S * 1e3:g})",
         ),
-        (
-            stretch.lag_p99_s <= MAX_LAG_S,
-            f"relay lag p99: under {stretch.lag_p99_s * 1e3:g} ms over {stretch.beats[math.inf]} beats "
-            f"(at most {MAX_LAG_S * 1e3:g})",
-        ),
+        lag_check(stretch.beats),
     ]
 
 
 def _faults(stretch: Stretch) -> list[str]:
-    return [text for passed, text in _pace_checks(stretch) if not passed]
+    return [check.text for check in _pace_checks(stretch) if not check.passed]
 
 
 async def _recording_check(shard: Shard, rollouts: int) -> Check:
     sent, recorded = shard.target.turns_sent.total(), await shard.target.turns_recorded()
     totals, _ = await shard.metrics()
     bridged, untrainable = totals["pane_bridged_turns_total"], totals.get("pane_untrainable_turns_total", 0)
-    return (
+    return Check(
         (recorded, bridged, untrainable) == (sent, sent - rollouts, 0),
         f"recorded: {recorded} of {sent} turns, {untrainable:.0f} untrainable; "
         f"exact tokens for {bridged:.0f} of the {sent - rollouts} that continue one",
@@ -73,7 +68,7 @@ async def _recording_check(shard: Shard, rollouts: int) -> Check:
 def _memory_check(shard: Shard) -> Check:
     peak = shard.gateway.peak_memory_bytes()
     text = f"memory: {peak / 1e6:,.0f} MB, the sum of each process's peak (at most {MAX_MEMORY_BYTES / 1e6:,.0f})"
-    return peak <= MAX_MEMORY_BYTES, text
+    return Check(peak <= MAX_MEMORY_BYTES, text)
 
 
 def _cpu_shares(stretch: Stretch) -> str:
@@ -123,12 +118,6 @@ async def _find_ceiling(crowd: Crowd, first: Stretch) -> None:
         print(f"at {broke.rate:.0f} turns a second, {_what_ran_out(broke)}")
 
 
-def _report(checks: list[Check]) -> bool:
-    for passed, text in checks:
-        print("pass " if passed else "FAIL ", text, flush=True)
-    return all(passed for passed, _ in checks)
-
-
 async def _measure(rollouts: int, period_s: float, seconds: float, ceiling: bool) -> bool:
     vocabulary = Vocabulary()
     async with start_shard(vocabulary) as shard:
@@ -144,13 +133,11 @@ async def _measure(rollouts: int, period_s: float, seconds: float, ceiling: bool
         context = statistics.mean(rollout.prompt_tokens for rollout in crowd.rollouts)
         print(f"{stretch.sent:,} turns in {seconds:g} s, up to a mean prompt of {context:,.0f} tokens")
         print(_cpu_shares(stretch))
-        passed = _report(
-            [*_pace_checks(stretch), await _recording_check(shard, rollouts), _memory_check(shard)]
-        )
+        passed = report(*_pace_checks(stretch), await _recording_check(shard, rollouts), _memory_check(shard))
         if ceiling:
             await _find_ceiling(crowd, stretch)
             print(
-                f"after all steps, {(await _recording_check(shard, rollouts))[1]}; {_memory_check(shard)[1]}"
+                f"after all steps, {(await _recording_check(shard, rollouts)).text}; {_memory_check(shard).text}"
             )
     return passed
 

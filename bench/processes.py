@@ -82,10 +82,17 @@ def _name(process: psutil.Process) -> str:
 
 @asynccontextmanager
 async def serving(command: Sequence[str], port: int, log: Path) -> AsyncIterator[ProcessTree]:
-    """Runs the command from when `/health` answers until the block ends."""
+    """Runs the command from when `/health` answers until the block ends, free of the caller's PANE_* settings."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PANE_")}
     with log.open("wb") as output:
         process = subprocess.Popen(
-            command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            command,
+            cwd=ROOT,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
     try:
         await _wait_until_healthy(process, port)

@@ -92,7 +92,7 @@ class Rollout:
     def request(self, max_tokens: int, streamed: bool = False) -> bytes:
         return self._body(max_tokens=max_tokens, tools=[_TOOL], **(_STREAMED if streamed else {}))
 
-    def streamed_request(self, max_tokens: int) -> bytes:
+    def streamed_request_without_tools(self, max_tokens: int) -> bytes:
         return self._body(max_tokens=max_tokens, **_STREAMED)
 
     def add_reply(self, body: bytes) -> None:
@@ -120,7 +120,7 @@ class Rollout:
         self._open_call_id = message.tool_calls[0]["id"]
         self._append(message)
 
-    def add_tool_result(self, tokens: int) -> None:
+    def add_random_tool_output(self, tokens: int) -> None:
         self.add_tool_output(self._text(tokens))
 
     def add_tool_output(self, text: str) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import uvloop
 
+from bench.checks import Check, report
 from bench.errors import BenchError
 from bench.rollout import Rollout, past_turns
 from bench.shard import Shard, start_shard
@@ -58,14 +59,14 @@ async def _compare(title: str, base: Side, tenfold: Side, per_byte: bool) -> boo
     for side in sides * _ROUNDS:
         await side.play_round()
     ratio = tenfold.cost_ns(per_byte) / base.cost_ns(per_byte)
-    print("pass " if ratio <= MAX_RATIO else "FAIL ", f"{title}: {ratio:.2f} times (at most {MAX_RATIO})")
+    passed = report(Check(ratio <= MAX_RATIO, f"{title}: {ratio:.2f} times (at most {MAX_RATIO})"))
     unit, unit_ns = ("ns a request byte", 1) if per_byte else ("ms a turn", 1e6)
     for side in sides:
         total, relay, recorder = (
             side.cost_ns(per_byte, name) / unit_ns for name in (None, "relay", "recorder")
         )
         print(f"{side.name:>22}: {total:.2f} {unit} (relay {relay:.2f}, recorder {recorder:.2f})", flush=True)
-    return ratio <= MAX_RATIO
+    return passed
 
 
 async def _store_sessions(shard: Shard, vocabulary: Vocabulary, count: int) -> None:

@@ -3,7 +3,6 @@
 import itertools
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from bench.client import Reply, connect, fetch_json
 from bench.contenders import Site, pane
 from bench.install import CACHE
+from bench.lag import Beats, relay_beats
 from bench.processes import ProcessTree, free_ports, serving
 from bench.rollout import Rollout
 from bench.target import Target
@@ -29,6 +29,7 @@ class Shard:
     target: Target
     gateway: ProcessTree
     upstream: ProcessTree
+    database: Path
     tool_outputs: Iterator[str]
 
     async def take_turn(self, rollout: Rollout, streamed: bool = False) -> tuple[bytes, Reply]:
@@ -43,21 +44,15 @@ class Shard:
     async def flush(self) -> None:
         await fetch_json(self.target.port, "POST", "/admin/flush")
 
-    async def metrics(self) -> tuple[dict[str, float], Counter[float]]:
-        """Each metric summed over its labels, and the relay's beats by bound on their lag."""
+    async def metrics(self) -> tuple[dict[str, float], Beats]:
+        """Each metric summed over its labels, and the relay's beats."""
         async with connect(self.target.port) as connection:
             text = (await connection.send("GET", "/metrics")).body.decode()
         totals: dict[str, float] = {}
-        beats: Counter[float] = Counter()
         for family in text_string_to_metric_families(text):
             for sample in family.samples:
                 totals[sample.name] = totals.get(sample.name, 0) + sample.value
-                if (
-                    sample.name == "pane_event_loop_lag_seconds_bucket"
-                    and sample.labels["process"] == "relay"
-                ):
-                    beats[float(sample.labels["le"])] = int(sample.value)
-        return totals, beats
+        return totals, relay_beats(text)
 
 
 @asynccontextmanager
@@ -75,4 +70,5 @@ async def start_shard(vocabulary: Vocabulary) -> AsyncIterator[Shard]:
             serving(canned, upstream_port, site.scratch / "upstream.log") as upstream,
             serving(contender.command(site), port, site.scratch / "gateway.log") as gateway,
         ):
-            yield Shard(Target(port, upstream_port, contender, gateway), gateway, upstream, outputs)
+            target = Target(port, upstream_port, contender, gateway)
+            yield Shard(target, gateway, upstream, site.database, outputs)

@@ -9,26 +9,27 @@ import asyncio
 import sqlite3
 import statistics
 import sys
-import tempfile
 import time
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
-from bench.churn import PROMISE_S, SESSIONS_PER_S, Churn, Tally
-from bench.client import connect, fetch_json
+from bench.checks import Check, report
+from bench.churn import PROMISE_S, SESSIONS_PER_S, Churn, Tally, digest_of
+from bench.client import fetch_json
 from bench.errors import BenchError
-from bench.processes import free_ports, serving
+from bench.lag import lag_check
+from bench.shard import Shard, start_shard
+from bench.vocabulary import Vocabulary
+from storage.history import History
 
 MB = 1e6
 MIN_TURNOVER = 10
 MAX_FILE_RATIO = 1.3
 MAX_WAL_BYTES = 64 * MB
 MAX_MEMORY_GROWTH = 0.05
-MAX_LAG_S = 0.01
 
 _GENERATIONS = 13  # sessions written over sessions kept, with room above the turnover asked for
 _SHRINK_WAIT_S = 15
@@ -48,11 +49,6 @@ class Sample(NamedTuple):
         return self.file_bytes / max(1, self.live_bytes)
 
 
-class Check(NamedTuple):
-    passed: bool
-    text: str
-
-
 class Gauges:
     """Reads the gateway from outside: its files and its processes."""
 
@@ -64,10 +60,22 @@ class Gauges:
 
     def stored_bytes(self, session_id: str | None = None) -> int:
         """The turns' own bytes, so that indexes and half-empty pages count against the file."""
-        with closing(sqlite3.connect(f"{self._database.as_uri()}?mode=ro", uri=True)) as db:
+        with self._reading() as db:
             if session_id is None:
                 return int(db.execute(_STORED_BYTES).fetchone()[0])
             return int(db.execute(f"{_STORED_BYTES} WHERE session_id = ?", [session_id]).fetchone()[0])
+
+    def stored_digests(self, session_id: str) -> dict[str, int]:
+        """By trace id. Read from the file, so that checking them adds nothing to the gateway's load."""
+        with self._reading() as db:
+            history = History(db, session_id, with_text=False)
+        return {
+            trace_id: digest_of(history.sequence(turn), history.tokens(turn).logprobs)
+            for trace_id, turn in history.turns.items()
+        }
+
+    def _reading(self) -> closing[sqlite3.Connection]:
+        return closing(sqlite3.connect(f"{self._database.as_uri()}?mode=ro", uri=True))
 
     def children(self) -> dict[str, psutil.Process]:
         found = {}
@@ -100,20 +108,14 @@ class Gauges:
         return sample
 
 
-async def soak(seconds: float, scratch: Path) -> list[Check]:
-    port, upstream_port, capturing_port = free_ports(3)
-    database = scratch / "pane.db"
-    upstream = [sys.executable, "-m", "bench.upstream", str(upstream_port), str(capturing_port)]
-    gateway = [sys.executable, "-m", "gateway", "serve", f"--port={port}", f"--db={database}"]
-    gateway.append(f"--worker=http://127.0.0.1:{upstream_port}")
-    async with AsyncExitStack() as stack:
-        await stack.enter_async_context(serving(upstream, upstream_port, scratch / "upstream.log"))
-        await stack.enter_async_context(serving(gateway, port, scratch / "gateway.log"))
-        gauges = Gauges(database)
-        churn = Churn(port, gauges.stored_bytes)
+async def soak(seconds: float) -> list[Check]:
+    vocabulary = Vocabulary()
+    async with start_shard(vocabulary) as shard:
+        gauges = Gauges(shard.database)
+        churn = Churn(shard.target.port, vocabulary, gauges.stored_bytes, gauges.stored_digests)
         try:
             async with asyncio.TaskGroup() as tasks:
-                endless = [gauges.keep_sampling(), churn.read_slowly(), _keep_upstream_small(upstream_port)]
+                endless = [gauges.keep_sampling(), churn.read_slowly(), _keep_upstream_small(shard)]
                 background = [tasks.create_task(work) for work in endless]
                 tasks.create_task(churn.kill(gauges.children, seconds / 2))
                 writing = tasks.create_task(churn.write(seconds))
@@ -127,7 +129,7 @@ async def soak(seconds: float, scratch: Path) -> list[Check]:
                     task.cancel()
         except* BenchError as failures:
             raise failures.exceptions[0] from None
-        lag = await _lag_check(port)
+        _, beats = await shard.metrics()  # kept by the supervisor, so they cover every relay of the run
     steady = [sample for sample in gauges.samples if 2 * seconds / _GENERATIONS < sample.at_s < seconds]
     return [
         _load_check(churn.tally, turned_over_bytes, steady),
@@ -136,14 +138,14 @@ async def soak(seconds: float, scratch: Path) -> list[Check]:
         _file_check(f"within {_SHRINK_WAIT_S} s of deleting half", shrunk),
         _wal_check(gauges.samples),
         _memory_check(steady, seconds),
-        lag,
+        lag_check(beats),
     ]
 
 
-async def _keep_upstream_small(port: int) -> None:
+async def _keep_upstream_small(shard: Shard) -> None:
     while True:
         await asyncio.sleep(10)
-        await fetch_json(port, "POST", "/reset_prefix_cache")
+        await fetch_json(shard.target.upstream_port, "POST", "/reset_prefix_cache")
 
 
 def _load_check(tally: Tally, deleted_bytes: int, steady: list[Sample]) -> Check:
@@ -160,7 +162,7 @@ def _load_check(tally: Tally, deleted_bytes: int, steady: list[Sample]) -> Check
 def _loss_check(tally: Tally) -> Check:
     return Check(
         not tally.faults,
-        f"turns: of {tally.answered} answered, {len(tally.faults)} lost beyond the promise or doubled; "
+        f"turns: of {tally.answered} answered, {len(tally.faults)} lost beyond the promise, doubled or altered; "
         f"{tally.lost_within_promise} lost within {PROMISE_S * 1000:.0f} ms of a relay's death and marked"
         + "".join(f"\n        {fault}" for fault in tally.faults[:10]),
     )
@@ -194,39 +196,17 @@ def _memory_check(samples: list[Sample], seconds: float) -> Check:
     )
 
 
-async def _lag_check(port: int) -> Check:
-    """The counts are kept in the supervisor's shared memory, so they cover every relay of the run."""
-    async with connect(port) as connection:
-        text = (await connection.send("GET", "/metrics")).body.decode()
-    buckets = sorted(
-        (float(sample.labels["le"]), sample.value)
-        for family in text_string_to_metric_families(text)
-        for sample in family.samples
-        if sample.name == "pane_event_loop_lag_seconds_bucket" and sample.labels["process"] == "relay"
-    )
-    beats = buckets[-1][1]
-    p99_s = next(bound for bound, count in buckets if count >= 0.99 * beats)
-    return Check(
-        beats > 0 and p99_s <= MAX_LAG_S,
-        f"relay lag p99: under {p99_s * 1000:g} ms over {beats:.0f} beats (under {MAX_LAG_S * 1000:g})",
-    )
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=10, help="length of the run (default: 10)")
     seconds = parser.parse_args().minutes * 60
     if not 10 <= seconds < float("inf"):
         parser.error("--minutes must come to at least 10 seconds")
-    with tempfile.TemporaryDirectory(prefix="pane-soak-") as scratch:
-        try:
-            checks = asyncio.run(soak(seconds, Path(scratch)))
-        except BenchError as error:
-            print(f"The soak broke off: {error}", file=sys.stderr)
-            return 1
-    for check in checks:
-        print("pass " if check.passed else "FAIL ", check.text)
-    return 0 if all(check.passed for check in checks) else 1
+    try:
+        return 0 if report(*asyncio.run(soak(seconds))) else 1
+    except BenchError as error:
+        print(f"The soak broke off: {error}", file=sys.stderr)
+        return 1
 
 
 if __name__ == "__main__":

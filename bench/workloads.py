@@ -67,7 +67,7 @@ async def _small_session(
     rollout = Rollout(vocabulary, session_id, task_tokens=300)
     for _ in range(_SMALL_TURNS):
         await _take_turn(target, connection, rollout, _SMALL_REPLY_TOKENS, phase)
-        rollout.add_tool_result(30)
+        rollout.add_random_tool_output(30)
 
 
 async def _take_turn(
@@ -89,7 +89,7 @@ async def long(target: Target, vocabulary: Vocabulary, scale: Scale) -> list[Pha
             for turn in turns:
                 for rollout in rollouts:
                     if turn > 1:
-                        rollout.add_tool_result(turn * growth - rollout.total_tokens)
+                        rollout.add_random_tool_output(turn * growth - rollout.total_tokens)
                     await _take_turn(target, connection, rollout, _LONG_REPLY_TOKENS, phase)
         return phase
 
@@ -106,7 +106,7 @@ async def streams(target: Target, vocabulary: Vocabulary, scale: Scale) -> list[
     async def stream(number: int) -> Reply:
         await asyncio.sleep(_STREAM_RAMP_S * number / scale.streams)
         rollout = Rollout(vocabulary, f"stream-{number}", task_tokens=480)
-        body = rollout.streamed_request(scale.stream_tokens)
+        body = rollout.streamed_request_without_tools(scale.stream_tokens)
         phase.request_bytes.append(len(body))
         async with connect(target.port) as connection:
             return await target.chat(connection, rollout.session_id, body)

@@ -16,6 +16,7 @@ import httptools
 import uvloop
 
 from bench.upstream.engine import Engine, Stream
+from bench.vocabulary import Vocabulary
 
 _EVENT_INTERVAL_S = 1 / 50
 _STREAM_HEAD = (
@@ -81,7 +82,7 @@ class _Connection(asyncio.Protocol):
 
 
 async def _serve(port: int, capturing_port: int) -> None:
-    engine = Engine()
+    engine = Engine(Vocabulary())
     gc.freeze()
     loop = asyncio.get_running_loop()
     servers = [

@@ -50,8 +50,8 @@ class Stream:
 
 
 class Engine:
-    def __init__(self) -> None:
-        self._vocabulary = Vocabulary()
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._template = Template(self._vocabulary)
         self._sent_at: dict[str, list[float]] = {}
 
