@@ -173,7 +173,7 @@ def test_hiding_reasoning_removes_ids_and_logprobs(client):
 def test_lenient_body_and_its_entry_in_the_tap(sim, client):
     body = b'\xef\xbb\xbf{"logprobs":false,"x":NaN,' + json.dumps(ASK).encode()[1:]
     response = client.post(CHAT, content=body, headers={"X-Request-Id": "r1", "X-data-parallel-rank": "3"})
-    reply, [tapped] = response.json(), client.get("/sim/requests").json()
+    reply, [tapped] = response.json(), sim.requests()
     assert (reply["id"], response.headers["x-request-id"]) == ("chatcmpl-r1", "r1")
     assert base64.b64decode(tapped["body_base64"]) == body
     assert (tapped["prompt_token_ids"], tapped["data_parallel_rank"]) == (reply["prompt_token_ids"], 3)
@@ -240,7 +240,7 @@ def test_another_template_with_its_own_tokens():
 
 
 def test_queued_scripts_match_count_and_skip_probes(sim, client):
-    client.post("/sim/script", json={"text": "other", "match": "absent"}).raise_for_status()
+    sim.script(text="other", match="absent")
     sim.script(text="twice", match="first page", times=2)
     chat(client, max_tokens=1)
     texts = [chat(client)["choices"][0]["message"]["content"] for _ in range(3)]
@@ -348,6 +348,29 @@ def test_a_kept_call_continues_under_the_new_version(sim, client, background):
         {"version": "default", "start": 0, "end": 3},
         {"version": "7", "start": 3, "end": 5},
     ]
+
+
+def test_stream_interval_groups_all_tokens_but_the_first(client):
+    _, *events = streamed(client, stream_interval=4, max_tokens=11, ignore_eos=True)
+    assert [(len(event["token_ids"]), len(logprobs(event))) for event in events] == [
+        (1, 1),
+        (4, 4),
+        (4, 4),
+        (2, 2),
+    ]
+
+
+def test_one_stale_prompt_spoils_the_whole_call(sim, client):
+    def first_logprob(*prompts):
+        reply = client.post("/v1/completions", json={"prompt": prompts, "logprobs": 0}).json()
+        return reply["choices"][0]["logprobs"]["token_logprobs"][0]
+
+    prompt = USER["content"] * 3
+    first_logprob(prompt)
+    reload_weights(client, "next")
+    sound = first_logprob(prompt)
+    sim.configure(stale_cache_spoils=True)
+    assert first_logprob(prompt, "Hi") == sound - 1
 
 
 def test_cache_hits_salts_and_stale_hits(sim, client):

@@ -16,8 +16,8 @@ Replies
     fills `max_tokens`. A logprob depends on the weights' name, the context and the token alone.
 
 Scripts
-    A script is the request's top-level key "sim", or is queued with `sim.script(**keys)` or
-    `POST /sim/script`. A call takes the first queued script that fits; one with max_tokens=1 takes none.
+    A script is the request's top-level key "sim", or is queued with `sim.script(**keys)`.
+    A call takes the first queued script that fits; one with max_tokens=1 takes none.
 
     text           raw model output, or a list with one per choice. The end-of-turn token is added unless a
                    stop token ends it. It passes through the parsers of <think>...</think> and, if the
@@ -50,20 +50,20 @@ Faults
     unhealthy             this call and later ones get 500 and /health 503, until configure(healthy=True)
     repeat_call_ids       tool calls are named call_0, call_1, ... in every turn
 
-Control, in process and over HTTP
-    sim.requests()             GET /sim/requests   each model call that reached the engine or a fault: path,
-                               headers, body_base64, prompt_token_ids (the first prompt), pretokenized,
+Control
+    sim.requests()             each model call that reached the engine or a fault: path, headers,
+                               body_base64, prompt_token_ids (the first prompt), pretokenized,
                                choices [{index, prompt_token_ids, token_ids, logprobs, text, finish_reason}],
                                weights, weight_version, cached_tokens, cache_salt, data_parallel_rank,
                                max_tokens, status, cancelled, running. Refused calls have no choices.
-    sim.state()                GET /sim/state      running, waiting, held {name: count}, paused, healthy,
-                               weights, weight_version, requests, cancelled, tokenize_calls, prompt_tokens,
-                               cached_tokens, stale_hits, kv_usage, scripts
-    sim.wait(hold="a")         POST /sim/wait      until `count` (1) calls are held there; or running=N,
-                               waiting=N, requests=N (at least); fails after timeout_s (10)
-    sim.release("a")           POST /sim/release   {"name": "a"}; with no name, every hold in use
-    sim.configure(healthy=...) POST /sim/configure changes options, except the template, tokens and cache size
-    sim.reset()                POST /sim/reset     back to the first options, with no tap, scripts or cache
+    sim.state()                running, waiting, held {name: count}, paused, healthy, weights,
+                               weight_version, requests, cancelled, prompt_tokens, cached_tokens,
+                               stale_hits, kv_usage, scripts
+    sim.wait(hold="a")         until `count` (1) calls are held there; or running=N, waiting=N,
+                               requests=N (at least); fails after timeout_s (10)
+    sim.release("a")           with no name, every hold in use
+    sim.configure(healthy=...) changes options, except the template, tokens and cache size
+    sim.reset()                back to the first options, with no tap, scripts or cache
     sim.kill()                 drops every connection and stops listening
     sim.tokenizer              encode(text), decode(ids)
 """

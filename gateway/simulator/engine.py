@@ -12,7 +12,7 @@ from gateway.simulator.policy import Scorer, Step
 from gateway.simulator.protocol import Json, ModelCall, Script
 from gateway.simulator.tokenizer import Tokenizer
 
-_COUNTERS = ("requests", "cancelled", "tokenize_calls", "prompt_tokens", "cached_tokens", "stale_hits")
+_COUNTERS = ("requests", "cancelled", "prompt_tokens", "cached_tokens", "stale_hits")
 _FIXED_OPTIONS = frozenset(
     {"port", "chat_template", "bos_token", "eos_token", "stop_tokens", "special_tokens"}
     | {"block_size", "kv_blocks", "keep_alive_s"}
@@ -179,7 +179,7 @@ class Engine:
         for generation in (*self.running, *self.waiting):
             generation.aborted = True
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[tuple[Choice, Step], None]:
+    async def generate(self, generation: Generation) -> AsyncGenerator[Choice, None]:
         """Takes one step of each unfinished choice in turn. Closing it frees the generation's place."""
         script = generation.script
         scorers = [Scorer(choice.prompt) for choice in generation.choices]
@@ -199,11 +199,13 @@ class Engine:
                 aborted = generation.aborted
                 for choice, scorer in zip(generation.choices, scorers, strict=True):
                     if not choice.finish_reason:
-                        step = Step(None, finish_reason="abort") if aborted else self._sample(choice, scorer)
-                        if generation.stale and self.options.stale_cache_spoils and step.logprob is not None:
-                            step.logprob -= 1
+                        step = (
+                            Step(None, finish_reason="abort")
+                            if aborted
+                            else self._sample(choice, scorer, generation.stale)
+                        )
                         choice.steps.append(step)
-                        yield choice, step
+                        yield choice
                 if aborted:
                     break
         finally:
@@ -247,7 +249,8 @@ class Engine:
         hits = self.cache.hits(blocks[:reusable])
         generation.cached_tokens += len(hits) * size
         generation.created_cache_tokens += (len(blocks) - len(hits)) * size
-        stale = generation.stale = any(weights != generation.weights for weights in hits)
+        stale = any(weights != generation.weights for weights in hits)
+        generation.stale |= stale
         self.counts.update(prompt_tokens=length, cached_tokens=len(hits) * size, stale_hits=int(stale))
         self.cache.pin(blocks, generation.weights)
         generation.pinned.append(blocks)
@@ -262,11 +265,13 @@ class Engine:
         finally:
             self._held[name] -= 1
 
-    def _sample(self, choice: Choice, scorer: Scorer) -> Step:
+    def _sample(self, choice: Choice, scorer: Scorer, stale: bool) -> Step:
         position, version = len(choice.steps), self.options.weight_version
         step = choice.plan[position]
         assert step.token is not None
         step.logprob = scorer.score(step.token, self.options.weights)
+        if stale and self.options.stale_cache_spoils:
+            step.logprob -= 1
         if not choice.weight_versions or choice.weight_versions[-1]["version"] != version:
             choice.weight_versions.append({"version": version, "start": position})
         choice.weight_versions[-1]["end"] = position + 1

@@ -141,10 +141,10 @@ class Exchange:
         if script.hold is None or script.hold_at is not None:
             await self._start(send, 200, None)
         async with aclosing(self._engine.generate(reply.generation)) as steps:
-            async for choice, step in steps:
+            async for choice in steps:
                 if self._status is None:
                     await self._start(send, 200, None)
-                for event in reply.events(choice, step) if choice.index in reply.choices else ():
+                for event in reply.events(choice) if choice.index in reply.choices else ():
                     if sent != cut_at:
                         await _write(send, _frame(event))
                         sent += 1

@@ -29,7 +29,6 @@ class Options:
     token_delay_s: float = 0.0
     keep_alive_s: int = 5
     ranks: int = 1  # data-parallel ranks in /metrics, each with its own requests; behind them is one engine
-    started_at: float = 0.0  # process_start_time_seconds; 0 is when the simulator started
 
     api_key: str | None = None  # guards /v1 alone, as in vLLM
     healthy: bool = True

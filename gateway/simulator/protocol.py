@@ -88,6 +88,7 @@ class ModelCall(Conversation, kw_only=True):
     skip_special_tokens: bool = True
     stream: bool | None = False
     stream_options: StreamOptions | None = None
+    stream_interval: Positive | None = None
     echo: bool | None = False
     logprobs: bool | int | None = None
     top_logprobs: Count | None = None

@@ -32,12 +32,20 @@ class Reply:
         self.shows_usage = bool(self.call.stream_options and self.call.stream_options.include_usage)
         missing = min(1, len(generation.choices) - 1) if self.fault == "missing_choice" else None
         self.choices = {choice.index: choice for choice in generation.choices if choice.index != missing}
+        self._sent = dict.fromkeys(self.choices, 0)  # steps, by choice
 
     def whole(self) -> Json:
         raise NotImplementedError
 
-    def events(self, choice: Choice, step: Step) -> list[Json]:
-        """The events for the step that `choice` has just taken."""
+    def events(self, choice: Choice) -> list[Json]:
+        """The events that are due now that `choice` has taken a step. The first and the last never wait."""
+        start, end = self._sent[choice.index], len(choice.steps)
+        if start and not choice.finish_reason and end - start < (self.call.stream_interval or 1):
+            return []
+        self._sent[choice.index] = end
+        return self._events_from(choice, start)
+
+    def _events_from(self, choice: Choice, start: int) -> list[Json]:
         raise NotImplementedError
 
     def usage_event(self) -> Json:
@@ -120,15 +128,16 @@ class ChatReply(Reply):
         body["prompt_logprobs"] = self._prompt_logprobs(self.generation.prompts[0])
         return body | {"prompt_token_ids": self._prompt_ids, "prompt_text": None} | _TRAILER
 
-    def events(self, choice: Choice, step: Step) -> list[Json]:
+    def _events_from(self, choice: Choice, start: int) -> list[Json]:
         events = [] if self._parsers else [self._open(each) for each in self.choices.values()]
         parser = self._parsers[choice.index]
-        delta = parser.feed(step.text, final=step.finish_reason is not None)
+        step, text = choice.steps[-1], "".join(step.text for step in choice.steps[start:])
+        delta = parser.feed(text, final=step.finish_reason is not None)
         if not self.call.include_reasoning:
             delta.pop("reasoning", None)
         if not (delta or step.finish_reason or self.shows_ids):
             return events
-        reported = self._reported(choice, len(choice.steps) - 1)
+        reported = self._reported(choice, start)
         entry = {"index": choice.index, "delta": delta, "logprobs": self._logprobs(reported)}
         entry |= self._ending(step, parser.calls > 0) if step.finish_reason else {"finish_reason": None}
         return [*events, self._event(choice, entry | {"token_ids": self._ids(reported)})]
@@ -163,7 +172,10 @@ class ChatReply(Reply):
         )
 
     def _ending(self, step: Step, called: bool) -> Json:
-        by_call = called and step.finish_reason == "stop" and not isinstance(self.call.tool_choice, dict)
+        # A whole reply hides the limit behind a call that the model chose to make.
+        hides_limit = not self.call.stream and self.call.tool_choice != "required"
+        ended = step.finish_reason == "stop" or (step.finish_reason == "length" and hides_limit)
+        by_call = called and ended and not isinstance(self.call.tool_choice, dict)
         return {
             "finish_reason": "tool_calls" if by_call else step.finish_reason,
             "stop_reason": step.stop_reason,
@@ -213,11 +225,10 @@ class CompletionReply(Reply):
         ]
         return self._body("text_completion", choices) | _TRAILER
 
-    def events(self, choice: Choice, step: Step) -> list[Json]:
-        position = len(choice.steps) - 1
-        entry = self._entry(choice, position)
-        entry["prompt_token_ids"] = choice.prompt if self.shows_ids and position == 0 else None
-        return [self._event(choice, entry | {"token_ids": self._ids(self._reported(choice, position))})]
+    def _events_from(self, choice: Choice, start: int) -> list[Json]:
+        entry = self._entry(choice, start)
+        entry["prompt_token_ids"] = choice.prompt if self.shows_ids and start == 0 else None
+        return [self._event(choice, entry | {"token_ids": self._ids(self._reported(choice, start))})]
 
     def _entry(self, choice: Choice, start: int) -> Json:
         last = choice.steps[-1]

@@ -1,4 +1,4 @@
-"""vLLM's routes, and the simulator's own under /sim."""
+"""vLLM's routes."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from gateway.simulator import prompts
 from gateway.simulator.engine import Engine
 from gateway.simulator.exchange import Exchange, ResetConnection
-from gateway.simulator.protocol import ApiError, Conversation, Json, Script, parse
+from gateway.simulator.protocol import ApiError, Conversation, Json, parse
 from gateway.simulator.replies import VERSION
 
 Handler = Callable[[Request], Awaitable[ASGIApp]]
@@ -45,11 +45,7 @@ class Routes:
             "/health": ("GET", self._health),
             "/version": ("GET", self._version),
             "/metrics": ("GET", self._metrics),
-            "/sim/requests": ("GET", self._requests),
-            "/sim/state": ("GET", self._state),
         }
-        for action in ("script", "release", "wait", "configure", "reset"):
-            self._routes[f"/sim/{action}"] = ("POST", self._control)
         self._dev_routes: dict[str, tuple[str, Handler]] = {
             "/pause": ("POST", self._pause),
             "/resume": ("POST", self._resume),
@@ -83,35 +79,6 @@ class Routes:
             return _json({"detail": "Method Not Allowed"}, 405)
         return await handler(request)
 
-    async def control(self, action: str, fields: Json) -> None:
-        match action:
-            case "script":
-                self.engine.queue_script(msgspec.convert(fields, Script))
-            case "release":
-                self.engine.release(fields.get("name"))
-            case "wait":
-                await self.engine.wait_for(**fields)
-            case "configure":
-                self.engine.configure(**fields)
-            case "reset":
-                self.engine.reset()
-                self.tap.clear()
-
-    async def _control(self, request: Request) -> Response:
-        try:
-            await self.control(request.scope["path"].removeprefix("/sim/"), await _fields(request))
-        except (msgspec.ValidationError, TypeError, ValueError) as error:
-            raise ApiError(str(error)) from error
-        except TimeoutError as error:
-            raise ApiError(str(error), 408, "TimeoutError") from error
-        return _json(self.engine.state())
-
-    async def _requests(self, request: Request) -> Response:
-        return _json([exchange.tapped() for exchange in self.tap])
-
-    async def _state(self, request: Request) -> Response:
-        return _json(self.engine.state())
-
     async def _model_call(self, request: Request) -> Exchange:
         exchange = Exchange(self.engine, request, await request.body(), self._reset_connection)
         if self.engine.options.tap:
@@ -126,7 +93,6 @@ class Routes:
 
     async def _tokenize(self, request: Request) -> Response:
         options, tokenizer = self.engine.options, self.engine.tokenizer
-        self.engine.counts["tokenize_calls"] += 1
         body = parse(await request.body(), Conversation)
         prompts.check_model(options, body.model)
         ids = prompts.tokenize(options, tokenizer, body, {})
@@ -148,8 +114,7 @@ class Routes:
 
     async def _metrics(self, request: Request) -> Response:
         options = self.engine.options
-        started_at = float(options.started_at or self._started_at)
-        lines = ["# TYPE process_start_time_seconds gauge", f"process_start_time_seconds {started_at}"]
+        lines = ["# TYPE process_start_time_seconds gauge", f"process_start_time_seconds {self._started_at}"]
         for family in zip(*map(self._series, range(options.ranks)), strict=True):
             lines.append(f"# TYPE vllm:{family[0][0]} {family[0][1]}")
             lines += [f"vllm:{name}{{{labels}}} {float(value)}" for name, _, labels, value in family]

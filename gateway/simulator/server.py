@@ -2,11 +2,14 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import msgspec
+
 from gateway.simulator.options import Options
+from gateway.simulator.protocol import Script
 
 T = TypeVar("T")
 
@@ -21,9 +24,9 @@ class Simulator:
         from gateway.simulator.listener import Listener
 
         self._listener = Listener(options)
-        self._routes = self._listener.routes
+        self._engine, self._tap = self._listener.routes.engine, self._listener.routes.tap
         self.options = options
-        self.tokenizer = self._routes.engine.tokenizer
+        self.tokenizer = self._engine.tokenizer
         self.port = self._listener.port
         self.url = f"http://127.0.0.1:{self.port}"
         self._loop = uvloop.new_event_loop()
@@ -32,31 +35,26 @@ class Simulator:
         self._run(self._listener.start())
 
     def requests(self) -> list[dict[str, Any]]:
-        async def read() -> list[dict[str, Any]]:
-            return [exchange.tapped() for exchange in self._routes.tap]
-
-        return self._run(read())
+        return self._call(lambda: [exchange.tapped() for exchange in self._tap])
 
     def state(self) -> dict[str, Any]:
-        async def read() -> dict[str, Any]:
-            return self._routes.engine.state()
+        return self._call(self._engine.state)
 
-        return self._run(read())
-
-    def script(self, script: dict[str, Any] | None = None, /, **keys: Any) -> None:
-        self._run(self._routes.control("script", (script or {}) | keys))
+    def script(self, **keys: Any) -> None:
+        self._call(lambda: self._engine.queue_script(msgspec.convert(keys, Script)))
 
     def release(self, name: str | None = None) -> None:
-        self._run(self._routes.control("release", {"name": name}))
+        self._call(lambda: self._engine.release(name))
 
-    def wait(self, hold: str | None = None, **conditions: float) -> None:
-        self._run(self._routes.control("wait", {"hold": hold, **conditions}))
+    def wait(self, hold: str | None = None, **conditions: Any) -> None:
+        self._run(self._engine.wait_for(hold, **conditions))
 
     def configure(self, **changes: Any) -> None:
-        self._run(self._routes.control("configure", changes))
+        self._call(lambda: self._engine.configure(**changes))
 
     def reset(self) -> None:
-        self._run(self._routes.control("reset", {}))
+        self._call(self._engine.reset)
+        self._call(self._tap.clear)
 
     def kill(self) -> None:
         self._run(self._listener.kill())
@@ -66,6 +64,12 @@ class Simulator:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+    def _call(self, function: Callable[[], T]) -> T:
+        async def on_the_loop() -> T:
+            return function()
+
+        return self._run(on_the_loop())
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         if self._loop.is_closed():  # the tap and the state stay readable after the end
