@@ -38,7 +38,7 @@ def test_a_worker_in_use_passes_and_keeps_its_requests_and_its_cache(worker):
     request = {"messages": [{"role": "user", "content": "Read the page. " * 40}], "max_tokens": 8}
     with httpx.Client(base_url=worker.url, trust_env=False) as http:
         http.post("/v1/chat/completions", json=request).raise_for_status()
-        http.post("/sim/script", json={"hold": "rollout", "hold_at": 1}).raise_for_status()
+        worker.script(hold="rollout", hold_at=1)
         with http.stream("POST", "/v1/chat/completions", json=request | {"stream": True}) as rollout:
             worker.wait(hold="rollout")
             done = doctor(f"{worker.url}/v1")
@@ -74,13 +74,14 @@ def test_a_lack_is_named_with_its_fix(options, lacks):
     [
         ({"fault": "no_ids"}, ["token ids", "streamed tool-call ids"]),
         ({"fault": "no_logprobs"}, ["logprobs", "streamed tool-call ids"]),
+        ({"fault": "floored_logprob"}, ["logprobs", "streamed tool-call ids"]),
         ({"fault": "drop_ids", "match": "weather"}, ["streamed tool-call ids"]),
         ({"fault": "error", "status": 400, "match": "weather"}, ["streamed tool-call ids"]),
     ],
-    ids=["ids", "logprobs", "parser drops ids", "no parser"],
+    ids=["ids", "logprobs", "floored logprob", "parser drops ids", "no parser"],
 )
 def test_replies_that_lack_tokens_are_found_out(worker, script, lacks):
-    httpx.post(f"{worker.url}/sim/script", json=script | {"times": 9}, trust_env=False).raise_for_status()
+    worker.script(**script, times=9)
     done = doctor(worker.url)
     assert (done.returncode, list(findings(done, "no"))) == (1, lacks)
 

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from gateway.commands.keys import key_from
 from gateway.engine import diagnosis
@@ -40,8 +41,8 @@ GENERATING: dict[str, Check] = {
     "exact tokens": _exact_tokens,
 }
 READING: dict[str, Check] = {
-    "pause": diagnosis.pause,
-    "cache reset": diagnosis.cache_reset,
+    "pause": partial(diagnosis.serves_post, path="/pause"),
+    "cache reset": partial(diagnosis.serves_post, path="/reset_prefix_cache"),
     "logprobs mode": diagnosis.logprobs_mode,
 }
 VERDICTS = {True: "yes", False: "no", None: "unknown"}

@@ -8,6 +8,7 @@ from gateway.engine.control import Engine, EngineError
 from gateway.engine.rendering import CHAT_TIMEOUT_S
 from gateway.engine.reply import Choice, Usage, read_reply
 from gateway.engine.report import Model
+from gateway.engine.soundness import logprob_problems, token_problems
 
 DEV_MODE = "start vLLM with VLLM_SERVER_DEV_MODE=1"
 NEWER_VLLM = "no flag adds this: use vLLM 0.32 or newer, and no proxy that drops unknown keys"
@@ -75,9 +76,12 @@ async def token_ids(engine: Engine) -> Finding:
 
 async def logprobs(engine: Engine) -> Finding:
     choice, usage = await _chat(engine, _GREETING)
-    count = sum(logprob is not None for logprob in choice.logprobs)
-    detail = f"{count} for {usage.completion_tokens} sampled tokens"
-    return Finding(True, detail) if count == usage.completion_tokens else Finding(False, detail, NEWER_VLLM)
+    if problems := logprob_problems(choice):
+        return Finding(False, "; ".join(problems), NEWER_VLLM)
+    detail = f"{len(choice.logprobs)} for {usage.completion_tokens} sampled tokens"
+    if len(choice.logprobs) == usage.completion_tokens:
+        return Finding(True, detail)
+    return Finding(False, detail, NEWER_VLLM)
 
 
 async def streamed_tool_call_ids(engine: Engine) -> Finding:
@@ -97,9 +101,14 @@ async def streamed_tool_call_ids(engine: Engine) -> Finding:
         return Finding(None, "no tool call came back, even when forced", TOOL_PARSER)
     ids, total = len(choice.token_ids), usage.completion_tokens
     detail = f"{ids} ids and {len(choice.logprobs)} logprobs for the {total} tokens of {call}"
-    if ids == len(choice.logprobs) == total:
+    problems = token_problems(choice)
+    if ids == total and not problems:
         return Finding(True, detail)
-    return Finding(False, detail, "use vLLM 0.32 or newer or another --tool-call-parser, or do not stream")
+    return Finding(
+        False,
+        "; ".join([detail, *problems]),
+        "use vLLM 0.32 or newer or another --tool-call-parser, or do not stream",
+    )
 
 
 async def cached_token_usage(engine: Engine) -> Finding:
@@ -115,14 +124,6 @@ async def cached_token_usage(engine: Engine) -> Finding:
     return (
         Finding(True, detail) if cached else Finding(False, detail, "start vLLM with --enable-prefix-caching")
     )
-
-
-async def pause(engine: Engine) -> Finding:
-    return await _post_route(engine, "/pause")
-
-
-async def cache_reset(engine: Engine) -> Finding:
-    return await _post_route(engine, "/reset_prefix_cache")
 
 
 async def logprobs_mode(engine: Engine) -> Finding:
@@ -141,7 +142,7 @@ async def logprobs_mode(engine: Engine) -> Finding:
     return Finding(False, f"{mode} are not logprobs", "start vLLM with --logprobs-mode processed_logprobs")
 
 
-async def _post_route(engine: Engine, path: str) -> Finding:
+async def serves_post(engine: Engine, path: str) -> Finding:
     """Asks with GET, which a route that exists refuses as 405 without acting."""
     try:
         await engine.fetch("GET", path)

@@ -1,9 +1,9 @@
 """How a turn ended, and whether it is proved fit to train on."""
 
 import json
-import math
 
-from gateway.engine.reply import MISSING_LOGPROB, Choice, Reply
+from gateway.engine.reply import Choice, Reply
+from gateway.engine.soundness import token_problems as token_problems
 from gateway.link.calls import Record
 from storage.rows import MIXED, Status, VersionSpan
 
@@ -34,7 +34,7 @@ def status_of(record: Record, reply: Reply, choice: Choice | None) -> tuple[Stat
 
 
 def was_cut_short(choice: Choice, max_tokens: object, end_ids: set[int]) -> bool:
-    """vLLM says "tool_calls" once a call has begun, even if the limit then ends it."""
+    """Unless it streams, vLLM says "tool_calls" whenever it parsed a call, even one that the limit cut."""
     at_limit = isinstance(max_tokens, int) and len(choice.token_ids) >= max_tokens > 0
     stopped = choice.stop_reason is not None or not end_ids.isdisjoint(choice.token_ids[-1:])
     if choice.finish_reason != "tool_calls" or stopped:
@@ -44,29 +44,6 @@ def was_cut_short(choice: Choice, max_tokens: object, end_ids: set[int]) -> bool
     except (ValueError, LookupError, TypeError, RecursionError):
         return True
     return at_limit
-
-
-def token_problems(choice: Choice) -> list[str]:
-    ids, logprobs = choice.token_ids, choice.logprobs
-    problems = []
-    if not choice.prompt_ids:
-        problems.append("prompt_ids_missing: the reply holds no prompt token ids")
-    if not ids:
-        problems.append("ids_missing: the reply holds no completion token ids")
-    elif not logprobs:
-        problems.append(f"logprobs_missing: {len(ids)} ids came without logprobs")
-    elif len(ids) != len(logprobs):
-        problems.append(f"logprobs_mismatch: {len(ids)} ids came with {len(logprobs)} logprobs")
-    elif choice.misaligned:
-        problems.append("logprobs_mismatch: an event held unequal numbers of ids and logprobs")
-    if min(ids, default=0) < 0:
-        problems.append(f"bad_id: {min(ids)} is not a token id")
-    for position, logprob in enumerate(logprobs):
-        if logprob is None or math.isnan(logprob) or not MISSING_LOGPROB < logprob <= 0:
-            shown = "null" if logprob is None else logprob
-            problems.append(f"bad_logprob: token {position} has the logprob {shown}")
-            break
-    return problems
 
 
 def usage_problems(reply: Reply, prompt_tokens: int) -> list[str]:
