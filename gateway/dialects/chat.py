@@ -1,9 +1,18 @@
-"""Reads chat replies, events and errors, skipping all that no dialect passes on."""
+"""Reads chat replies, events and errors, skipping all that no dialect passes on.
+
+It takes a null wherever the recorder does, or a harness would see an error for a turn that is trained on.
+"""
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import msgspec
+
+from gateway.errors import Refusal
+
+# Ends the arguments of a call that the limit cut. A parser may leave them empty or close them, and this is never JSON.
+CUT_MARK = " [cut off]"
 
 _CONTEXT_LIMIT = re.compile(r"maximum context length (?:is |\()(\d+)")
 _PROMPT_LENGTH = re.compile(r"(\d+) input tokens|Input length \((\d+)\)")
@@ -14,19 +23,36 @@ class Function(msgspec.Struct, frozen=True):
     arguments: str | None = None
 
 
-class Call(msgspec.Struct):
+class Piece(msgspec.Struct):
     """A tool call, or in a stream a piece of the one at `index`."""
 
-    index: int = 0
+    index: int | None = None
     id: str | None = None
-    function: Function = Function()
+    function: Function | None = None
+
+
+@dataclass(slots=True)
+class Call:
+    """A tool call, put together as the recorder does it."""
+
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+
+    def add(self, piece: Piece) -> None:
+        self.id = self.id or piece.id or ""
+        if function := piece.function:
+            if function.name and function.name != self.name:  # some parsers repeat it
+                self.name += function.name
+            if function.arguments:
+                self.arguments.append(function.arguments)
 
 
 class Said(msgspec.Struct, frozen=True):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # its name in older engines
-    tool_calls: list[Call] | None = None
+    tool_calls: list[Piece] | None = None
 
     @property
     def thought(self) -> str | None:
@@ -34,10 +60,18 @@ class Said(msgspec.Struct, frozen=True):
 
 
 class Choice(msgspec.Struct):
-    delta: Said = Said()
-    message: Said = Said()
+    delta: Said | None = None
+    message: Said | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None  # the stop string or token
+
+    @property
+    def said(self) -> Said:
+        return self.message or self.delta or Said()
+
+    @property
+    def is_finished(self) -> bool:
+        return self.finish_reason not in (None, "abort", "error")
 
 
 class _PromptDetails(msgspec.Struct):
@@ -87,10 +121,8 @@ class Failure(msgspec.Struct):
 class Reply(msgspec.Struct):
     """A whole reply, or one event."""
 
-    id: str = ""
-    model: str = ""
-    created: int = 0
-    choices: list[Choice] = []
+    model: str | None = None
+    choices: list[Choice] | None = None
     usage: Usage | None = None
     error: Failure | str | None = None
 
@@ -99,10 +131,12 @@ class Reply(msgspec.Struct):
         return Failure(self.error) if isinstance(self.error, str) else self.error
 
 
+UNFINISHED = Failure("The worker did not finish the turn.", 503)
+
 _decode = msgspec.json.Decoder(Reply).decode
 
 
-def read_reply(body: bytes) -> Reply:
+def _read(body: bytes) -> Reply:
     """What cannot be read comes back as a failure."""
     try:
         return _decode(body)
@@ -110,12 +144,27 @@ def read_reply(body: bytes) -> Reply:
         return Reply(error=Failure(f"The worker's reply cannot be read: {error}", 502))
 
 
+def read_whole(body: bytes, max_tokens: int | None) -> tuple[Reply, Choice]:
+    """A finished reply and its one choice, told as a stream would tell it."""
+    reply = _read(body)
+    choice = reply.choices[0] if reply.choices else Choice()
+    if reply.failure or not choice.is_finished:
+        raise Refusal(UNFINISHED.status, "turn_lost", (reply.failure or UNFINISHED).message)
+    for index, piece in enumerate(choice.said.tool_calls or ()):
+        piece.index = index
+    # Unless it streams, vLLM says "tool_calls" whenever it parsed a call, even one that the limit cut.
+    at_limit = reply.usage and reply.usage.completion_tokens == max_tokens
+    if at_limit and choice.finish_reason == "tool_calls" and choice.stop_reason is None:
+        choice.finish_reason = "length"
+    return reply, choice
+
+
 def read_events(events: bytes) -> Iterator[Reply | None]:
     """None stands for [DONE]."""
     for line in events.splitlines():
         if line.startswith(b"data:"):
             data = line[5:].strip()
-            yield None if data == b"[DONE]" else read_reply(data)
+            yield None if data == b"[DONE]" else _read(data)
 
 
 def read_error(body: bytes) -> Failure:

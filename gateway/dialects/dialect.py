@@ -1,9 +1,13 @@
-"""What a dialect provides. All of it takes bytes and gives bytes, with no I/O."""
+"""What a dialect provides, and what all share. All of it takes bytes and gives bytes, with no I/O."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
+
+from gateway.errors import Refusal
+
+T = TypeVar("T")
 
 
 class Translation(msgspec.Struct):
@@ -32,3 +36,14 @@ class Dialect(NamedTuple):
     to_chat: Callable[[dict[str, Any]], Translation] | None  # runs in the recorder; raises Refusal
     writer: Callable[[dict[str, Any]], Writer]  # from the translation's context
     error: Callable[[int, bytes], bytes]  # from a status and an error body of vLLM's or Pane's
+
+
+def read_as(value: Any, kind: type[T], field: str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Refusal(400, "bad_request", f"{field}: {error}") from None
+
+
+def frame(kind: str, /, **fields: object) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **fields}))

@@ -1,13 +1,25 @@
 """Turns a chat reply into a Messages reply, whole or event by event."""
 
 import uuid
-from dataclasses import dataclass, field
+from collections import defaultdict
 
 import msgspec
 
-from gateway.dialects.chat import Call, Choice, Failure, Reply, Usage, read_error, read_events, read_reply
+from gateway.dialects.chat import (
+    CUT_MARK,
+    UNFINISHED,
+    Call,
+    Choice,
+    Failure,
+    Reply,
+    Said,
+    Usage,
+    read_error,
+    read_events,
+    read_whole,
+)
 from gateway.dialects.conversation import Json
-from gateway.errors import Refusal
+from gateway.dialects.dialect import frame
 
 _SIGNATURE = "pane"  # harnesses send reasoning back only if it is signed
 _ERROR_TYPES = {
@@ -43,10 +55,6 @@ def _error(status: int, failure: Failure) -> Json:
     return {"type": "invalid_request_error", "message": f"prompt is too long: {counts}{failure.message}"}
 
 
-def _event(kind: str, /, **fields: object) -> bytes:
-    return b"event: %s\ndata: %s\n\n" % (kind.encode(), _encode({"type": kind, **fields}))
-
-
 def _input(arguments: str) -> str:
     """A tool's input must be an object. Anything else is wrapped in one, which the harness can reject."""
     try:
@@ -75,28 +83,8 @@ def _stop(choice: Choice, has_calls: bool) -> Json:
     return {"stop_reason": "end_turn", "stop_sequence": None}
 
 
-def _is_finished(choice: Choice) -> bool:
-    return choice.finish_reason not in (None, "abort", "error")
-
-
-@dataclass(slots=True)
-class _ToolUse:
-    id: str = ""
-    name: str = ""
-    pieces: list[str] = field(default_factory=list)
-
-    def add(self, call: Call) -> "_ToolUse":
-        self.id = self.id or call.id or ""
-        self.name = self.name or call.function.name or ""
-        self.pieces.append(call.function.arguments or "")
-        return self
-
-    def input(self, choice: Choice) -> str:
-        # No arguments mean an empty object, unless the turn was cut before them.
-        return _input("".join(self.pieces) or ("" if choice.finish_reason == "length" else "{}"))
-
-    def block(self, tool_input: object) -> Json:
-        return {"type": "tool_use", "id": self.id, "name": self.name, "input": tool_input}
+def _tool_use(call: Call, tool_input: object) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": tool_input}
 
 
 class MessageWriter:
@@ -104,35 +92,32 @@ class MessageWriter:
 
     def __init__(self, context: Json) -> None:
         self._model: str | None = context.get("model")
+        self._max_tokens: int | None = context.get("max_tokens")
         self._started = self._ended = False
         self._blank = True  # harnesses leave a blank turn out, so it gets an empty thinking block
         self._index = -1
         self._open = b""  # the type of the open block
-        self._calls: dict[int, _ToolUse] = {}
-        self._finish: Choice | None = None
+        self._calls: dict[int, Call] = defaultdict(Call)
+        self._finish = Choice()
         self._usage = Usage()
 
     def keepalive(self) -> bytes:
-        return _event("ping")
+        return frame("ping")
 
     def error_event(self, status: int, chat_error: bytes) -> bytes:
         return b"" if self._ended else self._fail(status, read_error(chat_error))
 
     def whole(self, chat_reply: bytes) -> bytes:
-        reply = read_reply(chat_reply)
-        if not reply.choices or not _is_finished(reply.choices[0]):
-            cause = reply.failure.message if reply.failure else "The worker did not finish the turn."
-            raise Refusal(503, "turn_lost", cause)
-        choice = reply.choices[0]
-        said = choice.message
+        reply, choice = read_whole(chat_reply, self._max_tokens)
+        said = choice.said
         content: list[Json] = []
         if said.thought or not (said.tool_calls or (said.content or "").strip()):
             content.append({"type": "thinking", "thinking": said.thought or "", "signature": _SIGNATURE})
         if said.content:
             content.append({"type": "text", "text": said.content})
-        uses = [_ToolUse().add(call) for call in said.tool_calls or ()]
-        content += [use.block(msgspec.Raw(use.input(choice))) for use in uses]
-        return _encode(self._message(reply) | {"content": content} | _stop(choice, bool(uses)))
+        self._take_calls(said)
+        content += [_tool_use(call, msgspec.Raw(text)) for call, text in self._inputs(choice)]
+        return _encode(self._message(reply) | {"content": content} | _stop(choice, bool(self._calls)))
 
     def events(self, chat_events: bytes) -> bytes:
         out: list[bytes] = []
@@ -152,7 +137,7 @@ class MessageWriter:
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": self._model or reply.model,
+            "model": self._model or reply.model or "",
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
@@ -162,20 +147,29 @@ class MessageWriter:
     def _take(self, event: Reply, out: list[bytes]) -> None:
         if not self._started:
             self._started = True
-            out.append(_event("message_start", message=self._message(event)))
+            out.append(frame("message_start", message=self._message(event)))
         self._usage = event.usage or self._usage
-        for choice in event.choices:
-            said = choice.delta
+        for choice in event.choices or ():
+            said = choice.said
             if said.thought or said.tool_calls or (said.content or "").strip():
                 self._blank = False
             if thought := said.thought:
                 out.append(self._delta(b"thinking", thought))
             if said.content:
                 out.append(self._delta(b"text", said.content))
-            for call in said.tool_calls or ():
-                self._calls.setdefault(call.index, _ToolUse()).add(call)
+            self._take_calls(said)
             if choice.finish_reason:
                 self._finish = choice
+
+    def _take_calls(self, said: Said) -> None:
+        for piece in said.tool_calls or ():
+            self._calls[piece.index or 0].add(piece)
+
+    def _inputs(self, finish: Choice) -> list[tuple[Call, str]]:
+        calls = list(self._calls.values())
+        if calls and finish.finish_reason == "length":
+            calls[-1].arguments.append(CUT_MARK)
+        return [(call, _input("".join(call.arguments) or "{}")) for call in calls]
 
     def _delta(self, kind: bytes, text: str) -> bytes:
         opening = b""
@@ -190,31 +184,29 @@ class MessageWriter:
         closing = self._close()
         self._index += 1
         self._open = block["type"].encode()
-        return closing + _event("content_block_start", index=self._index, content_block=block)
+        return closing + frame("content_block_start", index=self._index, content_block=block)
 
     def _close(self) -> bytes:
         kind, self._open = self._open, b""
         if not kind:
             return b""
-        stop = _event("content_block_stop", index=self._index)
+        stop = frame("content_block_stop", index=self._index)
         if kind == b"thinking":
             return _DELTA % (self._index, b"signature", b"signature", _encode(_SIGNATURE)) + stop
         return stop
 
     def _end(self) -> bytes:
-        if self._finish is None or not _is_finished(self._finish):
-            return self._fail(503, Failure("The worker did not finish the turn."))
+        if not self._finish.is_finished:
+            return self._fail(UNFINISHED.status, UNFINISHED)
         self._ended = True
         out = [self._delta(b"thinking", "")] if self._blank else []
-        for use in self._calls.values():
-            out.append(self._begin(use.block({})))
-            out.append(
-                _DELTA % (self._index, b"input_json", b"partial_json", _encode(use.input(self._finish)))
-            )
+        for call, text in self._inputs(self._finish):
+            out.append(self._begin(_tool_use(call, {})))
+            out.append(_DELTA % (self._index, b"input_json", b"partial_json", _encode(text)))
         stop = _stop(self._finish, bool(self._calls))
-        out += self._close(), _event("message_delta", delta=stop, usage=_usage(self._usage))
-        return b"".join(out) + _event("message_stop")
+        out += self._close(), frame("message_delta", delta=stop, usage=_usage(self._usage))
+        return b"".join(out) + frame("message_stop")
 
     def _fail(self, status: int, failure: Failure) -> bytes:
         self._ended = True
-        return _event("error", error=_error(status, failure))
+        return frame("error", error=_error(status, failure))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from gateway.dialects.conversation import Conversation, Json, Part, image, tool_call
-from gateway.dialects.dialect import Translation
+from gateway.dialects.dialect import Translation, read_as
 from gateway.errors import Refusal
 
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -88,13 +88,7 @@ class _Request(msgspec.Struct):
 
 
 def to_chat(body: Json) -> Translation:
-    try:
-        return _translate(body, msgspec.convert(body, _Request))
-    except msgspec.ValidationError as error:
-        raise Refusal(400, "bad_request", f"Bad Messages request: {error}") from error
-
-
-def _translate(body: Json, request: _Request) -> Translation:
+    request = read_as(body, _Request, "request")
     conversation = Conversation()
     for name, value in body.items():
         if value and name in _HOSTED_FIELDS:
@@ -127,7 +121,7 @@ def _translate(body: Json, request: _Request) -> Translation:
         chat |= {"continue_final_message": True, "add_generation_prompt": False}
     if request.thinking:
         conversation.note("left_out: thinking (the chat template decides whether the model reasons)")
-    return Translation(chat, conversation.notes(), {"model": request.model})
+    return Translation(chat, conversation.notes(), {"model": request.model, "max_tokens": request.max_tokens})
 
 
 def _blocks(conversation: Conversation, content: str | list[_Block]) -> list[_Block]:
@@ -185,10 +179,9 @@ def _add_said(conversation: Conversation, block: _Block, where: str) -> None:
 
 
 def _result(conversation: Conversation, block: _Block, where: str) -> list[Part]:
-    try:
-        content = msgspec.convert("" if block.content is None else block.content, str | list[_Block])
-    except msgspec.ValidationError as error:
-        raise Refusal(400, "bad_request", f"{where}: bad tool_result content: {error}") from error
+    content = "" if block.content is None else block.content
+    if not isinstance(content, str):
+        content = read_as(content, list[_Block], f"{where}: tool_result content")
     parts = [_part(conversation, inner, where) for inner in _blocks(conversation, content)]
     if block.is_error:
         conversation.note("edited: is_error is sent as a first line, 'Error:'")
@@ -264,8 +257,5 @@ def _response_format(conversation: Conversation, request: _Request) -> Json | No
         conversation.note(f"left_out: output_config.{name[:64]}")
     if asked is None:
         return None
-    try:
-        schema = msgspec.convert(asked, _Format).schema
-    except msgspec.ValidationError as error:
-        raise Refusal(400, "bad_request", f"Bad output_config.format: {error}") from error
+    schema = read_as(asked, _Format, "output_config.format").schema
     return {"type": "json_schema", "json_schema": {"name": "output", "schema": schema}}

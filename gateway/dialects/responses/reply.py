@@ -5,16 +5,27 @@ items of a failed stream, and would run the calls of half a turn.
 """
 
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Any
 
 import msgspec
 
-from gateway.dialects.chat import Call, Failure, Said, Usage, read_error, read_events, read_reply
+from gateway.dialects.chat import (
+    CUT_MARK,
+    UNFINISHED,
+    Call,
+    Choice,
+    Failure,
+    Usage,
+    read_error,
+    read_events,
+    read_whole,
+)
 from gateway.dialects.conversation import Json
+from gateway.dialects.dialect import frame
 from gateway.dialects.responses.tools import custom_input
-from gateway.errors import Refusal
 
 _encode = msgspec.json.encode
 _PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
@@ -38,6 +49,7 @@ class _Item:
     head: Json  # what is known from its start
     place: Json  # how events refer to it
     pieces: list[str] = field(default_factory=list)
+    withheld: bool = False
 
     def part(self) -> Json:
         part = {"type": _PART_TYPES[self.kind], "text": "".join(self.pieces)}
@@ -58,6 +70,7 @@ class ResponseWriter:
     def __init__(self, context: Json) -> None:
         self._id = token_hex(12)
         self._aliases: dict[str, Json] = context["aliases"]
+        self._max_tokens: int | None = context["max_tokens"]
         self._head = context["echo"] | {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -66,7 +79,8 @@ class ResponseWriter:
             "incomplete_details": None,
         }
         self._items: dict[str | int, _Item] = {}  # calls by their index, the others by their kind
-        self._finish_reason: str | None = None
+        self._calls: dict[int, Call] = defaultdict(Call)
+        self._finish = Choice()
         self._usage: Usage | None = None
         self._sequence = 0
         self._pending: list[bytes] = []
@@ -83,9 +97,8 @@ class ResponseWriter:
                 self._fail(failure.status, failure)
             else:
                 self._usage = event.usage or self._usage
-                for choice in event.choices:
-                    self._take(choice.delta)
-                    self._finish_reason = choice.finish_reason or self._finish_reason
+                for choice in event.choices or ():
+                    self._take(choice)
         return self._flush()
 
     def keepalive(self) -> bytes:
@@ -103,15 +116,9 @@ class ResponseWriter:
         return self._flush()
 
     def whole(self, chat_reply: bytes) -> bytes:
-        reply = read_reply(chat_reply)
+        reply, choice = read_whole(chat_reply, self._max_tokens)
         self._usage = reply.usage
-        for choice in reply.choices:
-            for index, call in enumerate(choice.message.tool_calls or ()):
-                call.index = index
-            self._take(choice.message)
-            self._finish_reason = choice.finish_reason
-        if failure := reply.failure or self._unfinished():
-            raise Refusal(503, "turn_lost", failure.message)
+        self._take(choice)
         return _encode(self._finished())
 
     def _begin(self) -> None:
@@ -119,7 +126,8 @@ class ResponseWriter:
             self._emit("response.created", response=self._response("in_progress"))
             self._emit("response.in_progress", response=self._response("in_progress"))
 
-    def _take(self, said: Said) -> None:
+    def _take(self, choice: Choice) -> None:
+        said = choice.said
         if thought := said.thought:
             item = self._text_item("reasoning")
             item.pieces.append(thought)
@@ -128,12 +136,20 @@ class ResponseWriter:
             item = self._text_item("message")
             item.pieces.append(said.content)
             self._emit("response.output_text.delta", **item.place, delta=said.content, logprobs=[])
-        for call in said.tool_calls or ():
-            item = self._items.get(call.index) or self._open_call(call)
-            if arguments := call.function.arguments:
-                item.pieces.append(arguments)
-                if item.kind == "function_call":
-                    self._emit("response.function_call_arguments.delta", **item.place, delta=arguments)
+        for piece in said.tool_calls or ():
+            self._calls[piece.index or 0].add(piece)
+            if piece.function and piece.function.arguments:
+                self._show_arguments(piece.index or 0, piece.function.arguments)
+        if choice.finish_reason:
+            self._finish = choice
+
+    def _show_arguments(self, index: int, arguments: str) -> None:
+        if index not in self._items:
+            self._show_calls()  # no sooner, since a name may come in pieces
+        item = self._items[index]
+        item.pieces.append(arguments)
+        if item.kind == "function_call":
+            self._emit("response.function_call_arguments.delta", **item.place, delta=arguments)
 
     def _text_item(self, kind: str) -> _Item:
         item = self._items.get(kind)
@@ -143,10 +159,20 @@ class ResponseWriter:
             self._emit("response.content_part.added", **item.place, part=item.part())
         return item
 
-    def _open_call(self, call: Call) -> _Item:
-        name = call.function.name or ""
-        head = {"type": "function_call", "call_id": call.id or "", "name": name} | self._aliases.get(name, {})
-        return self._open(call.index, head["type"], head)
+    def _show_calls(self) -> None:
+        for index, call in self._calls.items():
+            head = {"type": "function_call", "call_id": call.id, "name": call.name} | self._aliases.get(
+                call.name, {}
+            )
+            item = self._items.get(index) or self._open(index, head["type"], head)
+            item.kind, item.head = head["type"], item.head | head
+
+    def _spoil_last_call(self) -> None:
+        index = next(reversed(self._calls))
+        if self._items[index].kind == "function_call":
+            self._show_arguments(index, CUT_MARK)
+        else:  # any text is valid input to a custom tool, so the call is never finished
+            self._items[index].withheld = True
 
     def _open(self, key: str | int, kind: str, head: Json) -> _Item:
         index = len(self._items)
@@ -157,11 +183,11 @@ class ResponseWriter:
         return item
 
     def _end(self) -> None:
-        if failure := self._unfinished():
-            self._fail(failure.status, failure)
+        if not self._finish.is_finished:
+            self._fail(UNFINISHED.status, UNFINISHED)
             return
         response = self._finished()
-        for item, shown in zip(self._items.values(), response["output"], strict=True):
+        for item, shown in zip(self._output(), response["output"], strict=True):
             self._close(item, shown)
         self._emit(f"response.{response['status']}", response=response)
         self._ended = True
@@ -181,18 +207,19 @@ class ResponseWriter:
             self._emit("response.content_part.done", **item.place, part=part)
         self._emit("response.output_item.done", output_index=item.place["output_index"], item=shown)
 
-    def _unfinished(self) -> Failure | None:
-        if self._finish_reason in (None, "abort", "error"):
-            return Failure(f"The worker did not finish the turn (finish_reason: {self._finish_reason}).", 502)
-        return None
+    def _output(self) -> list[_Item]:
+        return [item for item in self._items.values() if not item.withheld]
 
     def _finished(self) -> Json:
-        if self._items.keys() <= {"reasoning"}:
+        self._show_calls()
+        if self._calls and self._finish.finish_reason == "length":
+            self._spoil_last_call()
+        if all(item.kind == "reasoning" for item in self._output()):
             self._text_item("message")  # or the turn would be missing from the next request
-        reason = _INCOMPLETE.get(self._finish_reason or "")
+        reason = _INCOMPLETE.get(self._finish.finish_reason or "")
         status = "incomplete" if reason else "completed"
         return self._response(status) | {
-            "output": [item.shown(status) for item in self._items.values()],
+            "output": [item.shown(status) for item in self._output()],
             "incomplete_details": reason and {"reason": reason},
             "usage": self._usage and _usage(self._usage),
         }
@@ -215,8 +242,7 @@ class ResponseWriter:
         return {**self._head, "status": status, "output": [], "usage": None}
 
     def _emit(self, kind: str, **fields: Any) -> None:
-        event = _encode({"type": kind, "sequence_number": self._sequence, **fields})
-        self._pending.append(b"event: %s\ndata: %s\n\n" % (kind.encode(), event))
+        self._pending.append(frame(kind, sequence_number=self._sequence, **fields))
         self._sequence += 1
 
     def _flush(self) -> bytes:

@@ -6,8 +6,8 @@ from typing import Literal
 import msgspec
 
 from gateway.dialects.conversation import Conversation, Json, Part, image, tool_call
-from gateway.dialects.dialect import Translation
-from gateway.dialects.responses.tools import Toolbox, custom_arguments, function_name, read_as
+from gateway.dialects.dialect import Translation, read_as
+from gateway.dialects.responses.tools import Toolbox, custom_arguments, function_name
 from gateway.errors import Refusal
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
@@ -131,7 +131,7 @@ def to_chat(body: Json) -> Translation:
     return Translation(
         {key: value for key, value in chat.items() if value is not None},
         list(dict.fromkeys(notes)),
-        {"echo": echo, "aliases": toolbox.aliases},
+        {"echo": echo, "aliases": toolbox.aliases, "max_tokens": request.max_output_tokens},
     )
 
 

@@ -1,12 +1,11 @@
 """Tools of the Responses API as chat functions, which have neither namespaces nor free-form input."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
+from gateway.dialects.dialect import read_as
 from gateway.errors import Refusal
-
-T = TypeVar("T")
 
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -51,13 +50,6 @@ def custom_input(arguments: str) -> str:
         return msgspec.json.decode(arguments, type=_CustomArguments).input
     except (ValueError, RecursionError):
         return arguments
-
-
-def read_as(value: Any, kind: type[T], field: str) -> T:
-    try:
-        return msgspec.convert(value, kind)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise Refusal(400, "bad_request", f"{field}: {error}") from None
 
 
 class Toolbox:
