@@ -3,8 +3,9 @@
 import argparse
 import difflib
 import math
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -114,6 +115,10 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
+_VARIABLES = {"PANE_WORKER": "workers"} | {f"PANE_{name.upper()}": name for name in _FIELDS}
+_OTHER_VARIABLES = ("PANE_CONFIG", "PANE_URL", "PANE_FRONT_URL", "PANE_SESSION_ID")
+# What Kubernetes sets for a service whose name begins with "pane", as NAME=VALUE.
+_SERVICE_LINK = re.compile(r"\w*(_SERVICE_(HOST|PORT)|_PORT_\d+_|_PORT=\w+://)")
 
 
 def is_key(name: str) -> bool:
@@ -146,10 +151,10 @@ def load_settings(flags: argparse.Namespace, environ: Mapping[str, str]) -> Sett
     if path := flags.config or environ.get("PANE_CONFIG"):
         for name, value in _read_file(Path(path)).items():
             values[name] = _checked(name, value, f"{name} in {path}")
+    for variable, name in _VARIABLES.items():
+        if text := environ.get(variable, "").strip():
+            values[name] = _checked(name, text, variable)
     for name in _FIELDS:
-        for variable in ("PANE_WORKER", "PANE_WORKERS") if name == "workers" else (f"PANE_{name.upper()}",):
-            if text := environ.get(variable, "").strip():
-                values[name] = _checked(name, text, variable)
         if (value := getattr(flags, name, None)) is not None:
             values[name] = _checked(name, value, flag_of(name))
     settings = Settings(**values)
@@ -158,6 +163,16 @@ def load_settings(flags: argparse.Namespace, environ: Mapping[str, str]) -> Sett
             "PANE_API_KEY needs a PANE_ADMIN_KEY that differs from it, or agents could read the store"
         )
     return settings
+
+
+def misspelt_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each PANE_* variable that nothing reads, with the one that was probably meant."""
+    known = [variable.removeprefix("PANE_") for variable in (*_VARIABLES, *_OTHER_VARIABLES)]
+    for variable, value in environ.items():
+        prefix, _, name = variable.partition("_")
+        if prefix == "PANE" and name not in known and not _SERVICE_LINK.match(f"{variable}={value}"):
+            for near in difflib.get_close_matches(name.upper(), known, 1, cutoff=0.75):
+                yield variable, f"PANE_{near}"
 
 
 def _read_file(path: Path) -> dict[str, Any]:

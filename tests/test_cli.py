@@ -11,7 +11,7 @@ from tests.support.gateway import Gateway
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def refusal(folder, *arguments, **variables):
+def complaints(folder, *arguments, **variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PANE_")}
     done = subprocess.run(
         [sys.executable, "-m", "gateway", *arguments],
@@ -23,7 +23,11 @@ def refusal(folder, *arguments, **variables):
     )
     assert done.returncode == 2
     assert "Traceback" not in done.stderr
-    return done.stderr.splitlines()[-1]
+    return done.stderr
+
+
+def refusal(*arguments, **variables):
+    return complaints(*arguments, **variables).splitlines()[-1]
 
 
 def test_flags_beat_variables_which_beat_the_file(sim, tmp_path):
@@ -52,6 +56,14 @@ def test_flags_beat_variables_which_beat_the_file(sim, tmp_path):
 )
 def test_a_bad_flag_is_named(tmp_path, flag, cause):
     assert cause in refusal(tmp_path, "serve", flag)
+
+
+def test_a_misspelt_variable_is_warned_of_without_its_value(tmp_path):
+    others = dict.fromkeys(["PANE_URL", "PANE_SESSION_ID", "PANE_SERVICE_HOST", "PANE_PORT_80_TCP_PORT"], "1")
+    variables = others | {"PANE_0_PORT": "tcp://service:8090", "PANE_ADMINKEY": "SECRET"}
+    said = complaints(tmp_path, "serve", "--db=missing/pane.db", **variables)
+    [warning] = [line for line in said.splitlines() if "WARNING" in line]
+    assert "PANE_ADMINKEY" in warning and "PANE_ADMIN_KEY?" in warning and "SECRET" not in said
 
 
 def test_a_bad_variable_is_named(tmp_path):

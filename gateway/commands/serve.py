@@ -1,11 +1,15 @@
 """`pane serve`: the gateway, or several shards of it."""
 
 import argparse
+import logging
 import os
 
-from gateway.config import add_flags, load_settings
+from gateway.config import add_flags, load_settings, misspelt_variables
+from gateway.logs import configure_logging
 from gateway.shards import check_shard_count, supervise_shards
 from gateway.supervisor import supervise
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     settings = load_settings(arguments, os.environ)
+    if misspelt := list(misspelt_variables(os.environ)):
+        configure_logging("supervisor", settings)
+        for variable, meant in misspelt:
+            log.warning("%s is not a setting and has no effect; did you mean %s?", variable, meant)
     check_shard_count(settings)
     if settings.shards > 1:
         supervise_shards(settings)
