@@ -83,4 +83,6 @@ def test_subagents_make_one_tree_without_the_prefix(gateway, session_id, headers
 
 
 def test_a_finished_session_is_not_run_again(gateway, session_id):
-    assert [pane_run(gateway, "--session", session_id, "--", "true").returncode for _ in range(2)] == [0, 2]
+    runs = [pane_run(gateway, "--session", session_id, "--group", group, "--", "true") for group in "ab"]
+    assert [run.returncode for run in runs] == [0, 2]
+    assert gateway.get(f"/sessions/{session_id}")["group"] == "a"

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Container
 from typing import Any, TypeVar
 
 import httpx
@@ -30,14 +31,18 @@ def admin_headers() -> dict[str, str]:
     return {"authorization": f"Bearer {key}"} if key else {}
 
 
-def fetch(url: str, path: str, shape: type[T], body: dict[str, Any] | None = None, also_ok: int = 200) -> T:
+def fetch(
+    url: str, path: str, shape: type[T], body: dict[str, Any] | None = None, also_ok: Container[int] = ()
+) -> T:
     try:
         return msgspec.json.decode(send(url, path, body, also_ok).content, type=shape)
     except ValueError as error:
         raise UsageError(f"{url} did not answer {path} as Pane does: {printable(str(error))}") from error
 
 
-def send(url: str, path: str, body: dict[str, Any] | None = None, also_ok: int = 200) -> httpx.Response:
+def send(
+    url: str, path: str, body: dict[str, Any] | None = None, also_ok: Container[int] = ()
+) -> httpx.Response:
     """A GET, or with a body a POST."""
     if "," in url:
         raise UsageError("this command talks to one shard; name it with --url")
@@ -58,6 +63,6 @@ def send(url: str, path: str, body: dict[str, Any] | None = None, also_ok: int =
         raise UsageError(f"cannot reach a gateway at {url}: {error}; set --url or PANE_URL") from error
     if reply.status_code in (401, 403):
         raise UsageError(f"the gateway at {url} refused the request; set PANE_ADMIN_KEY to its admin key")
-    if reply.status_code not in (200, also_ok):
+    if reply.status_code != 200 and reply.status_code not in also_ok:
         raise UsageError(f"{url} answered {path} with {reply.status_code}: {printable(reply.text[:300])}")
     return reply

@@ -32,13 +32,13 @@ def run(arguments: argparse.Namespace) -> int:
     url, command = arguments.url.rstrip("/"), arguments.command
     if shutil.which(command[0]) is None:
         raise UsageError(f"cannot run {command[0]!r}: no such program")
+    if arguments.session and _is_finished(url, arguments.session):
+        raise UsageError(f"the session {arguments.session!r} is finished; name another, or delete it")
     session = remote.fetch(
         url, "/sessions", Json, {"session_id": arguments.session, "group": arguments.group}
     )
     workers = remote.fetch(url, "/admin/workers", list[Json])
     path = f"/sessions/{quote(session['session_id'], '/:')}"
-    if remote.fetch(url, path, Json)["finished_at"]:
-        raise UsageError(f"the session {session['session_id']!r} is finished; name another, or delete it")
     status = _run_to_its_end(command, _environment(url, session, workers))
     if not arguments.keep_open:
         remote.fetch(url, f"{path}/finish", Json, {"metadata": {"exit_status": status}})
@@ -47,6 +47,12 @@ def run(arguments: argparse.Namespace) -> int:
     for line in _summary(session["session_id"], turns, samples):
         print(printable(line), file=sys.stderr)
     return status
+
+
+def _is_finished(url: str, session_id: str) -> bool:
+    path = f"/sessions/{quote(session_id, '', errors='replace')}"
+    found = remote.fetch(url, path, object, also_ok=[404, 410])
+    return isinstance(found, dict) and bool(found.get("finished_at"))  # a bad id may name another route
 
 
 def _environment(url: str, session: Json, workers: list[Json]) -> dict[str, str]:

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     url = arguments.url
-    health = remote.fetch(url, "/health", Json, also_ok=503)
+    health = remote.fetch(url, "/health", Json, also_ok=[503])
     workers = remote.fetch(url, "/admin/workers", list[Json])
     metrics: Metrics = defaultdict(list)
     for family in text_string_to_metric_families(remote.send(url, "/metrics").text):
