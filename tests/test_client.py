@@ -14,7 +14,16 @@ import httpx
 import numpy as np
 import pytest
 
-from gateway.client import AsyncClient, AsyncSession, Client, PaneError, PaneWarning, Sample, Session
+from gateway.client import (
+    AsyncClient,
+    AsyncSession,
+    Client,
+    PaneError,
+    PaneWarning,
+    Sample,
+    Session,
+    importance_weights,
+)
 from gateway.simulator import Options, running
 from tests.support.gateway import Gateway, eventually
 
@@ -182,8 +191,8 @@ def test_every_cursor_resumes_without_a_gap(client, start):
     one, other = uuid.uuid4().hex, uuid.uuid4().hex
     ids = [finish_in(client, group) for group in (one, other, other, one, "never whole " + one)]
 
-    def ids_after(cursor, **options):
-        return [rollout.session_id for rollout in client.finished(after=cursor, wait_s=0, **options)]
+    def ids_after(cursor):
+        return [rollout.session_id for rollout in client.finished(after=cursor, wait_s=0)]
 
     assert ids_after(start) == ids
     for count, rollout in enumerate(client.finished(after=start, wait_s=0), 1):
@@ -192,7 +201,8 @@ def test_every_cursor_resumes_without_a_gap(client, start):
     first, second = client.finished_groups(2, after=start, wait_s=0)
     by_group = [ids[1], ids[2], ids[0], ids[3]]
     assert [rollout.session_id for rollout in first + second] == by_group
-    resumed = [ids_after(rollout.cursor, group_size=2) for rollout in first + second]
+    feeds = [client.finished_groups(2, after=rollout.cursor, wait_s=0) for rollout in first + second]
+    resumed = [[rollout.session_id for group in feed for rollout in group] for feed in feeds]
     assert resumed == [by_group, by_group[2:], by_group[2:], []]
     with pytest.raises(PaneError, match="not from this database"):
         ids_after(start + 1000)
@@ -266,7 +276,7 @@ def test_one_bad_session_fails_the_check_of_a_batch(client):
     good, bad = forked_rollout(client), forked_rollout(client)
     samples = client.samples([good, bad])
     honest = [np.where(sample.loss_mask, sample.logprobs, np.nan) for sample in samples]
-    assert client.logprob_check(samples, honest, client.weight_version())
+    assert client.logprob_check(samples, honest, weight_version=client.weight_version())
 
     drifted = [
         values - 0.4 * (sample.session_id == bad) for sample, values in zip(samples, honest, strict=True)
@@ -282,6 +292,9 @@ def test_one_bad_session_fails_the_check_of_a_batch(client):
         ValueError, match=f"position {len(honest[1]) - 1} of sample {samples[1].sample_id} is nan"
     ):
         client.logprob_check(samples, honest)
+    honest[1][-1] = np.finfo(np.float32).min
+    with pytest.raises(ValueError, match="none that is finite"):
+        importance_weights(samples, honest)
     with pytest.raises(ValueError, match="prompt included"):
         client.logprob_check(samples[:1], [honest[0][1:]])
 
@@ -372,22 +385,26 @@ def test_old_sessions_are_excused_by_current_ones_and_a_bad_turn_is_not_diluted(
         old, new = samples = client.samples(["old", "none", "new"])
         assert samples.empty_sessions == ["none"]
         drifted = old.logprobs - 0.4
-        assert client.logprob_check([old], [drifted], 1).cause == "all_stale"
-        assert client.logprob_check(samples, [drifted, new.logprobs], 1).ok
+        assert client.logprob_check([old], [drifted], weight_version=1).cause == "all_stale"
+        assert client.logprob_check(samples, [drifted, new.logprobs], weight_version=1).ok
         start, end, _ = new.turn_spans[1]
         wrong = new.logprobs.copy()
         wrong[start:end] -= 1
-        check = client.logprob_check([new], [wrong], 1)
+        check = client.logprob_check([new], [wrong], weight_version=1)
         assert (check.mean_gap < 0.1, check.ok) == (True, False)
 
 
 def test_short_sessions_are_judged_together(gateway, client, session_id):
     names = [f"{session_id}-{number}" for number in range(12)]
+    version = client.weight_version() + 1
     for name in names:
         with client.session(name) as session:
             key = {"authorization": f"Bearer {session.api_key}"}
             gateway.chat(name, [{"role": "user", "content": "Hi"}], key, max_tokens=4)
+        if name == names[0]:  # which is then stale
+            client.resume(version)
     samples = client.samples(names)
     off = [sample.logprobs - 0.2 for sample in samples]
     assert client.logprob_check(samples[:1], off[:1]).ok
     assert not client.logprob_check(samples, off).ok
+    assert not client.logprob_check(samples, off, weight_version=version).ok

@@ -92,10 +92,10 @@ class AsyncClient:
         await self._gateway.run(sessions.finish(self._shards, session_id, reward, turn_rewards, metadata))
 
     async def finished(
-        self, *, after: Cursor = 0, group_size: int = 1, wait_s: float | None = None, retry_s: float = 120.0
+        self, *, after: Cursor = 0, wait_s: float | None = None, retry_s: float = 120.0
     ) -> AsyncIterator[Rollout]:
         """Ends once nothing has come for `wait_s`, by default never. Bears an outage of up to `retry_s`."""
-        async for group in self.finished_groups(group_size, after=after, wait_s=wait_s, retry_s=retry_s):
+        async for group in self.finished_groups(1, after=after, wait_s=wait_s, retry_s=retry_s):
             for rollout in group:
                 yield rollout
 
@@ -115,8 +115,8 @@ class AsyncClient:
         self,
         samples: Sequence[Sample],
         logprobs: Sequence[ArrayLike],
-        weight_version: int | None = None,
         *,
+        weight_version: int | None = None,
         max_mean_gap: float | None = None,
         max_token_gap: float | None = None,
     ) -> LogprobCheck:

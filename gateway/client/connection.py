@@ -184,7 +184,7 @@ def _reply(response: httpx.Response, content: bytes) -> Reply:
         message, code = refusal["message"], refusal["code"]
     except (ValueError, LookupError, TypeError):
         message, code = f"{response.url} answered {content[:300]!r}", "bad_reply"
-    raise PaneError(f"{message} ({response.status_code} {code})", code, response.status_code)
+    raise PaneError(f"{message} ({response.status_code} {code})", code, status=response.status_code)
 
 
 def _encoded(body: dict[str, Any]) -> bytes:

@@ -8,6 +8,7 @@ class PaneError(Exception):
         self,
         message: str,
         code: str = "bad_reply",
+        *,
         status: int | None = None,
         shards: list[str] | None = None,
     ) -> None:

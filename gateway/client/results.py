@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-Cursor = int | str  # a number from one gateway, text from several; 0 is the start of both
+Cursor = int | str  # opaque, except that 0 is the start
 
 
 class Rollout(msgspec.Struct, frozen=True, kw_only=True):

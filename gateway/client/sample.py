@@ -16,6 +16,7 @@ DTYPES: dict[str, type[np.generic]] = {
     "loss_weights": np.float64,
     "position_ids": np.int32,
 }
+_ABSURD = 1e30  # a dtype's minimum stands in for minus infinity; the gateway draws the same line
 
 
 class SampleOptions(TypedDict, total=False):
@@ -124,7 +125,7 @@ def checked_logprobs(samples: Sequence[Sample], logprobs: Sequence[ArrayLike]) -
                 f"{values.shape}. Position i must describe token i, prompt included."
             )
         values = np.where(sample.loss_mask, values, 0.0)
-        if len(bad := np.flatnonzero(~np.isfinite(values))):
+        if len(bad := np.flatnonzero(~(np.abs(values) < _ABSURD))):
             raise ValueError(
                 f"The logprob at position {bad[0]} of sample {sample.sample_id} is {values[bad[0]]}; "
                 f"{len(bad)} of its trained tokens have none that is finite."

@@ -38,7 +38,9 @@ class Shards:
         others = [url for url in self.urls if url != self.place(session_id)]
         outcomes = yield Together([_caught(_look_for(url, [session_id])) for url in others])
         if holders := [url for url, lacking in zip(others, outcomes, strict=True) if lacking == {}]:
-            raise PaneError(f"The session {session_id!r} is already on {holders[0]}.", "session_exists", 409)
+            raise PaneError(
+                f"The session {session_id!r} is already on {holders[0]}.", "session_exists", status=409
+            )
 
     def remember(self, session_id: str, url: str) -> None:
         if len(self.urls) > 1:
@@ -85,7 +87,7 @@ def ask_all(urls: Iterable[str], steps_for: Callable[[str], Steps[T]], otherwise
 def failure_of(failures: Mapping[str, PaneError], consequence: str) -> PaneError:
     first = next(iter(failures.values()))
     causes = "".join(f"\n  {url}: {error}" for url, error in failures.items())
-    return PaneError(consequence + causes, first.code, first.status, list(failures))
+    return PaneError(consequence + causes, first.code, status=first.status, shards=list(failures))
 
 
 def _caught(steps: Steps[T]) -> Steps[T | PaneError]:
