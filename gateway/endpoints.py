@@ -1,7 +1,7 @@
 """What the trainer's routes share: reading a request into a typed struct, and answering in JSON."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
-from starlette.routing import BaseRoute
+from starlette.routing import BaseRoute, Route
 
 from gateway.engine.body import as_utf8
 from gateway.errors import Refusal
@@ -81,6 +81,16 @@ def query_of(request: Request, shape: type[T]) -> T:
         return msgspec.convert({k: v for k, v in request.query_params.items() if v}, shape, strict=False)
     except msgspec.ValidationError as error:
         raise Refusal(400, "bad_request", f"Bad query: {error}") from error
+
+
+def post_route(path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> Route:
+    async def without_query(request: Request) -> Response:
+        if request.query_params:
+            names = ", ".join(request.query_params)
+            raise Refusal(400, "bad_request", f"A POST takes a JSON body, not a query string ({names}).")
+        return await endpoint(request)
+
+    return Route(path, without_query, methods=["POST"])
 
 
 def app_of(routes: Sequence[BaseRoute]) -> Starlette:

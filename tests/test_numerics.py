@@ -104,6 +104,25 @@ def test_one_bad_token_fails_and_is_named(gateway, samples, value, cause):
     assert report["worst"][0]["token_id"] == samples[0]["token_ids"][position]
 
 
+def test_a_short_turn_is_allowed_its_noise_but_is_not_diluted(gateway, session_id):
+    messages = ()
+    for tokens in (1000, 1, 31):
+        messages = talk(gateway, session_id, messages, tokens=tokens)
+    [sample] = gateway.samples(session_id, layout="tree")
+    lone, short = trained(sample)[-32], np.arange(len(sample["token_ids"])) >= trained(sample)[-31]
+    assert check(gateway, [sample], changed(lone, sample["logprobs"][lone] - 0.35))["ok"]
+    report = check(gateway, [sample], lambda own: np.where(short, own - 1.9, noisy(own)))
+    assert (report["mean_gap"] < report["limits"]["max_mean_gap"], report["ok"]) == (True, False)
+
+
+def test_the_turns_of_a_sample_and_its_snapshot_are_tree_nodes_with_a_model(gateway, session_id):
+    [sample] = rollout(gateway, session_id, layout="tree")
+    turns = [node | {"model": "sim"} for node in gateway.get(f"/sessions/{session_id}/tree")["nodes"]]
+    assert gateway.get(f"/samples/{sample['sample_id']}")["turns"] == turns
+    [snapshot_id] = check(gateway, [sample], np.zeros_like)["snapshots"]
+    assert gateway.get(f"/snapshots/{snapshot_id}")["turns"] == turns
+
+
 def test_limits_can_be_given(gateway, samples):
     assert check(gateway, samples, lambda logprobs: logprobs - 0.2, max_mean_gap=0.3)["ok"]
     assert not check(gateway, samples, max_token_gap=0.01)["ok"]
@@ -174,7 +193,7 @@ def test_staleness_is_told_from_mismatch(gateway, session_id):
     assert verdict(40, 41, weight_version=41) == (False, "other_weights", 1)
     assert verdict(40, 41, weight_version=50) == (False, "all_stale", 0)
     assert check(gateway, [sample], lambda own: np.roll(own, 1), weight_version=50)["cause"] == "off_by_one"
-    assert metric(gateway, "pane_logprob_tokens_total", lag="3+") == 400
+    assert metric(gateway, "pane_logprob_tokens_total", staleness="3+") == 400
 
 
 def test_one_bad_worker_is_not_diluted_by_good_tokens(gateway, session_id):
@@ -189,8 +208,8 @@ def test_one_bad_worker_is_not_diluted_by_good_tokens(gateway, session_id):
     [sample] = gateway.samples(session_id, layout="tree")
     report = check(gateway, [sample], lambda own: np.append(noisy(own)[:-50], noisy(own, 0.4)[-50:]))
     assert report["mean_gap"] < report["limits"]["max_mean_gap"]
-    assert (report["ok"], report["cause"]) == (False, "bad_worker")
-    assert metric(gateway, "pane_logprob_checks_total", cause="bad_worker", ok="false") == 1
+    assert (report["ok"], report["cause"]) == (False, "one_worker")
+    assert metric(gateway, "pane_logprob_checks_total", cause="one_worker", ok="false") == 1
     assert metric(gateway, "pane_logprob_gap_total", worker="bad") == pytest.approx(
         report["by_worker"]["bad"]["mean_gap"] * 50
     )
@@ -207,7 +226,7 @@ def test_a_full_store_of_snapshots_refuses_aloud_and_evicts_nothing(gateway, ses
     assert "limit" in report["snapshot_error"]
     assert gateway.get("/snapshots") == before
     assert metric(gateway, "pane_snapshots_refused_total") == 1
-    gateway.http.delete(f"/snapshots/{large}").raise_for_status()
+    assert gateway.http.delete(f"/snapshots/{large}").json() == {"removed": large}
     assert gateway.http.delete(f"/snapshots/{large}").status_code == 404
     assert gateway.http.get(f"/snapshots/{large}").status_code == 404
     assert len(check(gateway, samples, np.ones_like)["snapshots"]) == 1

@@ -74,6 +74,18 @@ def test_a_snapshot_of_a_deleted_session_shows_which_worker_disagrees_and_where(
     )
 
 
+def test_a_short_sample_has_the_allowance_that_the_check_gives_it(gateway, replay, session_id):
+    gateway.chat(session_id, [{"role": "user", "content": "Begin"}], max_tokens=2).raise_for_status()
+    [sample] = gateway.samples(session_id)
+    with running(Options(weights="newer")) as other:
+        gateway.post("/admin/workers", url=other.url, worker_id="odd")
+        arguments = (sample["sample_id"], "--times=1", "--max-token-gap=99")
+        gap = float(replay(*arguments)[1].split("mean gap ")[-1].split(",")[0])
+        statuses = [replay(*arguments, f"--max-mean-gap={gap / share}")[0] for share in (3, 5)]
+        gateway.http.delete("/admin/workers/odd").raise_for_status()
+    assert statuses == [0, 1]  # two tokens may have four times the limit
+
+
 def test_what_cannot_be_replayed_is_never_a_success(gateway, replay, tree, monkeypatch):
     def outcome(words, *arguments):
         status, output = replay(*arguments)

@@ -49,6 +49,7 @@ def test_creating_a_session_again_keeps_its_turns_and_merges_metadata(gateway, s
     session = gateway.get(f"/sessions/{session_id}")
     assert (session["metadata"], session["sampling_params"]) == ({"a": 1, "b": 2}, {"top_p": 0.5})
     assert session["trace_count"] == 1
+    assert not {"live", "key_nonce"} & session.keys()
 
 
 def test_query_and_batch_delete_touch_only_the_named_sessions(gateway, session_id):
@@ -141,6 +142,12 @@ def test_every_read_sees_the_turn_before_it_without_a_flush(gateway, session_id,
         assert list(pool.map(turn_then_read, range(24))) == [1] * 24
 
 
+def test_a_listed_worker_can_be_posted_back_and_only_its_spec_counts(gateway):
+    [listed] = gateway.get("/admin/workers")
+    posted = gateway.post("/admin/workers", **listed | {"paused": True, "pause_mode": "turn"})
+    assert (posted["worker_id"], posted["paused"], posted["pause_mode"]) == (listed["worker_id"], False, None)
+
+
 BAD_INPUT = [
     ("POST /sessions", b'{"session_id": ', 400, "truncated"),
     ("POST /sessions", b"[]", 400, "Expected `object`"),
@@ -159,6 +166,13 @@ BAD_INPUT = [
     ("POST /admin/weight_version", b'{"weight_version": "new"}', 400, "weight_version"),
     ("POST /admin/workers", b"{}", 400, "url"),
     ("POST /admin/workers", b'{"url": "no scheme"}', 400, "http://host:port"),
+    ("POST /admin/workers", b'{"url": "no scheme", "version": 1}', 400, "unknown field `version`"),
+    ("POST /admin/weight_version", b'{"weight_version": 1, "workers": []}', 400, "workers"),
+    ("POST /sessions/batch_delete", b'{"session_ids": ["kept"], "dry_run": true}', 400, "dry_run"),
+    ("POST /traces/query", b'{"sessions": ["kept"]}', 400, "sessions"),
+    ("POST /sessions/kept/finish?reward=1", b"", 400, "query string (reward)"),
+    ("POST /samples?layout=tree", b'{"session_ids": ["kept"]}', 400, "query string (layout)"),
+    ("GET /sessions?group=x", b"", 400, "group"),
     ("DELETE /admin/workers/nobody", b"", 404, "nobody"),
     ("GET /sessions?limit=-1", b"", 400, "limit"),
     ("GET /sessions?since=yesterday", b"", 400, "since"),

@@ -8,10 +8,9 @@ import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
-from starlette.routing import Route
 
 from gateway.api.store import Store, store_of
-from gateway.endpoints import MAX_IDS, body_of
+from gateway.endpoints import MAX_IDS, body_of, post_route
 from gateway.errors import Refusal
 from gateway.training.sample import Sample
 from gateway.training.selection import SampleOptions
@@ -49,4 +48,4 @@ def _packed(store: Store, query: SampleQuery) -> Iterator[tuple[str, Mapping[str
         yield session_id, packer.left_out, samples
 
 
-ROUTES = [Route("/samples", query_samples, methods=["POST"])]
+ROUTES = [post_route("/samples", query_samples)]

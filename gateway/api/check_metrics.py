@@ -6,12 +6,12 @@ from gateway.training.gaps import Gaps
 from gateway.training.numerics import Report
 
 MAX_WORKERS = 256  # later ones share the label "other"
-MAX_LAG = 3  # versions grow without end, so the label is how far they are behind
+MAX_STALENESS = 3  # versions grow without end, so the label is how far they are behind
 _RATIOS = (0.01, 0.1, 0.5, 0.8, 0.95, 1.05, 1.25, 2, 10, 100)
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
-_PART = ["worker", "lag"]
+_PART = ["worker", "staleness"]
 _checks = Counter("pane_logprob_checks", "Logprob checks", ["ok", "cause"], registry=REGISTRY)
 _tokens = Counter("pane_logprob_tokens", "Tokens compared", _PART, registry=REGISTRY)
 _gap = Counter("pane_logprob_gap", "Sum of their gaps", _PART, registry=REGISTRY)
@@ -29,14 +29,14 @@ def observe(report: Report, gaps: Gaps, latest_version: int) -> None:
     for sample in report.samples:
         _ratios.observe(sample.ratio)
     current = latest_version if report.weight_version is None else report.weight_version
-    lags = (current - gaps.version).clip(-1, MAX_LAG)
+    staleness = (current - gaps.version).clip(-1, MAX_STALENESS)
     for index, worker_id in enumerate(gaps.worker_ids):
         if len(_workers) < MAX_WORKERS:
             _workers.add(worker_id)
-        for lag, part in gaps.by(lags, gaps.worker == index).items():
+        for behind, part in gaps.by(staleness, gaps.worker == index).items():
             labels = (
                 worker_id if worker_id in _workers else "other",
-                {-1: "ahead", MAX_LAG: f"{MAX_LAG}+"}.get(lag, str(lag)),
+                {-1: "ahead", MAX_STALENESS: f"{MAX_STALENESS}+"}.get(behind, str(behind)),
             )
             compared = part.tokens - part.not_finite
             _tokens.labels(*labels).inc(compared)

@@ -12,6 +12,7 @@ from starlette.routing import Route
 
 from gateway.api.store import store_of
 from gateway.api.views import session_view
+from gateway.bounds import Natural
 from gateway.endpoints import json_reply, query_of
 from gateway.errors import Refusal
 from storage import feed
@@ -20,7 +21,7 @@ POLL_S = 0.025
 
 
 class FeedQuery(msgspec.Struct, forbid_unknown_fields=True):
-    after: Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)] = 0
+    after: Natural = 0
     wait_s: Annotated[float, msgspec.Meta(ge=0, le=600)] = 0.0
     limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1000
     group_size: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1

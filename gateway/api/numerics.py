@@ -9,12 +9,12 @@ import numpy as np
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from gateway.api import check_metrics
-from gateway.api.snapshots import pin_failed
-from gateway.api.store import SamplesById, Store, store_of
-from gateway.endpoints import MAX_IDS, json_reply
+from gateway.api.pinning import pin_failed
+from gateway.api.store import Store, store_of
+from gateway.bounds import Natural
+from gateway.endpoints import MAX_IDS, json_reply, post_route
 from gateway.errors import Refusal
 from gateway.training.gaps import Gaps, Limits, Scored
 from gateway.training.numerics import Report, check
@@ -27,7 +27,7 @@ class Recomputed(msgspec.Struct):
 
 class CheckRequest(Limits, kw_only=True, forbid_unknown_fields=True):
     samples: Annotated[list[Recomputed], msgspec.Meta(min_length=1, max_length=MAX_IDS)]
-    weight_version: Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)] | None = None
+    weight_version: Natural | None = None
 
 
 async def logprob_check(request: Request) -> Response:
@@ -41,10 +41,10 @@ async def logprob_check(request: Request) -> Response:
 
 
 def _check(store: Store, session_id: str, body: bytes) -> tuple[list[Scored], Report]:
-    asked, samples = _parsed(body), SamplesById(store, session_id)
+    asked = _parsed(body)
+    found = store.samples_by_id(session_id, [given.sample_id for given in asked.samples])
     scored: dict[str, Scored] = {}
-    for given in asked.samples:
-        sample, turns = samples.find(given.sample_id)
+    for given, (sample, turns) in zip(asked.samples, found, strict=True):
         if sample.sample_id in scored:
             raise Refusal(400, "bad_request", f"The sample {given.sample_id!r} is given twice.")
         if len(given.logprobs) != len(sample.token_ids):
@@ -72,4 +72,4 @@ def _parsed(body: bytes) -> CheckRequest:
         raise Refusal(400, "bad_request", f"Bad request body: {error}") from error
 
 
-ROUTES = [Route("/sessions/{session_id:path}/logprob_check", logprob_check, methods=["POST"])]
+ROUTES = [post_route("/sessions/{session_id:path}/logprob_check", logprob_check)]

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gateway.api import bulk, feed, numerics, report, sessions
-from gateway.api.views import PLAIN_FACTS
+from gateway.api.views import PLAIN_FACTS, SESSION_FIELDS
 from gateway.fleet.sync import Resumed, Stopped
-from gateway.fleet.worker import PauseMode, WorkerSpec
+from gateway.fleet.worker import ListedWorker
 from gateway.relay.control import workers
 from gateway.relay.control.sessions import NewSession, Outcome, SessionIds
 from gateway.training.labels import Label
@@ -40,9 +40,7 @@ _TURN = {
     name: kind for name, kind in (_fields(rows.Turn) | {"trainable": bool}).items() if name in PLAIN_FACTS
 }
 _ROLE = {"agent": str, "label": Label, "labelled_by": str, "superseded": bool}
-Session = _shape(
-    "Session", **{name: kind for name, kind in _fields(rows.Session).items() if name != "key_nonce"}
-)
+Session = _shape("Session", **{name: _fields(rows.Session)[name] for name in SESSION_FIELDS})
 Trace = _shape(
     "Trace",
     **_TURN,
@@ -61,16 +59,7 @@ Trace = _shape(
 )
 Node = _shape("Node", **_TURN, **_ROLE, prompt_tokens=int, completion_tokens=int, children=list[str])
 Path = _shape("Path", **_ROLE, trace_ids=list[str])
-Worker = _shape(
-    "Worker",
-    **_fields(WorkerSpec) | {"worker_id": str, "weight_version": int},
-    **dict.fromkeys(("healthy", "in_service", "drained", "exact_tokens"), bool),
-    **dict.fromkeys(("active_requests", "queued_requests", "open_sessions", "context_tokens"), int),
-    **dict.fromkeys(("kv_capacity_tokens", "max_model_len"), int | None),
-    **dict.fromkeys(("fault", "exact_tokens_fault"), str | None),
-    paused=PauseMode | None,
-    models=list[str],
-)
+Worker = _shape("Worker", **_fields(ListedWorker) | {"worker_id": str, "weight_version": int})
 Health = _shape(
     "Health",
     status=str,
@@ -82,13 +71,15 @@ Health = _shape(
     held_requests=int,
 )
 Deleted = _shape("Deleted", deleted=int)
-Scored = _shape("ScoredSample", sample=Sample, turns=list[Json])
+Removed = _shape("Removed", removed=str)
 Error = _shape("Error", error=_shape("ErrorDetail", message=str, type=str, param=None, code=str))
 
 
 def _list(item: Any) -> Any:
     return list[item]
 
+
+Scored = _shape("ScoredSample", sample=Sample, turns=_list(_shape("SampleTurn", **_fields(Node), model=str)))
 
 OPERATIONS = {
     "POST /sessions": Operation(
@@ -124,7 +115,7 @@ OPERATIONS = {
     "GET /samples/{sample_id}": Operation("Get a sample, from its snapshot if it has one", Scored),
     "GET /snapshots": Operation("List the samples that failed a check", list[Heading]),
     "GET /snapshots/{snapshot_id}": Operation("Get a snapshot", Scored),
-    "DELETE /snapshots/{snapshot_id}": Operation("Delete a snapshot", _shape("DeletedSnapshot", deleted=str)),
+    "DELETE /snapshots/{snapshot_id}": Operation("Delete a snapshot", Removed),
     "GET /finished": Operation(
         "Follow the finished sessions",
         _shape("FeedPage", sessions=_list(Session), cursor=int),
@@ -136,8 +127,8 @@ OPERATIONS = {
         query=report.ReportQuery,
     ),
     "GET /admin/workers": Operation("List the workers", _list(Worker)),
-    "POST /admin/workers": Operation("Add a worker", Worker, WorkerSpec),
-    "DELETE /admin/workers/{worker_id}": Operation("Remove a worker", _shape("Removed", removed=str)),
+    "POST /admin/workers": Operation("Add a worker", Worker, ListedWorker),
+    "DELETE /admin/workers/{worker_id}": Operation("Remove a worker", Removed),
     "POST /admin/workers/{worker_id}/drain": Operation("Take a worker out", Stopped, workers.DrainRequest),
     "POST /admin/workers/{worker_id}/restore": Operation(
         "Bring a worker back", Worker, workers.RestoreRequest

@@ -12,16 +12,17 @@ from starlette.routing import Route
 
 from gateway.api.store import Store, store_of
 from gateway.api.views import session_view, trace_views, tree_view
-from gateway.endpoints import MAX_IDS, body_of, encode, json_list, json_reply, query_of
+from gateway.bounds import Natural
+from gateway.endpoints import MAX_IDS, body_of, encode, json_list, json_reply, post_route, query_of
 from gateway.errors import Refusal
 from gateway.training.selection import SampleOptions
 from storage import reading
 from storage.history import History
 
 
-class Page(msgspec.Struct, kw_only=True):
+class Page(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     since: Annotated[float, msgspec.Meta(lt=1e18)] | None = None  # the bound keeps NaN out
-    limit: Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)] | None = None
+    limit: Natural | None = None
 
 
 class TraceQuery(Page):
@@ -91,6 +92,6 @@ ROUTES = [
     Route("/sessions/{session_id:path}/samples", session_samples),
     Route("/sessions/{session_id:path}/tree", session_tree),
     Route("/sessions/{session_id:path}", get_session),
-    Route("/traces/query", query_traces, methods=["POST"]),
+    post_route("/traces/query", query_traces),
     Route("/traces/{trace_id}", get_trace),
 ]

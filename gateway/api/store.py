@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from sqlite3 import Connection
@@ -11,13 +11,14 @@ from typing import Any, Literal
 
 from starlette.requests import Request
 
+from gateway.api.views import sample_turn_views
 from gateway.errors import Refusal
 from gateway.training.packing import Packer
 from gateway.training.sample import Sample
 from storage import reading
 from storage.history import History
 from storage.retention import find_tombstone
-from storage.rows import Session, Turn
+from storage.rows import Session
 from storage.schema import open_for_reading
 
 
@@ -46,6 +47,20 @@ class Store(threading.local):
             self.db.execute("BEGIN")
             return Packer(self.session(session_id), History(self.db, session_id, with_text=False))
 
+    def samples_by_id(
+        self, session_id: str, sample_ids: Iterable[str]
+    ) -> Iterator[tuple[Sample, list[dict[str, Any]]]]:
+        """Each with the turns that it trains."""
+        packer = self.packer(session_id)
+        turns = sample_turn_views(packer.turns)
+        for sample_id in sample_ids:
+            try:
+                sample = packer.sample(sample_id)
+            except LookupError:
+                message = f"The session {session_id!r} has no sample with the id {sample_id!r}."
+                raise Refusal(404, "sample_not_found", message) from None
+            yield sample, [turns[trace_id] for trace_id in sample.trace_ids]
+
     def saved_fleet(self) -> dict[str, Any]:
         saved: dict[str, Any] = json.loads(reading.load_state(self.db, "fleet") or "{}")
         return saved
@@ -57,25 +72,6 @@ class Store(threading.local):
         """A streamed answer moves between threads, so it cannot borrow one thread's connection."""
         with closing(open_for_reading(self._path)) as db:
             yield from reading.newest_sessions(db, since)
-
-
-class SamplesById:
-    """A session's samples by id, each with the turns that it trains."""
-
-    def __init__(self, store: Store, session_id: str) -> None:
-        with store.db:
-            store.db.execute("BEGIN")
-            self._session = store.session(session_id)
-            self._history = History(store.db, session_id, with_text=False)
-        self._packer = Packer(self._session, self._history)
-
-    def find(self, sample_id: str) -> tuple[Sample, list[Turn]]:
-        try:
-            sample = self._packer.sample(sample_id)
-        except LookupError:
-            message = f"The session {self._session.session_id!r} has no sample with the id {sample_id!r}."
-            raise Refusal(404, "sample_not_found", message) from None
-        return sample, [self._history.turns[trace_id] for trace_id in sample.trace_ids]
 
 
 def store_of(request: Request) -> Store:

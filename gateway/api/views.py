@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from gateway.engine.request import CORE_SAMPLING
-from gateway.training.labels import conversation_paths, roles_of
+from gateway.training.labels import Role, conversation_paths, roles_of
 from gateway.training.selection import superseded
 from storage.history import History
 from storage.rows import Session, Turn
@@ -16,12 +16,12 @@ _UNKNOWN_SAMPLING = dict.fromkeys((*CORE_SAMPLING, "logprobs_mode"))
 PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status trainable problems notes finish_reason
     stop_reason http_status worker_id weight_version final_version version_spans cached_tokens timestamp
     latency_ms held_ms first_byte_ms parent_id prefix_break bridged""".split()
+SESSION_FIELDS = """session_id created_at group metadata sampling_params worker_id last_turn_at trace_count
+    prefix_breaks context_tokens finished_at reward turn_rewards may_lack_turns""".split()
 
 
 def session_view(session: Session) -> dict[str, Any]:
-    view = msgspec.structs.asdict(session)
-    del view["key_nonce"]
-    return view
+    return {name: getattr(session, name) for name in SESSION_FIELDS}
 
 
 def trace_views(history: History, session: Session | None, turns: list[Turn]) -> Iterator[dict[str, Any]]:
@@ -30,7 +30,7 @@ def trace_views(history: History, session: Session | None, turns: list[Turn]) ->
         ids, logprobs = history.sequence(turn), history.tokens(turn).logprobs
         template_arguments = dict(history.preamble(turn))
         view = {name: getattr(turn, name) for name in PLAIN_FACTS} | {
-            "model": turn.served_model or turn.model,
+            "model": _model_of(turn),
             "superseded": turn.trace_id in left_behind,
             "sampling": _UNKNOWN_SAMPLING | turn.sampling,
             "metadata": session.metadata if session else {},
@@ -51,6 +51,21 @@ def trace_views(history: History, session: Session | None, turns: list[Turn]) ->
 
 
 def tree_view(session_id: str, turns: Mapping[str, Turn]) -> dict[str, Any]:
+    nodes = _nodes_of(turns)
+    paths = [
+        {name: nodes[path[-1].trace_id][name] for name in (*Role._fields, "superseded")}
+        | {"trace_ids": [turn.trace_id for turn in path]}
+        for path in conversation_paths(turns)
+    ]
+    return {"session_id": session_id, "nodes": list(nodes.values()), "paths": paths}
+
+
+def sample_turn_views(turns: Mapping[str, Turn]) -> dict[str, dict[str, Any]]:
+    """By trace id. The model is there for a replay, which may come when the traces are gone."""
+    return {name: node | {"model": _model_of(turns[name])} for name, node in _nodes_of(turns).items()}
+
+
+def _nodes_of(turns: Mapping[str, Turn]) -> dict[str, dict[str, Any]]:
     roles, left_behind = roles_of(turns), superseded(turns.values())
     nodes: dict[str, dict[str, Any]] = {
         trace_id: {name: getattr(turn, name) for name in (*PLAIN_FACTS, "prompt_tokens", "completion_tokens")}
@@ -61,12 +76,11 @@ def tree_view(session_id: str, turns: Mapping[str, Turn]) -> dict[str, Any]:
     for turn in turns.values():
         if turn.parent_id:
             nodes[turn.parent_id]["children"].append(turn.trace_id)
-    paths = [
-        roles[path[-1].trace_id]._asdict()
-        | {"trace_ids": [turn.trace_id for turn in path], "superseded": path[-1].trace_id in left_behind}
-        for path in conversation_paths(turns)
-    ]
-    return {"session_id": session_id, "nodes": list(nodes.values()), "paths": paths}
+    return nodes
+
+
+def _model_of(turn: Turn) -> str:
+    return turn.served_model or turn.model
 
 
 def _as_object(message: msgspec.Raw) -> Any:

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -18,20 +19,11 @@ from gateway.engine.scoring import score
 from gateway.errors import UsageError
 from gateway.http_client import bearer
 from gateway.logs import printable
-from gateway.training.gaps import Limits
-from gateway.training.sample import Segment
-from storage.rows import Logprobs, Turn
+from gateway.training.gaps import Gaps, Limits, Scored
+from gateway.training.sample import Sample, Segment
+from storage.rows import Logprobs
 
 SHOWN_POSITIONS = 5
-
-
-class _Sample(msgspec.Struct):
-    sample_id: str
-    token_ids: list[int]
-    loss_mask: list[int]
-    logprobs: list[float]
-    weight_versions: list[int]
-    segments: list[Segment] | None
 
 
 class _Check(msgspec.Struct):
@@ -40,8 +32,8 @@ class _Check(msgspec.Struct):
 
 
 class _Subject(msgspec.Struct):
-    sample: _Sample
-    turns: list[Turn]
+    sample: dict[str, Any]
+    turns: list[dict[str, Any]]
     snapshot_id: str | None = None  # these three of a snapshot alone
     trainer_logprobs: list[float | None] | None = None
     check: _Check | None = None
@@ -53,7 +45,7 @@ class _Worker(msgspec.Struct):
     api_path: str
     healthy: bool
     fault: str | None
-    paused: str | None
+    paused: bool
     weight_version: int
     models: list[str]
 
@@ -111,17 +103,20 @@ class _Replay:
     def __init__(self, subject: _Subject, limits: Limits, times: int, timeout_s: float, key: str) -> None:
         self._subject, self._limits, self._times, self._timeout_s = subject, limits, times, timeout_s
         self._key = key
-        self._ids = np.array(subject.sample.token_ids)
-        self._trained = np.flatnonzero(subject.sample.loss_mask)
-        self._recorded = np.array(subject.sample.logprobs)[self._trained]
-        self._versions = sorted(set(np.array(subject.sample.weight_versions)[self._trained].tolist()))
+        self._sample = sample = msgspec.convert(
+            subject.sample, Sample, dec_hook=lambda _, items: np.array(items)
+        )
+        self._ids = sample.token_ids
+        self._trained = np.flatnonzero(sample.loss_mask)
+        self._recorded = sample.logprobs[self._trained]
+        self._versions = np.unique(sample.weight_versions[self._trained]).tolist()
         self._version_names = ", ".join(map(str, self._versions))
 
     def introduce(self) -> None:
         subject = self._subject
-        samplers = ", ".join(sorted({turn.worker_id or "?" for turn in subject.turns}))
+        samplers = ", ".join(sorted({turn["worker_id"] or "?" for turn in subject.turns}))
         print(
-            f"{subject.sample.sample_id}: {len(self._trained)} of {len(self._ids)} tokens trained, "
+            f"{self._sample.sample_id}: {len(self._trained)} of {len(self._ids)} tokens trained, "
             f"sampled by {printable(samplers)} at version {self._version_names}"
         )
         if subject.check:
@@ -132,8 +127,7 @@ class _Replay:
             print(f"  its version is not the sample's ({self._version_names}), so it may honestly disagree")
         headers = bearer(self._key) + rank_headers(worker.url)
         engine = Engine(split_worker_url(worker.url)[0], worker.api_path, headers)
-        turn = self._subject.turns[-1]
-        model = turn.served_model or turn.model or next(iter(worker.models), None)
+        model = self._subject.turns[-1]["model"] or next(iter(worker.models), None)
         try:
             runs = np.array([await self._score(engine, model) for _ in range(self._times)])
         finally:
@@ -142,22 +136,27 @@ class _Replay:
 
     async def _score(self, engine: Engine, model: str | None) -> Logprobs:
         scores = np.full(len(self._ids), np.nan)
-        for path in _paths(self._subject.sample):
+        for path in _paths(self._sample):
             scored = await score(engine, model, self._ids[path].tolist(), self._timeout_s)
             scores[path] = np.array(scored, np.float64)
         if len(missing := self._trained[np.isnan(scores[self._trained])]):
             raise EngineError(f"it gave no logprob for position {missing[0]}", 200)
-        return scores[self._trained]
+        return scores
 
-    def _tell(self, runs: Logprobs) -> bool:
+    def _disagrees(self, scores: Logprobs) -> bool:
+        gaps = Gaps.of([Scored(self._sample, self._subject.turns, scores)])
+        return not gaps.agree(np.ones(len(self._trained), np.bool_), self._limits)
+
+    def _tell(self, scores: Logprobs) -> bool:
+        runs, failed = scores[:, self._trained], np.array([self._disagrees(run) for run in scores])
         gaps, limits = np.abs(runs - self._recorded), self._limits
-        wild, broad = gaps > limits.max_token_gap, gaps.mean(axis=1) > limits.max_mean_gap
-        disagreeing = int((broad | wild.any(axis=1)).sum())
+        wild, disagreeing = gaps > limits.max_token_gap, int(failed.sum())
+        broad = failed & ~wild.any(axis=1)
         print(
             f"  disagrees in {disagreeing} of {len(runs)} runs: mean gap {gaps.mean():.3f}, "
             f"largest {gaps.max():.3f}, largest between runs {np.ptp(runs, axis=0).max():.3f}"
         )
-        # Where a run fails by its mean, every token above that limit has a part in it.
+        # Where a run fails by a mean alone, every token above that limit has a part in it.
         counts = (wild | (broad[:, None] & (gaps > limits.max_mean_gap))).sum(axis=0)
         places = Counter({at: gaps[:, at].max() for at in np.flatnonzero(counts)})
         for at, _ in places.most_common(SHOWN_POSITIONS):
@@ -175,7 +174,7 @@ class _Replay:
         return not disagreeing
 
 
-def _paths(sample: _Sample) -> Iterator[NDArray[np.int64]]:
+def _paths(sample: Sample) -> Iterator[NDArray[np.int64]]:
     """The positions from the root to each leaf."""
     segments = sample.segments or [Segment(0, len(sample.token_ids), -1)]
     for index in sorted(set(range(len(segments))) - {segment.parent for segment in segments}):

@@ -1,11 +1,12 @@
 """One vLLM server, or one of its data-parallel ranks, as the relay knows it."""
 
 import logging
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import xxhash
 
+from gateway.bounds import Natural
 from gateway.config import LogprobsMode
 from gateway.engine.address import rank_headers, rank_of, split_worker_url
 from gateway.engine.control import Engine
@@ -17,12 +18,11 @@ from gateway.link.calls import WorkerAddress
 
 log = logging.getLogger(__name__)
 
-Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
 PauseMode = Literal["turn", "rollout", "rewind", "continue"]
 
 
 class WorkerSpec(msgspec.Struct, kw_only=True):
-    """What is said of a worker when it is added."""
+    """What is said of a worker when it is added. It is stored, so it tolerates unknown fields."""
 
     url: str
     worker_id: Annotated[str, msgspec.Meta(max_length=200)] | None = None
@@ -30,7 +30,30 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
     model_name: str | None = None
     weight: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] = 1
     logprobs_mode: LogprobsMode | None = None
-    weight_version: Version | None = None
+    weight_version: Natural | None = None
+
+
+class ListedWorker(WorkerSpec, kw_only=True, forbid_unknown_fields=True):
+    """A worker as the routes show it. It can be posted back, and then only its spec counts."""
+
+    healthy: bool = False
+    in_service: bool = False
+    fault: str | None = None
+    paused: bool = False
+    pause_mode: PauseMode | None = None
+    drained: bool = False
+    exact_tokens: bool = False
+    exact_tokens_fault: str | None = None
+    models: list[str] = []
+    max_model_len: int | None = None
+    active_requests: int = 0
+    queued_requests: int = 0
+    open_sessions: int = 0
+    context_tokens: int = 0
+    kv_capacity_tokens: int | None = None
+
+    def spec(self) -> WorkerSpec:
+        return WorkerSpec(**{name: getattr(self, name) for name in WorkerSpec.__struct_fields__})
 
 
 class Pause(msgspec.Struct):
@@ -118,24 +141,26 @@ class Worker:
             if not slot.sent:  # it could reach the next process at this address, which has other weights
                 slot.cut(f"worker {self.id} is down")
 
-    def describe(self) -> dict[str, Any]:
-        return msgspec.structs.asdict(self.spec) | {
-            "worker_id": self.id,
-            "url": self.full_url,
-            "api_path": self.api_path,
-            "healthy": self.healthy,
-            "in_service": self.in_service,
-            "fault": self.fault or self.state.doubt,
-            "paused": self.state.pause and self.state.pause.mode,
-            "drained": self.state.drained,
-            "weight_version": self.state.weight_version,
-            "exact_tokens": self.exact_tokens_fault is None,
-            "exact_tokens_fault": self.exact_tokens_fault,
-            "models": list(self.report.models),
-            "max_model_len": min(filter(None, self.report.models.values()), default=None),
-            "active_requests": len(self.slots),
-            "queued_requests": self.report.queued,
-            "open_sessions": len(self.seated),
-            "context_tokens": self.claimed_tokens,
-            "kv_capacity_tokens": self.report.kv_tokens,
-        }
+    def describe(self) -> ListedWorker:
+        return msgspec.structs.replace(
+            ListedWorker(**msgspec.structs.asdict(self.spec)),
+            worker_id=self.id,
+            url=self.full_url,
+            api_path=self.api_path,
+            healthy=self.healthy,
+            in_service=self.in_service,
+            fault=self.fault or self.state.doubt,
+            paused=self.state.pause is not None,
+            pause_mode=self.state.pause and self.state.pause.mode,
+            drained=self.state.drained,
+            weight_version=self.state.weight_version,
+            exact_tokens=self.exact_tokens_fault is None,
+            exact_tokens_fault=self.exact_tokens_fault,
+            models=list(self.report.models),
+            max_model_len=min(filter(None, self.report.models.values()), default=None),
+            active_requests=len(self.slots),
+            queued_requests=self.report.queued,
+            open_sessions=len(self.seated),
+            context_tokens=self.claimed_tokens,
+            kv_capacity_tokens=self.report.kv_tokens,
+        )

@@ -61,7 +61,7 @@ def _one_worker(gaps: Gaps, part: Mask, limits: Limits) -> Cause | None:
     its_versions = np.isin(gaps.version, gaps.version[part & ~others])
     if (others & its_versions).sum() >= MIN_TOKENS and gaps.agree(others, limits):
         name = gaps.worker_ids[faulty[0]]
-        return Cause("bad_worker", f"Only tokens of the worker {name} disagree; others of its version agree.")
+        return Cause("one_worker", f"Only tokens of the worker {name} disagree; others of its version agree.")
     return None
 
 

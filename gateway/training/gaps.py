@@ -1,5 +1,6 @@
 """The trainer's logprobs beside the sampler's, and figures on any part of them."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -9,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway.training.sample import Sample
-from storage.rows import Logprobs, Turn
+from storage.rows import Logprobs
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.int64]
 _Limit = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
 
-MIN_TOKENS = 32  # the mean of fewer says little of a worker, a version or a sample
+MIN_TOKENS = 32  # the mean of fewer is allowed more noise, and is no evidence of agreement
 TURN_LEEWAY = 2.0  # among thousands of short turns, some honest one is noisier than the rest
 _MAX_EXPONENT = 50.0  # keeps ratios finite, since JSON has no infinity
 _ABSURD = 1e30  # a dtype's minimum, standing in for minus infinity
@@ -28,7 +29,7 @@ class Limits(msgspec.Struct, kw_only=True):
 
 class Scored(NamedTuple):
     sample: Sample
-    turns: list[Turn]  # one for each of its trace ids
+    turns: list[dict[str, Any]]  # one for each of its trace ids, as the routes show them
     logprobs: Logprobs  # the trainer's, with NaN for a null
 
 
@@ -68,19 +69,24 @@ class Gaps:
     @classmethod
     def of(cls, scored: Sequence[Scored]) -> "Gaps":
         workers: dict[str, int] = {}
-        labels: list[tuple[int, int, int, int]] = []
-        lengths, runs = [], []
+        columns: defaultdict[str, list[NDArray[Any]]] = defaultdict(list)
         for index, (sample, turns, logprobs) in enumerate(scored):
             for start, end, turn in sample.turn_spans:
-                worker = workers.setdefault(turns[turn].worker_id or "", len(workers))
-                labels.append((index, len(labels), turn, worker))
-                lengths.append(end - start)
-                at = np.arange(start, end)
-                runs.append((at, sample.weight_versions[at], sample.logprobs[at], logprobs[at]))
-        owner, span, turn_index, worker_index = np.repeat(np.array(labels), lengths, axis=0).T
-        position, version, sampled, recomputed = map(np.concatenate, zip(*runs, strict=True))
-        recomputed = np.where(np.abs(recomputed) < _ABSURD, recomputed, np.nan)
-        return cls(owner, position, span, turn_index, worker_index, version, sampled, recomputed, [*workers])
+                run = {
+                    "sample": index,
+                    "position": np.arange(start, end),
+                    "span": len(columns["span"]),
+                    "turn": turn,
+                    "worker": workers.setdefault(turns[turn]["worker_id"] or "", len(workers)),
+                    "version": sample.weight_versions[start:end],
+                    "sampled": sample.logprobs[start:end],
+                    "recomputed": logprobs[start:end],
+                }
+                for name, values in run.items():
+                    columns[name].append(np.full(end - start, values))
+        gaps = cls(**{name: np.concatenate(runs) for name, runs in columns.items()}, worker_ids=[*workers])
+        gaps.recomputed[np.abs(gaps.recomputed) >= _ABSURD] = np.nan
+        return gaps
 
     def figures(self, part: Mask | Numbers) -> Figures:
         every = self.recomputed[part] - self.sampled[part]
@@ -113,7 +119,7 @@ class Gaps:
 
 
 def at_fault(groups: Mapping[Any, Figures], limits: Limits) -> list[Any]:
-    return [name for name, group in groups.items() if group.tokens >= MIN_TOKENS and not group.within(limits)]
+    return [name for name, group in groups.items() if not group.within(limits)]
 
 
 def ratio_of(log_ratio: float) -> float:

@@ -15,6 +15,7 @@ from storage.rows import Session, Turn
 class Packer:
     def __init__(self, session: Session, source: TokenSource) -> None:
         self.left_out: Counter[str] = Counter()  # turns, by reason; complete once `samples` has returned
+        self.turns = source.turns
         self._session = session
         self._source = source
         self._roles = roles_of(source.turns)
@@ -22,7 +23,7 @@ class Packer:
 
     def samples(self, options: SampleOptions, latest_version: int) -> Iterator[Sample]:
         """Chooses now, and packs each sample only when it is wanted."""
-        turns = self._source.turns
+        turns = self.turns
         chosen, self.left_out = choose(self._session, turns, options, latest_version)
         paths = paths_through(turns, chosen)
         if options.max_paths is not None:
@@ -42,8 +43,8 @@ class Packer:
 
     def sample(self, sample_id: str) -> Sample:
         """One that was given out before, with uniform weights. Raises LookupError."""
-        trained, is_tree = turns_of(sample_id, self._source.turns)
-        is_one_sample = is_tree or len(paths_through(self._source.turns, trained)) == 1
+        trained, is_tree = turns_of(sample_id, self.turns)
+        is_one_sample = is_tree or len(paths_through(self.turns, trained)) == 1
         if not (is_one_sample and all(turn.is_exact for turn in trained)):
             raise LookupError(sample_id)
         return self._pack(trained, {turn.trace_id: 1.0 for turn in trained}, is_tree)

@@ -2,23 +2,21 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
+from gateway.bounds import Natural, Positive
 from storage.rows import Session, Turn
-
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
-_Positive = Annotated[int, msgspec.Meta(ge=1, lt=1 << 53)]
 
 
 class SampleOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     layout: Literal["packed", "turns", "tree"] = "packed"
     weights: Literal["uniform", "branch_share", "rollout_mean"] = "uniform"
-    max_paths: _Positive | None = None
-    max_tokens: _Positive | None = None
-    min_version: _Count = 0
-    max_staleness: _Count | None = None
+    max_paths: Positive | None = None
+    max_tokens: Positive | None = None
+    min_version: Natural = 0
+    max_staleness: Natural | None = None
     status: Literal["complete", "truncated"] | None = None
     include_superseded: bool = False
     include_mixed: bool = False

@@ -33,7 +33,7 @@ async def health(request: Request) -> Response:
 
 async def workers_health(request: Request) -> Response:
     workers = [worker.describe() for worker in relay_of(request).fleet.workers.values()]
-    healthy = sum(worker["healthy"] for worker in workers)
+    healthy = sum(worker.healthy for worker in workers)
     return json_reply({"workers": workers, "healthy": healthy, "total": len(workers)})
 
 

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.endpoints import MAX_IDS, body_of, json_reply
+from gateway.endpoints import MAX_IDS, body_of, json_reply, post_route
 from gateway.engine.splice import UNPINNABLE
 from gateway.errors import Refusal
 from gateway.link.calls import FinishSession, Reclaim, SaveSession
@@ -25,7 +25,7 @@ class NewSession(msgspec.Struct, forbid_unknown_fields=True):  # a misspelt key 
     group: Annotated[str, msgspec.Meta(max_length=MAX_ID_CHARS)] | int | None = None
 
 
-class SessionIds(msgspec.Struct):
+class SessionIds(msgspec.Struct, forbid_unknown_fields=True):
     session_ids: Annotated[list[str], msgspec.Meta(max_length=MAX_IDS)]
 
 
@@ -89,11 +89,11 @@ async def reclaim(request: Request) -> Response:
 
 
 ROUTES = [
-    Route("/sessions", create_session, methods=["POST"]),
-    Route("/sessions/batch_delete", delete_sessions, methods=["POST"]),
+    post_route("/sessions", create_session),
+    post_route("/sessions/batch_delete", delete_sessions),
     Route("/sessions/{session_id:path}", delete_session, methods=["DELETE"]),
-    Route("/sessions/{session_id:path}/finish", finish_session, methods=["POST"]),
-    Route("/sessions/{session_id:path}/release", release_session, methods=["POST"]),
-    Route("/admin/flush", flush, methods=["POST"]),
-    Route("/admin/reclaim", reclaim, methods=["POST"]),
+    post_route("/sessions/{session_id:path}/finish", finish_session),
+    post_route("/sessions/{session_id:path}/release", release_session),
+    post_route("/admin/flush", flush),
+    post_route("/admin/reclaim", reclaim),
 ]

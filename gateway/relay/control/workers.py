@@ -8,9 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.endpoints import body_of, json_reply
+from gateway.bounds import Natural
+from gateway.endpoints import body_of, json_reply, post_route
 from gateway.fleet.sync import Kv
-from gateway.fleet.worker import PauseMode, Version, WorkerSpec
+from gateway.fleet.worker import ListedWorker, PauseMode
 from gateway.relay.context import relay_of
 from gateway.relay.warming import warm
 
@@ -18,11 +19,11 @@ Timeout = Annotated[float, msgspec.Meta(ge=0, le=86_400)]
 WorkerIds = Annotated[list[str], msgspec.Meta(min_length=1)]
 
 
-class WeightVersion(msgspec.Struct):
-    weight_version: Version
-
-
 # A misspelt key in any of these would change weights in another way than was meant.
+class WeightVersion(msgspec.Struct, forbid_unknown_fields=True):
+    weight_version: Natural
+
+
 class PauseRequest(msgspec.Struct, forbid_unknown_fields=True):
     mode: PauseMode = "turn"
     timeout_s: Timeout = 120.0
@@ -30,7 +31,7 @@ class PauseRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ResumeRequest(msgspec.Struct, forbid_unknown_fields=True):
-    weight_version: Version | None  # null says that the weights are unchanged
+    weight_version: Natural | None  # null says that the weights are unchanged
     kv: Kv = "rebuild"
     workers: WorkerIds | None = None
 
@@ -41,7 +42,7 @@ class DrainRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class RestoreRequest(msgspec.Struct, forbid_unknown_fields=True):
-    weight_version: Version | None = None
+    weight_version: Natural | None = None
     kv: Kv = "rebuild"
 
 
@@ -50,8 +51,8 @@ async def list_workers(request: Request) -> Response:
 
 
 async def add_worker(request: Request) -> Response:
-    relay = relay_of(request)
-    worker = await relay.fleet.add(await body_of(request, WorkerSpec))
+    asked, relay = await body_of(request, ListedWorker), relay_of(request)
+    worker = await relay.fleet.add(asked.spec())
     await relay.checks.check(worker, just_added=True)
     relay.fleet.gate.reconsider()
     return json_reply(worker.describe())
@@ -100,12 +101,12 @@ async def restore(request: Request) -> Response:
 
 ROUTES = [
     Route("/admin/workers", list_workers),
-    Route("/admin/workers", add_worker, methods=["POST"]),
-    Route("/admin/workers/{worker_id:path}/drain", drain, methods=["POST"]),
-    Route("/admin/workers/{worker_id:path}/restore", restore, methods=["POST"]),
+    post_route("/admin/workers", add_worker),
+    post_route("/admin/workers/{worker_id:path}/drain", drain),
+    post_route("/admin/workers/{worker_id:path}/restore", restore),
     Route("/admin/workers/{worker_id:path}", remove_worker, methods=["DELETE"]),
     Route("/admin/weight_version", get_weight_version),
-    Route("/admin/weight_version", set_weight_version, methods=["POST"]),
-    Route("/admin/pause", pause, methods=["POST"]),
-    Route("/admin/resume", resume, methods=["POST"]),
+    post_route("/admin/weight_version", set_weight_version),
+    post_route("/admin/pause", pause),
+    post_route("/admin/resume", resume),
 ]

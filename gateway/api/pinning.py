@@ -1,0 +1,73 @@
+"""Having the recorder pin the samples that failed a logprob check, and let them go."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+
+import msgspec
+import xxhash
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+
+from gateway.api import check_metrics
+from gateway.endpoints import encode
+from gateway.errors import Refusal
+from gateway.link.caller import Caller
+from gateway.link.calls import DeleteSnapshot, PinSnapshot
+from gateway.training.gaps import Scored
+from gateway.training.numerics import Report
+from storage import snapshots
+
+log = logging.getLogger(__name__)
+
+PATIENCE_S = 10.0
+
+
+async def pin_failed(request: Request, scored: list[Scored], report: Report) -> None:
+    """The verdict is answered whatever becomes of its snapshots."""
+    failed = [one for one, figures in zip(scored, report.samples, strict=True) if not figures.ok]
+    failed = failed or [one for one in scored if one.sample.sample_id == report.worst[0].sample_id]
+    pinned = []
+    with _recorder(request) as recorder:
+        try:
+            for one in failed:
+                call, packed = await run_in_threadpool(_snapshot_of, one, report)
+                await recorder.ask(call, None, packed)
+                pinned.append(call.snapshot_id)
+        except Refusal as refusal:
+            lost = len(failed) - len(pinned)
+            report.snapshot_error = f"{lost} of {len(failed)} samples were not pinned. {refusal.message}"
+            check_metrics.not_pinned.inc(lost)
+            log.warning("%s", report.snapshot_error)
+    report.snapshots = pinned
+
+
+async def unpin(request: Request, snapshot_id: str) -> bool:
+    with _recorder(request) as recorder:
+        return bool(await recorder.ask(DeleteSnapshot(snapshot_id), int))
+
+
+def _snapshot_of(scored: Scored, report: Report) -> tuple[PinSnapshot, bytes]:
+    """Named after what was checked, so that a check sent again pins nothing new."""
+    sample = scored.sample
+    own = [figures for figures in report.samples if figures.sample_id == sample.sample_id]
+    document = {
+        "sample": sample,
+        "trainer_logprobs": scored.logprobs,
+        "check": msgspec.structs.replace(report, samples=own),
+    }
+    snapshot_id = "snap-" + xxhash.xxh3_64_hexdigest(encode(document))
+    call = PinSnapshot(snapshot_id, sample.sample_id, sample.session_id, report.cause or "")
+    return call, snapshots.pack(encode({"snapshot_id": snapshot_id, "turns": scored.turns} | document))
+
+
+@contextlib.contextmanager
+def _recorder(request: Request) -> Iterator[Caller]:
+    """Connected only while needed, since the recorder does not stop before its callers have hung up."""
+    caller = Caller(request.app.state.recorder_path, PATIENCE_S, snapshots.MAX_BYTES)
+    connected = asyncio.create_task(caller.stay_connected())
+    try:
+        yield caller
+    finally:
+        connected.cancel()
