@@ -1,4 +1,8 @@
-"""What the store holds. Field names are part of the stored format: add fields, never rename them."""
+"""What the store holds.
+
+Field names are part of the stored format, and so are defaults, since a value that equals its default is not written.
+Add fields; never rename one or change its default.
+"""
 
 from typing import Any, Literal
 

@@ -15,6 +15,7 @@ import pytest
 
 from storage import mounts, schema
 from tests.support.gateway import Gateway, eventually
+from tests.support.upstream import Upstream
 
 FIXTURES = Path(__file__).parent / "fixtures" / "store"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -44,9 +45,19 @@ def overwrite_root_page(path, name):
         file.write(b"\xff" * 4096)
 
 
+@pytest.fixture(scope="module")
+def added_url():
+    with Upstream() as upstream:
+        yield upstream.url
+
+
 @pytest.fixture
-def copy(tmp_path):
-    return Path(shutil.copy(FIXTURES / "v1.db", tmp_path / "pane.db"))
+def copy(tmp_path, added_url):
+    """Its added worker is moved, since the recorded port may be anybody's by now."""
+    path = Path(shutil.copy(FIXTURES / "v1.db", tmp_path / "pane.db"))
+    moved = f"json_set(value, '$.added_workers.added.url', '{added_url}')"
+    sql(path, f"UPDATE state SET value = {moved} WHERE name = 'fleet'")
+    return path
 
 
 def assert_kept(recorded, found, where):
@@ -63,12 +74,23 @@ def assert_kept(recorded, found, where):
 
 def test_a_version_1_database_opens_whole_and_takes_new_turns(copy, sim):
     recorded = json.loads((FIXTURES / "v1.json").read_text())
+    [(expired_trace,)] = sql(copy, "SELECT id FROM removed_traces")
     with Gateway(copy.parent, [sim.url]) as gateway:
         for path, answer in recorded.items():
             assert_kept(answer, gateway.get(path), path)
-        last = recorded["/sessions/task/1:a/traces"][-1]
-        gateway.chat("task/1:a", [*last["messages"], last["response_message"], *HELLO]).raise_for_status()
-        assert gateway.traces("task/1:a")[-1]["parent_id"] == last["trace_id"]
+        for path in ("/sessions/expired", f"/traces/{expired_trace}"):
+            assert "retention_s" in gateway.http.get(path).json()["error"]["message"]
+        workers = {worker["worker_id"]: worker for worker in gateway.get("/admin/workers")}
+        added = {"model_name": "other", "weight": 2, "weight_version": 3, "drained": True}
+        assert_kept(added, workers["added"], "added")
+        assert [(each["paused"], each["pause_mode"]) for each in workers.values()] == [(True, "rewind")] * 2
+
+        gateway.post("/admin/resume", weight_version=None)
+        *_, with_tools, last = recorded["/sessions/task/1:a/traces"]
+        for prefix, turn in (("/sessions/task/1:a", last), ("", with_tools)):  # with an id, and without
+            messages = [*turn["messages"], turn["response_message"], *HELLO]
+            gateway.post(f"{prefix}/v1/chat/completions", messages=messages, tools=turn["tools"])
+            assert gateway.traces("task/1:a")[-1]["parent_id"] == turn["trace_id"]
 
 
 def test_check_stats_and_backup_work_while_turns_are_recorded(gateway, tmp_path):
@@ -107,14 +129,13 @@ def test_a_backup_replaces_nothing_and_leaves_no_half_file(copy):
 
 
 def test_stats_lists_what_was_set_aside(copy):
-    sql(copy, "INSERT INTO set_aside VALUES ('x1', 'text', 5, 'ValueError: odd', '{}', x'00', x'00')")
-    assert json.loads(pane("db", "stats", "--db", copy).stdout)["set_aside"] == [
-        {"exchange_id": "x1", "session_id": "text", "received_at": 5, "cause": "ValueError: odd"}
-    ]
+    [row] = json.loads(pane("db", "stats", "--db", copy).stdout)["set_aside"]
+    assert row.keys() == {"exchange_id", "session_id", "received_at", "cause"}
+    assert row["session_id"] == "unread" and "token_ids" in row["cause"]
 
 
 def test_check_finds_a_missing_base_and_a_turn_that_does_not_decode(copy):
-    [(base,)] = sql(copy, "DELETE FROM turns WHERE seq = 1 RETURNING trace_id")
+    [(base,)] = sql(copy, "DELETE FROM turns WHERE seq = (SELECT min(seq) FROM turns) RETURNING trace_id")
     sql(copy, "UPDATE turns SET tokens = substr(tokens, 1, 30) WHERE session_id = 'text'")
     result = pane("db", "check", "--db", copy)
     assert result.returncode == 1
@@ -145,6 +166,7 @@ def test_damage_met_while_running_is_named(copy, sim):
     with Gateway(copy.parent, [sim.url], "--shutdown-timeout-s=0.1") as gateway:
         answer = gateway.http.get("/sessions/text/traces")
         assert answer.status_code == 500 and "malformed" in answer.text
+        gateway.post("/admin/resume", weight_version=None)
         gateway.chat("text", HELLO)
         eventually(lambda: sql(copy, "SELECT 1 FROM set_aside WHERE cause LIKE '%malformed%'"))
         gateway.chat("new", HELLO)
