@@ -63,6 +63,11 @@ class Writer:
             self._has_jobs.set()
         return done
 
+    def hurry(self) -> None:
+        """Commits what has been submitted without waiting for more."""
+        if self._jobs:
+            self._hurried.set()
+
     async def flush(self) -> None:
         await self.submit(lambda _: None, hurry=True)
 

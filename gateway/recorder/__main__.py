@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gateway.link.answerer import Answerer
 from gateway.process import Launch, run_child
+from gateway.recorder.inbox import Inbox
 from gateway.recorder.service import Recorder
 from storage.schema import StoreError, open_for_reading, open_for_writing
 from storage.writer import Writer
@@ -18,7 +19,9 @@ async def main(launch: Launch, stop: asyncio.Event) -> None:
         raise SystemExit(1) from error
     db = open_for_reading(path)
     recorder = Recorder(launch.settings, db, writer)
-    await Answerer(recorder.handle).serve(launch.listener(), stop)
+    inbox = Inbox(recorder.handle, writer.hurry)
+    await Answerer(inbox.handle).serve(launch.listener(), stop)
+    inbox.read_all()
     recorder.close()
     db.close()  # the last connection to close folds the WAL into the file, and only a writer can
     await writer.close()
