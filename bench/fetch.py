@@ -31,7 +31,7 @@ from bench.processes import ProcessTree
 from gateway.client import Client
 from gateway.local import LocalGateway
 from storage import codec, writing
-from storage.rows import Text, Tokens, Turn
+from storage.rows import Text, Turn
 from storage.schema import open_for_writing
 
 MAX_RATIO = 5.0
@@ -70,9 +70,9 @@ def write_rollouts(path: Path, session_ids: list[str], turns: int = TURNS) -> No
                     token_base_id=before,
                     shared_tokens=number * TURN_TOKENS,
                 )
-                ids = random.integers(150_000, size=TURN_TOKENS, dtype=np.int32)
+                ids = random.integers(150_000, size=TURN_TOKENS, dtype=np.int32).tolist()
                 logprobs = -random.standard_exponential(SAMPLED_TOKENS, np.float32).astype(np.float64)
-                tokens = Tokens(ids[:-SAMPLED_TOKENS], ids[-SAMPLED_TOKENS:], logprobs)
+                tokens = codec.NewTokens(ids[:-SAMPLED_TOKENS], ids[-SAMPLED_TOKENS:], logprobs.tolist())
                 writing.add_turn(db, codec.encode_turn(turn, tokens, Text([], {}), None))
 
 

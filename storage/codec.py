@@ -1,7 +1,9 @@
 """Turns to blobs and back."""
 
+import math
 import struct
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -35,10 +37,18 @@ class EncodedTurn(NamedTuple):
     text: bytes
 
 
-def encode_turn(turn: Turn, tokens: Tokens, text: Text, continuation: int | None) -> EncodedTurn:
-    ids = np.concatenate((tokens.new_prompt_ids, tokens.completion_ids)).astype("<i4", copy=False)
-    counts = _COUNTS.pack(len(tokens.new_prompt_ids), len(tokens.completion_ids), len(tokens.logprobs))
-    numbers = counts + _to_planes(ids) + _to_planes(tokens.logprobs.astype("<f8", copy=False))
+class NewTokens(NamedTuple):
+    """As `Tokens`, but as a reply gives them."""
+
+    new_prompt_ids: Sequence[int]
+    completion_ids: Sequence[int]
+    logprobs: Sequence[float | None]
+
+
+def encode_turn(turn: Turn, tokens: NewTokens, text: Text, continuation: int | None) -> EncodedTurn:
+    ids = [*tokens.new_prompt_ids, *tokens.completion_ids]
+    logprobs = [math.nan if logprob is None else logprob for logprob in tokens.logprobs]
+    numbers = _COUNTS.pack(*map(len, tokens)) + _to_planes(ids, "i") + _to_planes(logprobs, "d")
     return EncodedTurn(
         turn, continuation, to_json(turn), _zstd.compress(numbers), _zstd.compress(msgspec.json.encode(text))
     )
@@ -64,9 +74,10 @@ def to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _to_planes(values: NDArray[Any]) -> bytes:
+def _to_planes(values: Sequence[float], kind: str) -> bytes:
     """All first bytes, then all second bytes, and so on: the high bytes are alike and compress away."""
-    return values.view(np.uint8).reshape(-1, values.itemsize).T.tobytes()
+    packed, width = struct.pack(f"<{len(values)}{kind}", *values), struct.calcsize(kind)
+    return b"".join([packed[byte::width] for byte in range(width)])
 
 
 def _from_planes(planes: NDArray[np.uint8], dtype: str) -> NDArray[Any]:

@@ -1,12 +1,15 @@
 """Recorded vLLM replies through the filter and the reader, however they are spelled and cut."""
 
+import itertools
 import json
 import re
 from pathlib import Path
 
 import pytest
+from xxhash import xxh3_128_digest
 
 from gateway.engine.hiding import ReplyFilter
+from gateway.engine.prompt_ids import PromptIds
 from gateway.engine.reply import read_reply
 from gateway.engine.splice import Asked
 from tests.support.calls import documents_in
@@ -82,6 +85,34 @@ def test_the_filter_hides_only_what_was_not_asked_for(name, spelling):
         assert documents_in(filtered(name, raw, Asked(), step)) == unasked(raw, name in STREAMS)
 
 
+@pytest.mark.parametrize("name", STREAMS)
+@each_spelling
+@pytest.mark.parametrize(
+    "asked", [Asked(), Asked(ids=True), Asked(hides_reasoning=True), EVERYTHING], ids=str
+)
+def test_the_shortcut_shows_an_event_as_the_filter_does(name, spelling, asked):
+    events = re.findall(rb"(?s).*?\n\r?\n", spelled(name, spelling))
+    awkward = rb'"content":"\"},\"logprobs\":{\"content\":[{\"token\":}]},\\'
+    events += [event.replace(b'"content":"', awkward) for event in events]
+    shown = {event: ReplyFilter(asked, 1).plain_event(event) for event in events}
+    for event, visible in shown.items():
+        whole = ReplyFilter(asked, 1)
+        assert visible is None or (visible == whole.events(event) and not whole.finished)
+        assert ReplyFilter(asked, 1).plain_event(event + event) is None
+    assert any(shown.values()) or spelling != "recorded"
+
+
+@pytest.mark.parametrize("separator", [b",", b", ", b",\n\t"])
+def test_prompt_ids_read_as_their_text_wherever_they_are_cut(separator):
+    listed = separator.join([b"7", b"150000", b"42"])
+    ids, text = PromptIds(b"{[%s]}" % listed, 2, 2 + len(listed)), b"7,150000,42,"
+    assert (len(ids), ids.count(), ids.text) == (len(text), 3, text)
+    for start, end in itertools.product(range(len(text) + 2), repeat=2):
+        assert ids[start:end] == text[start:end]
+    for end, more in itertools.product([9, 2, 9, 12, 2], [b"", b"5,6,"]):
+        assert ids.digest(end, more) == xxh3_128_digest((text[:end] + more)[:-1])
+
+
 @each_reply
 @each_spelling
 def test_the_reader_finds_every_id_and_logprob(name, spelling):
@@ -96,7 +127,7 @@ def test_the_reader_finds_every_id_and_logprob(name, spelling):
         assert choice.logprobs == logprobs
         assert choice.token_ids == [token for part in parts for token in part.get("token_ids") or ()]
         prompt = parts[0].get("prompt_token_ids") or documents_in(raw)[0].get("prompt_token_ids")
-        assert choice.prompt_ids == (prompt and b"".join(b"%d," % token for token in prompt))
+        assert choice.prompt_ids.text == b"".join(b"%d," % token for token in prompt or ())
         assert choice.finish_reason == parts[-1]["finish_reason"]
 
 

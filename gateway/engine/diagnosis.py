@@ -65,7 +65,7 @@ async def is_paused(engine: Engine) -> bool:
 
 async def token_ids(engine: Engine) -> Finding:
     choice, usage = await _chat(engine, _GREETING)
-    counts = ((choice.prompt_ids or b"").count(b","), len(choice.token_ids))
+    counts = (choice.prompt_ids.count(), len(choice.token_ids))
     detail = f"{counts[0]} prompt ids and {counts[1]} sampled ids"
     if counts == (usage.prompt_tokens, usage.completion_tokens):
         return Finding(True, f"{detail}, as usage says")

@@ -5,17 +5,16 @@ vLLM writes null for a field that was not asked for, and so does this module.
 """
 
 import re
-from collections.abc import Iterator
 
 import msgspec
 
+from gateway.engine import prompt_ids
 from gateway.engine.splice import Asked
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _OBJECT = rb'\{(?:[^{}"]++|%s|%%s)*+\}' % _STRING
 _NESTED_OBJECT = _OBJECT % (_OBJECT % (_OBJECT % rb"(?!)"))  # logprobs nest three deep
 
-_ARRAY_OPENS = re.compile(rb"\s*:\s*\[")
 _LOGPROBS_OPEN = re.compile(rb'"logprobs"\s*:\s*\{')
 _LOGPROBS = re.compile(rb'"logprobs"\s*:\s*' + _NESTED_OBJECT)
 _TOKEN_IDS = re.compile(rb'"token_ids"\s*:\s*\[[^\]]*+\]')
@@ -27,10 +26,14 @@ _MAY_BE_ADDED = re.compile(rb'"(?:delta"\s*:\s*\{\s*\}|choices"\s*:\s*\[\s*\])')
 _USAGE = re.compile(rb'"usage"\s*:\s*\{')
 _ERROR = re.compile(rb'^data:\s*\{\s*"error"', re.MULTILINE)
 _TOTAL_TOKENS = re.compile(rb'"total_tokens"\s*:\s*(\d+)')
-
 _FINGERPRINT = re.compile(rb'"system_fingerprint"\s*:\s*' + _STRING)
+# Nearly every event is one token of text. Knowing it whole costs a fifth of searching it for each key.
+_TEXT_EVENT = re.compile(
+    rb'(data: \{"id":[^\[]*+\[\{"index":\d++,"delta":\{"\w++":%s\},)'
+    rb'"logprobs":\{"content":\[\{"token":%s,[^}]*+\}\]\},'
+    rb'"finish_reason":null,"token_ids":\[\d++\]\}\]\}\n\n' % (_STRING, _STRING)
+)
 
-_PROMPT_IDS = b'"prompt_token_ids"'
 _GOES_ON = b'"finish_reason":null'
 _LONG_BYTES = 2048
 _CHECKED_BYTES = 1 << 20  # stepping over more than this would hold the loop
@@ -49,21 +52,9 @@ def is_whole_object(body: bytes) -> bool:
     return True
 
 
-def prompt_id_arrays(data: bytes) -> Iterator[tuple[int, int]]:
-    """Where each array of prompt ids opens and closes, found without reading the numbers."""
-    position = 0
-    while (key := data.find(_PROMPT_IDS, position)) >= 0:
-        position = key + len(_PROMPT_IDS)
-        if opens := _ARRAY_OPENS.match(data, position):
-            position = data.find(b"]", opens.end()) + 1
-            if not position:
-                return
-            yield opens.end() - 1, position
-
-
 def _without_prompt_ids(data: bytes) -> bytes:
     kept, position = [], 0
-    for start, end in prompt_id_arrays(data):
+    for start, end in prompt_ids.arrays_in(data):
         kept.append(data[position:start])
         position = end
     return b"null".join([*kept, data[position:]]) if kept else data
@@ -92,6 +83,7 @@ class ReplyFilter:
     def __init__(self, asked: Asked, choices: int, fingerprint: bytes = b"") -> None:
         self.fingerprint = fingerprint  # the worker's latest, as a key and its value
         self._asked = asked
+        self._text_only = not (asked.ids or asked.logprobs or asked.hides_reasoning)
         self._choices = choices
         self._partial: list[bytes] = []
         self._finishes = 0
@@ -117,13 +109,12 @@ class ReplyFilter:
 
     def plain_event(self, chunk: bytes) -> bytes | None:
         """As `events`, for the usual chunk: one whole event that ends nothing. Otherwise None, and no effect."""
-        ends = chunk.find(b"\n\n") + 2
-        if (
-            self._partial
-            or ends != len(chunk)
-            or chunk.count(b'"finish_reason"') != 1
-            or _GOES_ON not in chunk
-        ):
+        if self._partial:
+            return None
+        if self._text_only and (event := _TEXT_EVENT.fullmatch(chunk)):
+            return event[1] + b'"logprobs":null,"finish_reason":null,"token_ids":null}]}\n\n'
+        is_one = chunk.find(b"\n\n") + 2 == len(chunk) and chunk.count(b'"finish_reason"') == 1
+        if not is_one or _GOES_ON not in chunk:
             return None
         visible = self._hide(chunk)
         return self._without_added_events(visible) if _MAY_BE_ADDED.search(visible) else visible
@@ -156,7 +147,7 @@ class ReplyFilter:
 
     def _hide(self, data: bytes) -> bytes:
         asked = self._asked
-        if not asked.ids and _PROMPT_IDS in data:
+        if not asked.ids:
             data = _without_prompt_ids(data)
         if not asked.logprobs or asked.hides_reasoning:  # logprobs would spell the reasoning out
             data = _without_logprobs(data)

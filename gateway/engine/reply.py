@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.engine.hiding import prompt_id_arrays
+from gateway.engine.prompt_ids import PromptIds, arrays_in
 
 MISSING_LOGPROB = -9999.0  # what vLLM writes for a logprob that is absent or floored
 
@@ -51,11 +51,12 @@ class _Event(msgspec.Struct, gc=False):
 
 
 _read_event = msgspec.json.Decoder(_Event).decode
+_NO_IDS = PromptIds()
 
 
 @dataclass(slots=True)
 class Choice:
-    prompt_ids: bytes | None = None  # as text, "1,2,3,": comparing it is far cheaper than parsing it
+    prompt_ids: PromptIds = _NO_IDS
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float | None] = field(default_factory=list)
     message: dict[str, Any] = field(default_factory=dict)
@@ -87,7 +88,7 @@ def read_reply(raw: bytes, *, streamed: bool, echo: bool = False) -> Reply:
         for part in event.choices or ():
             choice = reply.choices.get(part.index) or reply.choices.setdefault(part.index, Choice())
             prompt = event.prompt_token_ids if part.prompt_token_ids is None else part.prompt_token_ids
-            if prompt is not None and choice.prompt_ids is None:
+            if prompt is not None and not choice.prompt_ids:
                 choice.prompt_ids = prompts[prompt]
             _absorb(choice, part, echo)
     for choice in reply.choices.values():
@@ -109,19 +110,15 @@ def _message_of(error: Any) -> str:
     return str(error.get("message", error) if isinstance(error, dict) else error)[:500]
 
 
-def _lift_prompt_ids(raw: bytes) -> tuple[bytes, list[bytes]]:
-    view = memoryview(raw)
-    rest: list[bytes | memoryview] = []
-    prompts: list[bytes] = []
+def _lift_prompt_ids(raw: bytes) -> tuple[bytes, list[PromptIds]]:
+    rest: list[bytes] = []
+    prompts: list[PromptIds] = []
     position = 0
-    for start, end in prompt_id_arrays(raw):
-        rest += (view[position:start], b"%d" % len(prompts))
-        text = b"".join((view[start + 1 : end - 1], b","))
-        if b" " in text or b"\n" in text:
-            text = text.translate(None, b" \t\r\n")
-        prompts.append(text if len(text) > 1 else b"")
+    for start, end in arrays_in(raw):
+        rest += (raw[position:start], b"%d" % len(prompts))
+        prompts.append(PromptIds(raw, start + 1, end - 1))
         position = end
-    return b"".join([*rest, view[position:]]), prompts
+    return b"".join([*rest, raw[position:]]), prompts
 
 
 def _payloads(stream: bytes) -> list[bytes]:
@@ -136,7 +133,7 @@ def _absorb(choice: Choice, part: _Choice, echo: bool) -> None:
         entries = part.logprobs.content
         logprobs = [entry.logprob for entry in entries] if entries else part.logprobs.token_logprobs or []
     if echo and not choice.deltas and choice.prompt_ids:  # the prompt's own logprobs come first
-        echoed = choice.prompt_ids.count(b",")
+        echoed = choice.prompt_ids.count()
         logprobs = logprobs[echoed:] if len(logprobs) == echoed + len(ids) else logprobs
     choice.token_ids += ids
     choice.logprobs += logprobs

@@ -1,5 +1,6 @@
 """Reading from a request what the record needs, leaving each message as raw JSON."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +48,7 @@ _read_body = msgspec.json.Decoder(_Body).decode
 
 @dataclass(slots=True)
 class Request:
-    messages: list[msgspec.Raw]
+    messages: Sequence[msgspec.Raw]
     tools: msgspec.Raw | None
     prompt: msgspec.Raw
     options: dict[str, Any]  # the other known keys that are not null

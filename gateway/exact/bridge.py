@@ -1,5 +1,6 @@
 """The tokens that lead from a sampled turn to the next one, and the audit that checks them afterwards."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ async def build(template: Template, request: Request, position: int, sampled: Sa
     return Bridge(ids, tail, shape, seam.keeps_reasoning)
 
 
-def _shape_of(request: Request, new: list[msgspec.Raw], sampled: Sampled) -> Shape:
+def _shape_of(request: Request, new: Sequence[msgspec.Raw], sampled: Sampled) -> Shape:
     messages = [msgspec.json.decode(message) for message in new]
     if not all(isinstance(message, dict) for message in messages):
         raise Declined("a message is not an object")

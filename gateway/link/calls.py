@@ -39,7 +39,7 @@ class WorkerAddress(msgspec.Struct, array_like=True):
 class SentPrompt(msgspec.Struct):
     parent_id: str
     position: int  # of the message that echoes the parent
-    digest: int  # of the ids' text
+    digest: bytes  # of the ids' text
     shape: int  # its hash
     audit_tail: list[int] = []  # empty unless this bridge is to be audited
 

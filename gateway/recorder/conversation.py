@@ -4,6 +4,7 @@ Harnesses reformat what they send back, so messages are compared by meaning. Eac
 digest of its raw bytes and one of its meaning. The second is cached by the first, so only new messages are parsed.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ _prefixes, _tool_digests = _Cache(), _Cache()
 
 @dataclass(slots=True)
 class Conversation:
-    messages: list[msgspec.Raw]
+    messages: Sequence[msgspec.Raw]
     prefixes: list[Prefix]  # prefixes[i] covers messages[:i]
     setting: int  # model, tools and template arguments
 
@@ -61,16 +62,16 @@ class Conversation:
     def whole(self) -> Prefix:
         return self.prefixes[-1]
 
-    def reply_positions(self) -> list[int]:
+    def reply_positions(self) -> Iterator[int]:
         """Where the assistant speaks, last first."""
-        return [at - 1 for at in range(len(self.messages), 0, -1) if self.prefixes[at].said is not None]
+        return (at - 1 for at in range(len(self.messages), 0, -1) if self.prefixes[at].said is not None)
 
     def message(self, position: int) -> dict[str, Any]:
         message = msgspec.json.decode(self.messages[position])
         return message if isinstance(message, dict) else {}
 
 
-def conversation_of(request: Request, messages: list[msgspec.Raw]) -> Conversation:
+def conversation_of(request: Request, messages: Sequence[msgspec.Raw]) -> Conversation:
     setting = setting_of(request.model, request.tools, request.template_arguments)
     return Conversation(messages, extend_prefixes([EMPTY], messages), setting)
 
@@ -91,7 +92,7 @@ def setting_of(model: str, tools: msgspec.Raw | None, template_arguments: dict[s
     return digest_of(canonical((model, template_arguments)), seed)
 
 
-def extend_prefixes(prefixes: list[Prefix], messages: list[msgspec.Raw]) -> list[Prefix]:
+def extend_prefixes(prefixes: list[Prefix], messages: Sequence[msgspec.Raw]) -> list[Prefix]:
     last = prefixes[-1]
     for message in messages:
         raw = digest_of(message, last.raw)

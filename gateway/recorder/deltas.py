@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_intdigest as digest_of
 
+from gateway.engine.prompt_ids import PromptIds
 from gateway.recorder import id_text, lineage
 from gateway.recorder.conversation import Conversation, echo_of
 from gateway.recorder.tree import Node, Tree
@@ -15,7 +16,9 @@ WINDOW_BEFORE, WINDOW_AFTER = 8, 24  # tokens shown around a break
 ECHO_ALTERED = "echo_altered: the harness changed the arguments or the reasoning of the turn before"
 
 
-def link(tree: Tree, turn: Turn, conversation: Conversation, prompt: bytes, prompt_text: str | None) -> None:
+def link(
+    tree: Tree, turn: Turn, conversation: Conversation, prompt: PromptIds, prompt_text: str | None
+) -> None:
     """Sets the turn's parent, the turn that its tokens extend, and its prefix break."""
     match = lineage.match_messages(tree, conversation)
     candidates = match.candidates if match else []
@@ -37,9 +40,9 @@ def link(tree: Tree, turn: Turn, conversation: Conversation, prompt: bytes, prom
     turn.parent_id = parent.turn.trace_id if parent else None
     turn.extends_id = extended.turn.trace_id if extended else None
     if edited and not edited[0].opens(prompt):
-        turn.prefix_break = _break_against(*edited, prompt)
+        turn.prefix_break = _break_against(*edited, prompt.text)
     elif parent and parent is not extended:
-        turn.prefix_break = _break_against(parent, "unexplained", prompt)
+        turn.prefix_break = _break_against(parent, "unexplained", prompt.text)
     if match and parent and echo_of(conversation.message(match.position)) != parent.echo:
         turn.notes.append(ECHO_ALTERED)
     if parent is None:
@@ -67,7 +70,7 @@ def _break_against(node: Node, kind: BreakKind, prompt: bytes) -> PrefixBreak | 
     )
 
 
-def share_tokens(tree: Tree, turn: Turn, conversation: Conversation, prompt: bytes) -> int:
+def share_tokens(tree: Tree, turn: Turn, conversation: Conversation, prompt: PromptIds) -> int:
     """Picks the turn with which this prompt shares most, and returns how many bytes of its text that is."""
     same_request = next(reversed(tree.by_context.get(conversation.whole.meaning, ())), None)
     if turn.extends_id and same_request is None and turn.prefix_break is None:
@@ -83,9 +86,9 @@ def share_tokens(tree: Tree, turn: Turn, conversation: Conversation, prompt: byt
     nodes = {same_request, *tree.recent(2), *(tree.nodes.get(trace_id or "") for trace_id in related)}
     shared = 0
     for node in nodes:
-        if node is not None and (length := id_text.shared_bytes(node.sequence(), prompt)) > shared:
+        if node is not None and (length := id_text.shared_bytes(node.sequence(), prompt.text)) > shared:
             shared, turn.token_base_id = length, node.turn.trace_id
-    turn.shared_tokens = prompt.count(b",", 0, shared)
+    turn.shared_tokens = prompt.text.count(b",", 0, shared)
     return shared
 
 
@@ -95,7 +98,7 @@ def share_messages(tree: Tree, turn: Turn, conversation: Conversation) -> list[m
         if owner := tree.message_owners.get(conversation.prefixes[count].raw):
             turn.message_base_id, turn.shared_messages = owner.turn.trace_id, count
             break
-    return conversation.messages[turn.shared_messages :]
+    return list(conversation.messages[turn.shared_messages :])
 
 
 def preamble_digest(preamble: dict[str, Any]) -> int:

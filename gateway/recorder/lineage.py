@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gateway.engine.prompt_ids import PromptIds
 from gateway.recorder.conversation import Conversation, calls_of, echo_of, text_of
 from gateway.recorder.tree import Node, Tree, text_mark
 from storage.rows import BreakKind
@@ -65,7 +66,7 @@ def narrowed(candidates: list[Node], conversation: Conversation, position: int) 
     return candidates
 
 
-def match_tokens(tree: Tree, prompt: bytes) -> Node | None:
+def match_tokens(tree: Tree, prompt: PromptIds) -> Node | None:
     """The longest turn that the prompt's ids extend."""
     shorter = [node for node in reversed(tree.nodes.values()) if node.total_bytes <= len(prompt)]
     shorter.sort(key=lambda node: -node.total_bytes)
@@ -81,10 +82,9 @@ def match_text(tree: Tree, prompt: str) -> Node | None:
 
 def find_edited(tree: Tree, conversation: Conversation, match: Match | None) -> tuple[Node, BreakKind] | None:
     """The turn that this request follows on from without continuing it, and how the harness changed it."""
-    positions = conversation.reply_positions()
-    if not positions or (match is not None and match.position == positions[0]):
+    last = next(conversation.reply_positions(), None)
+    if last is None or (match is not None and match.position == last):
         return None
-    last = positions[0]
     before, through = conversation.prefixes[last], conversation.prefixes[last + 1]
     if same_messages := tree.by_continuation.get(through.meaning):
         return narrowed(same_messages, conversation, last)[-1], "tools_changed"

@@ -1,6 +1,7 @@
 """Finding the session of a request that names none, by the turn that it continues."""
 
 import asyncio
+import itertools
 import re
 from sqlite3 import Connection
 from typing import Any
@@ -28,7 +29,7 @@ class Locator:
         committed.add_done_callback(self._uncommitted.pop)
 
     def locate(self, conversation: Conversation) -> str | None:
-        for position in conversation.reply_positions()[:MAX_TURNS_BACK]:
+        for position in itertools.islice(conversation.reply_positions(), MAX_TURNS_BACK):
             context = conversation.prefixes[position].meaning
             key = continuation_key(conversation.setting, context, conversation.message(position))
             sessions = {session_id for session_id, keys in self._uncommitted.values() if key in keys}

@@ -4,7 +4,7 @@ import logging
 import random
 import time
 
-from xxhash import xxh3_64_intdigest as digest_of
+from xxhash import xxh3_128_digest
 
 from gateway.config import Settings
 from gateway.engine import rendering
@@ -81,7 +81,7 @@ class Prompts:
         except EngineError as error:
             return calls.Prepared(declined=f"the worker did not answer: {error}", may_pass=True)
         key, ids = rendering.prompt_key(request, [*parent.pieces(), id_text.to_text(built.ids)])
-        digest = digest_of(memoryview(key)[ids])
+        digest = xxh3_128_digest(memoryview(key)[ids])
         sent = calls.SentPrompt(parent.turn.trace_id, match.position, digest, hash(built.shape))
         if self._wants_audit(template, sent.shape, parent.turn.total_tokens):
             sent.audit_tail = built.tail

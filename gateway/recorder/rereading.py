@@ -2,6 +2,7 @@
 
 import contextlib
 from array import array
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -17,15 +18,28 @@ class LastRead(NamedTuple):
     prefixes: list[Prefix]
 
 
+class _Messages(Sequence[msgspec.Raw]):
+    """Cut from the body when they are asked for, which the earlier ones seldom are."""
+
+    def __init__(self, body: bytes, bounds: "array[int]") -> None:
+        self._body, self._bounds = memoryview(body), bounds
+
+    def __len__(self) -> int:
+        return len(self._bounds) // 2
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [self[each] for each in range(len(self))[at]]
+        return msgspec.Raw(self._body[self._bounds[2 * at] : self._bounds[2 * at + 1]])
+
+
 def read_conversation(
     body: bytes, overrides: dict[str, Any], last: LastRead | None = None
 ) -> tuple[Request, Conversation, LastRead | None]:
     """Also gives what to pass as `last` with the session's next request."""
-    if last and (short := last.seen.abridge(body)):
-        with contextlib.suppress(ValueError):
-            request = read_request(short, overrides)
-            if request.messages and bytes(request.messages[0]) == PLACEHOLDER:
-                return _with_earlier_messages(request, body, last)
+    with contextlib.suppress(ValueError):
+        if last and (read := _read_what_is_new(body, overrides, last)):
+            return read
     try:
         request = read_request(body, overrides)
         request.text_prompts()
@@ -41,20 +55,24 @@ def read_conversation(
     return request, conversation, last
 
 
-def _with_earlier_messages(
-    request: Request, body: bytes, last: LastRead
-) -> tuple[Request, Conversation, LastRead]:
-    view, new, bounds = memoryview(body), request.messages[1:], last.bounds
-    earlier = [msgspec.Raw(view[start:end]) for start, end in zip(bounds[::2], bounds[1::2], strict=True)]
-    request.messages = earlier + new
-    prefixes = extend_prefixes(last.prefixes.copy(), new)
-    setting = setting_of(request.model, request.tools, request.template_arguments)
-    if new and _locate(new, body, last.seen.end, bounds := bounds[:]):
+def _read_what_is_new(
+    body: bytes, overrides: dict[str, Any], last: LastRead
+) -> tuple[Request, Conversation, LastRead] | None:
+    if (short := last.seen.abridge(body)) is None:
+        return None
+    request, bounds = read_request(short, overrides), last.bounds[:]
+    first, *new = request.messages
+    if bytes(first) != PLACEHOLDER or not _locate(new, body, last.seen.end, bounds):
+        return None
+    if new:
+        prefixes = extend_prefixes(last.prefixes.copy(), new)
         last = LastRead(seen_in(body, last.seen.start, bounds[-1]), bounds, prefixes)
-    return request, Conversation(request.messages, prefixes, setting), last
+    request.messages = _Messages(body, bounds)
+    setting = setting_of(request.model, request.tools, request.template_arguments)
+    return request, Conversation(request.messages, last.prefixes, setting), last
 
 
-def _locate(messages: list[msgspec.Raw], body: bytes, position: int, bounds: "array[int]") -> bool:
+def _locate(messages: Sequence[msgspec.Raw], body: bytes, position: int, bounds: "array[int]") -> bool:
     """Adds the bounds of messages that follow one another from `position` on. False if they do not."""
     for message in messages:
         view = memoryview(message)

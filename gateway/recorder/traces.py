@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 from xxhash import xxh3_64_intdigest as digest_of
 
 from gateway.engine.body import canonical
 from gateway.engine.reply import Choice, Reply, error_message, read_reply
 from gateway.engine.request import Request
+from gateway.engine.soundness import token_problems
 from gateway.engine.splice import count_of
 from gateway.link.calls import Record
 from gateway.recorder import deltas, id_text, verdict
@@ -20,8 +20,8 @@ from gateway.recorder.conversation import (
 )
 from gateway.recorder.rereading import read_conversation
 from gateway.recorder.tree import Node, Tree, text_mark
-from storage.codec import EncodedTurn, encode_turn
-from storage.rows import Text, Tokens, Turn
+from storage.codec import EncodedTurn, NewTokens, encode_turn
+from storage.rows import Text, Turn
 
 MAX_MISSING_CHOICES = 1024
 
@@ -62,7 +62,7 @@ class TraceMaker:
             if turn.status in ("complete", "truncated"):
                 if prompt_problems is None:
                     prompt_problems = verdict.usage_problems(reply, _prompt_tokens(turn, reply, per_prompt))
-                turn.problems += verdict.token_problems(draft.choice) + prompt_problems
+                turn.problems += token_problems(draft.choice) + prompt_problems
             yield _add_to_tree(tree, draft, tokens, text, shared_bytes)
 
     def _facts(self, record: Record, request: Request, reply: Reply, index: int) -> Turn:
@@ -100,7 +100,7 @@ class TraceMaker:
         if record.not_bridged:
             turn.notes.append(f"not_bridged: {record.not_bridged}")
         if record.sent_prompt and choice and choice.prompt_ids:
-            turn.bridged = digest_of(memoryview(choice.prompt_ids)[:-1]) == record.sent_prompt.digest
+            turn.bridged = choice.prompt_ids.digest() == record.sent_prompt.digest
             if not turn.bridged:
                 turn.notes.append("not_bridged: the engine echoed other prompt ids than it was sent")
         if reply.model and reply.model != turn.model:
@@ -134,26 +134,22 @@ def _read_reply(record: Record, raw: bytes, echo: bool) -> Reply:
 
 def _prompt_tokens(turn: Turn, reply: Reply, per_prompt: int) -> int:
     """As usage counts them: each prompt once, however many choices it has."""
-    prompts = {index // per_prompt: choice.prompt_ids or b"" for index, choice in reply.choices.items()}
+    prompts = {index // per_prompt: choice.prompt_ids for index, choice in reply.choices.items()}
     if len(prompts) == 1 and turn.prompt_tokens:
         return turn.prompt_tokens  # spares a count over the whole text
-    return sum(prompt.count(b",") for prompt in prompts.values())
+    return sum(prompt.count() for prompt in prompts.values())
 
 
-def _place(tree: Tree, draft: _Draft, request: Request) -> tuple[Tokens, Text, int]:
+def _place(tree: Tree, draft: _Draft, request: Request) -> tuple[NewTokens, Text, int]:
     turn, choice, conversation = draft.turn, draft.choice, draft.conversation
-    prompt = choice.prompt_ids or b""
+    prompt = choice.prompt_ids
     deltas.link(tree, turn, conversation, prompt, draft.prompt_text)
     new_messages = deltas.share_messages(tree, turn, conversation)
     shared_bytes = deltas.share_tokens(tree, turn, conversation, prompt)
-    tokens = Tokens(
-        np.array(id_text.to_ids(prompt[shared_bytes:]), np.int32),
-        np.array(choice.token_ids, np.int32),
-        np.array(choice.logprobs, np.float64),
-    )
+    tokens = NewTokens(id_text.to_ids(prompt[shared_bytes:]), choice.token_ids, choice.logprobs)
     turn.prompt_tokens = turn.shared_tokens + len(tokens.new_prompt_ids)
     turn.completion_tokens = len(tokens.completion_ids)
-    asked = conversation.whole.meaning if turn.route == "chat" else digest_of(prompt)
+    asked = conversation.whole.meaning if turn.route == "chat" else digest_of(prompt.text)
     turn.request_digest = digest_of(canonical((conversation.setting, turn.sampling)), asked)
 
     text = Text(new_messages, choice.message)
@@ -164,7 +160,7 @@ def _place(tree: Tree, draft: _Draft, request: Request) -> tuple[Tokens, Text, i
 
 
 def _add_to_tree(
-    tree: Tree, draft: _Draft, tokens: Tokens, text: Text, shared_bytes: int
+    tree: Tree, draft: _Draft, tokens: NewTokens, text: Text, shared_bytes: int
 ) -> tuple[Node, EncodedTurn]:
     """Encodes before touching the tree, so that no later turn can lean on one that failed to be stored."""
     turn, choice, conversation = draft.turn, draft.choice, draft.conversation
@@ -172,8 +168,10 @@ def _add_to_tree(
     if turn.route == "chat" and choice.message:
         key = continuation_key(conversation.setting, conversation.whole.meaning, choice.message)
     row = encode_turn(turn, tokens, text, key)
-    own_text = (choice.prompt_ids or b"")[shared_bytes:] + id_text.to_text(choice.token_ids)
+    sampled = id_text.to_text(choice.token_ids)
+    own_text = choice.prompt_ids[shared_bytes:] + sampled
     node = tree.add(turn, conversation.setting, conversation.prefixes, choice.message, shared_bytes, own_text)
+    node.digest = choice.prompt_ids.digest(more=sampled)
     if text.preamble:
         tree.preamble_owners[deltas.preamble_digest(text.preamble)] = turn.trace_id
     if draft.prompt_text is not None:

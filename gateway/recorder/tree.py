@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from xxhash import xxh3_64_intdigest as digest_of
+from xxhash import xxh3_128_digest
 
+from gateway.engine.prompt_ids import PromptIds
 from gateway.recorder.conversation import Echo, Prefix, calls_of, echo_of, follow, said_by, text_of
 from gateway.recorder.rereading import LastRead
 from storage.rows import Turn
@@ -27,6 +29,7 @@ class Node:
     base: "Node | None"
     shared_bytes: int
     own_text: bytes
+    digest: bytes | None = None  # of all that text; a turn read back from the store gets it when it is needed
     text_mark: tuple[int, int] | None = None  # length and digest of a completions prompt plus its reply
 
     @property
@@ -49,19 +52,15 @@ class Node:
     def sequence(self) -> bytes:
         return b"".join(self.pieces())
 
-    def opens(self, prompt: bytes) -> bool:
+    def opens(self, prompt: PromptIds) -> bool:
         """Whether `prompt` begins with this turn's prompt and completion."""
         if not self.turn.prompt_tokens or not self.turn.completion_tokens:
             return False
-        ending = self.own_text[-_ENDING_BYTES:]
-        if not prompt.startswith(ending, self.total_bytes - len(ending)):
+        ending, end = self.own_text[-_ENDING_BYTES:], self.total_bytes
+        if prompt[end - len(ending) : end] != ending:
             return False
-        offset = 0
-        for piece in self.pieces():
-            if not prompt.startswith(piece, offset):
-                return False
-            offset += len(piece)
-        return True
+        self.digest = self.digest or xxh3_128_digest(self.sequence()[:-1])
+        return prompt.digest(end) == self.digest
 
 
 def text_mark(text: str) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 import json
 
 from gateway.engine.reply import Choice, Reply
-from gateway.engine.soundness import token_problems as token_problems
 from gateway.link.calls import Record
 from storage.rows import MIXED, Status, VersionSpan
 

@@ -1,0 +1,56 @@
+"""The prompt ids that a reply echoes. They are most of its bytes, and nearly all of them are known already."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from xxhash import xxh3_128
+
+KEY = b'"prompt_token_ids"'
+_ARRAY_OPENS = re.compile(rb"\s*:\s*\[")
+
+
+def arrays_in(data: bytes) -> Iterator[tuple[int, int]]:
+    """Where each array of prompt ids opens and closes, found without reading the numbers."""
+    position = 0
+    while (key := data.find(KEY, position)) >= 0:
+        position = key + len(KEY)
+        if opens := _ARRAY_OPENS.match(data, position):
+            position = data.find(b"]", opens.end()) + 1
+            if not position:
+                return
+            yield opens.end() - 1, position
+
+
+class PromptIds:
+    """Reads as the text "1,2,3,", but stays where it lies in the reply, to be hashed rather than copied or parsed."""
+
+    def __init__(self, reply: bytes = b"", start: int = 0, end: int = 0) -> None:
+        self._listed = memoryview(reply)[start:end]  # without the last comma
+        if reply.find(b" ", start, end) >= 0 or reply.find(b"\n", start, end) >= 0:
+            self._listed = memoryview(reply[start:end].translate(None, b" \t\r\n"))
+        self._hasher, self._hashed = xxh3_128(), 0
+
+    def __len__(self) -> int:
+        return len(self._listed) + 1 if self._listed else 0
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, end, _ = part.indices(len(self))
+        return b"".join((self._listed[start:end], b"," if start < end == len(self) else b""))
+
+    @cached_property
+    def text(self) -> bytes:
+        return self[:]
+
+    def count(self) -> int:
+        return self.text.count(b",")
+
+    def digest(self, end: int | None = None, more: bytes = b"") -> bytes:
+        """Of the text up to `end` and then `more`, less the last comma. Asked in order, no byte is hashed twice."""
+        end = max(0, (len(self) if end is None else end) - 1)
+        if end < self._hashed:
+            self._hasher, self._hashed = xxh3_128(), 0
+        self._hasher.update(self._listed[self._hashed : end])
+        self._hashed, hasher = end, self._hasher.copy()
+        hasher.update((b"," + more)[:-1])
+        return hasher.digest()
