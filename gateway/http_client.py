@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import io
 import math
 import ssl
 import time
@@ -17,6 +18,9 @@ CONNECT_TIMEOUT_S = 5.0
 IDLE_S = 3.0  # vLLM closes an idle connection at 5 s; leaving first avoids sending into its close
 MAX_REPLY_BYTES = 1 << 30  # a reply is kept whole until it is recorded
 _READ_AHEAD_BYTES = 4 << 20
+_READ_BYTES = 256 << 10
+_FIRST_READ_BYTES = 32 << 10  # the head, and no more of a long body than must go through the parser
+_IN_PLACE_BYTES = 16 << 20  # clearing room for more than this would hold the loop
 
 
 class UpstreamError(Exception):
@@ -27,13 +31,14 @@ class Unreachable(UpstreamError):
     pass
 
 
-class Response(asyncio.Protocol):
+class Response(asyncio.BufferedProtocol):
     """A connection, and the reply that is being read from it. Its user must `close` it."""
 
     status: int
     headers: Headers
 
-    def __init__(self, idle: list["Response"], max_bytes: float) -> None:
+    def __init__(self, idle: list["Response"], scratch: memoryview, max_bytes: float) -> None:
+        self._scratch = scratch
         self._max_bytes = max_bytes
         self.idle_since = 0.0
         self.usable = True
@@ -46,11 +51,13 @@ class Response(asyncio.Protocol):
     def _reset(self) -> None:
         self.status, self.headers = 0, []
         self._complete = self._keep_alive = self._paused = False
+        self._buffer = self._scratch[:_FIRST_READ_BYTES]
         self._chunks: list[bytes] = []
+        self._whole: io.BytesIO | None = None  # the body, if it is read in place
         self._buffered = self._received = 0
         self._fault: str | None = None
-        # Offered each piece that a reader is waiting for. If it takes one, the reader is not woken for it.
-        self.shortcut: Callable[[bytes], bool] | None = None
+        # Offered the chunks that a reader is waiting for. If it takes them, the reader is not woken.
+        self.shortcut: Callable[[list[bytes]], bool] | None = None
 
     async def start(self, pieces: Sequence[bytes | memoryview]) -> None:
         if not self.usable:  # a dying server accepts a connection and drops it at once
@@ -69,9 +76,7 @@ class Response(asyncio.Protocol):
 
     async def read_some(self) -> bytes:
         """All that has arrived, waiting if that is nothing; b"" at the end."""
-        while not self._chunks:
-            if self._complete:
-                return b""
+        while not (self._chunks or self._complete):
             await self._more()
         return self._take()
 
@@ -102,6 +107,8 @@ class Response(asyncio.Protocol):
         self._transport.abort()
 
     def _take(self) -> bytes:
+        if self._whole and self._complete:
+            self._chunks, self._whole = [self._whole.getvalue()], None
         data = b"".join(self._chunks)
         self._chunks.clear()
         self._buffered = 0
@@ -122,28 +129,58 @@ class Response(asyncio.Protocol):
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
+        self._waiter = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
-    def data_received(self, data: bytes) -> None:
-        self._received += len(data)
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._received += nbytes
         if self._received > self._max_bytes:
-            self._fault = f"the reply is over the limit of {self._max_bytes} bytes"
-            self.hang_up()
+            self._break_off(f"the reply is over the limit of {self._max_bytes} bytes")
             return
+        if self._whole and not self._complete:
+            self._filled(nbytes)
+            return
+        had_head = self.status
         try:
-            self._parser.feed_data(data)
+            self._parser.feed_data(self._buffer[:nbytes])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._fault = f"the reply is not HTTP ({error})"
-            self.hang_up()
-        awaited = self._waiter is not None and not (self._waiter.done() or self._complete or self._fault)
-        if self.shortcut and awaited and len(self._chunks) == 1 and self.shortcut(self._chunks[0]):
-            self._take()
+            self._break_off(f"the reply is not HTTP ({error})")
             return
+        if self.shortcut and self._waiter and not self._complete and self.shortcut(self._chunks):
+            self._chunks.clear()
+            self._buffered = 0
+            return
+        if self.status and not (had_head or self._complete):
+            self._make_room()
         if self._buffered > _READ_AHEAD_BYTES and self.usable and not (self._paused or self._complete):
             self._paused = True
             self._transport.pause_reading()
+        self._wake()
+
+    def _make_room(self) -> None:
+        """The kernel writes the rest of a JSON document straight to where it will stay, which spares three copies."""
+        self._buffer = self._scratch
+        length = int(self.header(b"content-length") or 0)
+        if 0 < length <= _IN_PLACE_BYTES and self.header(b"content-type").startswith(b"application/json"):
+            begun, self._whole = self._take(), io.BytesIO(bytes(length))
+            self._whole.write(begun)
+            self._buffer = self._whole.getbuffer()[len(begun) :]
+
+    def _filled(self, count: int) -> None:
+        self._buffer = self._buffer[count:]
+        if not self._buffer:
+            self._complete, self._buffer = True, self._scratch
+            self._parser = httptools.HttpResponseParser(self)  # the old one still waits for the body
+            self._wake()
+
+    def _break_off(self, fault: str) -> None:
+        self._fault = fault
+        self.hang_up()
         self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -187,6 +224,7 @@ class Pool:
         self._root = self._url.path.encode()
         self._fixed = _encode([(b"host", self._url.netloc.encode()), *(headers or [])])
         self._idle: list[Response] = []
+        self._scratch = memoryview(bytearray(_READ_BYTES))  # each read is parsed before the next
 
     async def request(
         self, method: bytes, target: bytes, headers: Headers, body: Sequence[bytes | memoryview] = ()
@@ -222,7 +260,8 @@ class Pool:
 
     async def _connect(self) -> Response:
         loop, url = asyncio.get_running_loop(), self._url
-        factory = functools.partial(Response, self._idle, math.inf if self._unix_path else MAX_REPLY_BYTES)
+        max_bytes = math.inf if self._unix_path else MAX_REPLY_BYTES
+        factory = functools.partial(Response, self._idle, self._scratch, max_bytes)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 if self._unix_path:

@@ -146,3 +146,16 @@ def test_a_cut_call_of_a_custom_tool_is_never_finished(gateway, sim, session_id)
     events = events_in(reply.content)
     done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
     assert [item["type"] for item in done + events[-1]["response"]["output"]] == ["message"] * 2
+
+
+def test_a_pinned_limit_cuts_a_call_as_the_requests_own_does(gateway, sim, session_id):
+    sampled = '<tool_call>\n{"name": "bash", "arguments": {"command": "ls"}}\n'
+    gateway.post(
+        "/sessions", session_id=session_id, sampling_params={"max_tokens": len(sim.tokenizer.encode(sampled))}
+    )
+    sim.script(text=sampled + "</tool_call>")
+    reply = post(gateway, session_id, "messages", **ASKS["messages"], max_tokens=1000).json()
+    assert (reply["stop_reason"], list(reply["content"][-1]["input"])) == (
+        "max_tokens",
+        ["invalid_arguments"],
+    )

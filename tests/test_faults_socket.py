@@ -201,6 +201,17 @@ def test_the_workers_own_error_event_is_passed_on(gateway, upstream, form, sessi
     assert "engine died" in trace["problems"][0]
 
 
+@pytest.mark.parametrize("padding", [0, 40_000, 3_000_000, 17_000_000])
+def test_a_reply_of_any_length_is_whole_or_redone(gateway, upstream, session_id, padding):
+    reply = whole(recorded(CHAT).replace(b'"choices"', b'"padding":"%s","choices"' % (b"x" * padding)))
+    marker = upstream.script(reply[:100], reply[100:], first=[reply[:-1], CLOSE])
+    for _ in range(2):
+        answer = CHAT.send(gateway, session_id, CHAT.body(), marker)
+        assert json.loads(answer.content)["padding"] == "x" * padding
+    assert [seen.reused for seen in upstream.seen(marker)][2:] == [True]
+    assert outcomes(gateway, session_id) == [("truncated", True)] * 2
+
+
 def test_interim_replies_and_a_body_ended_by_closing(gateway, upstream, session_id):
     marker = upstream.script(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\n\r\n", recorded(CHAT), CLOSE)
     assert CHAT.send(gateway, session_id, CHAT.body(), marker).status == 200

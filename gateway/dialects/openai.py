@@ -17,4 +17,5 @@ class _Unchanged:
         return chat_reply
 
 
-OPENAI = Dialect("openai", None, lambda _: _Unchanged(), lambda _, body: body)
+_UNCHANGED = _Unchanged()
+OPENAI = Dialect("openai", None, lambda _: _UNCHANGED, lambda _, body: body)

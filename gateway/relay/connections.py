@@ -5,7 +5,7 @@ import weakref
 from http import HTTPStatus
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gateway.config import Settings
 from gateway.errors import Refusal
@@ -14,22 +14,6 @@ MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 16
 UNREAD_TIMEOUTS = 10  # a reply may go unread for this many request timeouts: a trainer reads at its own pace
 _LINGER_S = 1.0
-
-
-class Chunks:
-    """Writes to a reply that has begun, from outside its task. Waking that for each event costs a fifth more."""
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle = cycle
-
-    @property
-    def ready(self) -> bool:
-        cycle = self._cycle
-        return bool(cycle.chunked_encoding) and not (cycle.flow.write_paused or cycle.transport.is_closing())
-
-    def write(self, data: bytes) -> None:
-        if data:
-            self._cycle.transport.write(b"%x\r\n%s\r\n" % (len(data), data))
 
 
 class Connections:
@@ -65,7 +49,7 @@ class _Connection(HttpToolsProtocol):
         super().__init__(**arguments)
         self._all = connections
         self._head_bytes = 0  # since the last byte of a body, so trailers count too
-        self._in_body = False
+        self._in_body = self._sized = False
         self._arriving_s: float | None = 0.0  # None between requests
         self._unread_s = 0.0
         self._refused = False
@@ -107,16 +91,23 @@ class _Connection(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in self.headers)
-        if self.parser.should_upgrade() and framed:  # the parser would skip the body
+        names = dict(self.headers)
+        self._sized = b"content-length" in names
+        if self.parser.should_upgrade() and (
+            self._sized or b"transfer-encoding" in names
+        ):  # the parser would skip the body
             self._refuse(Refusal(400, "bad_header", "Pane speaks HTTP/1.1 only; send no Upgrade header."))
         else:
             self._head_bytes, self._in_body = 0, True
             super().on_headers_complete()
-            self.scope["state"]["chunks"] = Chunks(weakref.proxy(self.cycle))  # no reference cycle
+            self.scope["state"]["cycle"] = weakref.proxy(
+                self.cycle
+            )  # for the shortcut; weak, or it would hold itself
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
+        if self._sized and not self.cycle.body:
+            self.cycle.body = b""  # type: ignore[assignment]  # uvicorn would copy into a bytearray, and out again
         super().on_body(body)
 
     def on_message_complete(self) -> None:

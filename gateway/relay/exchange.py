@@ -64,9 +64,9 @@ class Exchange:
             marked_by=call.marks.source,
         )
         holds = call.read.asked.stream and settings.stream == "whole"
-        self._outlet = Outlet(
-            client, call.dialect.writer(call.read.context), settings.stream_keepalive_s if holds else None
-        )
+        pinned_limit = {"max_tokens": overrides["max_tokens"]} if "max_tokens" in overrides else {}
+        writer = call.dialect.writer(call.read.context | pinned_limit)
+        self._outlet = Outlet(client, writer, settings.stream_keepalive_s if holds else None)
         self._received: list[bytes] = []
         self._own_time_s: float | None = None  # spent before the request first left
         # Set once the harness has seen every choice finish.
@@ -207,13 +207,6 @@ class Exchange:
 
     async def _pass_stream(self, slot: Slot, response: Response, shown: ReplyFilter) -> None:
         outlet, headers = self._outlet, reply_headers(response)
-
-        def pass_at_once(chunk: bytes) -> bool:
-            if passed := outlet.event_at_once(chunk, shown):
-                self._received.append(chunk)
-            return passed
-
-        response.shortcut = pass_at_once
         while chunk := await (_read_tail(response) if slot.finished else response.read_some()):
             self._received.append(chunk)
             heard_at = 0.0 if outlet.seen else time.monotonic()
@@ -231,6 +224,8 @@ class Exchange:
                 if not (outlet.seen or outlet.holds):
                     self._note_first_byte(heard_at)
                 await outlet.events(headers, events)
+            if outlet.seen and not response.shortcut:
+                response.shortcut = outlet.shortcut(shown, self._received)
         if shown.ended_early:
             raise UpstreamError("the stream ended before the turn did")
         if outlet.holds:

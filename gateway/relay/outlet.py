@@ -1,13 +1,14 @@
 """The harness's side of a model call: what it is shown, and when."""
 
 import asyncio
+from collections.abc import Callable
 
 from gateway.dialects.dialect import Writer
 from gateway.engine.hiding import ReplyFilter
 from gateway.errors import Refusal
 from gateway.http_client import Headers
 from gateway.relay.client import Client
-from gateway.relay.connections import Chunks
+from gateway.relay.shortcut import Shortcut
 
 _EVENTS_A_STEP = 128  # translating a long turn at once would hold the loop
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -19,7 +20,6 @@ class Outlet:
         self.holds = keepalive_s is not None
         self.seen = False  # whether any of the turn has gone out, after which it cannot be redone
         self._client = client
-        self._chunks: Chunks = client.scope["state"]["chunks"]
         self._writer = writer
         self._held: list[bytes] = []
         self._keeping_alive = keepalive_s and asyncio.create_task(self._keep_alive(keepalive_s))
@@ -34,13 +34,10 @@ class Outlet:
         if shown := self._writer.events(events):
             await self._client.write(shown)
 
-    def event_at_once(self, chunk: bytes, shown: ReplyFilter) -> bool:
-        """Passes a worker's chunk on if that takes no waiting, and says whether it did."""
-        if not (self.seen and self._chunks.ready) or (event := shown.plain_event(chunk)) is None:
-            return False
-        if event:
-            self._chunks.write(self._writer.events(event))
-        return True
+    def shortcut(self, shown: ReplyFilter, received: list[bytes]) -> Callable[[list[bytes]], bool] | None:
+        """For the rest of a stream, once it has begun."""
+        reply = self._client.scope["state"]["cycle"]
+        return Shortcut(reply, shown, self._writer, received).take if reply.chunked_encoding else None
 
     async def end_stream(self, headers: Headers) -> None:
         self.close()
