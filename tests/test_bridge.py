@@ -234,3 +234,15 @@ def test_the_first_bridge_that_runs_on_a_new_worker_is_audited(tmp_path):
             rollout.turn(say("user", "More."))
             assert rollout.facts("problems")[-1][0].startswith("audit_failed")
             pane.http.delete(f"/admin/workers/{worker_id}").raise_for_status()
+
+
+def test_a_turn_goes_on_unbridged_if_the_recorder_is_too_slow(tmp_path, sim, session_id):
+    with Gateway(tmp_path, [sim.url], "--bridge-timeout-s=0.05") as gateway:
+        rollout, recorder = Rollout(gateway, sim, session_id).talk(1), gateway.child("recorder")
+        recorder.suspend()
+        try:
+            rollout.talk(1)
+        finally:
+            recorder.resume()
+        assert (rollout.given_ids(), rollout.facts("trainable")) == ([False, False], [True, True])
+        assert rollout.facts("notes")[1] == ["not_bridged: no bridge was ready within bridge_timeout_s"]

@@ -165,18 +165,22 @@ async def test_a_thousand_rollouts_see_no_error_across_twenty_swaps_and_a_death(
             options = {"token_delay_s": 0.005, "reply_words": 2, "tap": False, **SPOILED_BY_STALE_CACHE}
             cluster.add(worker_id, return_weight_versions=True, **options)
         harness, session_ids = Harness(cluster.gateway), [f"{session_id}-{n}" for n in range(1000)]
-        # Each swap lets more rollouts begin, so that all twenty meet running turns however fast the machine is.
+        # Each swap lets more rollouts begin and holds one, so that it meets running turns however fast the machine is.
         begun, reports = [], []
         for version in range(1, 21):
+            hold = f"{session_id}-swap-{version}"
+            cluster.sims["a"].script(hold=hold, hold_at=1)
             for number, name in enumerate(session_ids[version - 1 :: 20]):
                 begun.append(asyncio.create_task(harness.rollout(name, 2, stream=number % 2 == 0)))
             target = harness.answered + 10
             while harness.answered < target and not harness.errors:
                 await asyncio.sleep(0.002)
+            await asyncio.to_thread(cluster.sims["a"].wait, hold)
             if version == 10:
                 cluster.sims["c"].kill()
             reports.append(await asyncio.to_thread(cluster.pause, MODES[version % 4], timeout_s=0.2))
             await asyncio.to_thread(cluster.load_and_resume, version)
+            cluster.sims["a"].release(hold)
         await asyncio.gather(*begun)
         assert (harness.errors, harness.answered) == ([], 2000)
         traces = checked_traces(cluster, harness, session_ids)

@@ -1,4 +1,4 @@
-"""`pane status` and `pane show`."""
+"""`pane status`, `pane show` and the page's files."""
 
 import pytest
 
@@ -55,3 +55,8 @@ def test_show(capsys, gateway, rollout):
     ):
         assert expected in text
     assert "No session has the id" in printed(capsys, gateway, "show", "absent", status=2)
+
+
+@pytest.mark.parametrize(("path", "kind"), [("/ui", "text/html"), ("/ui/main.js", "text/javascript")])
+def test_the_page_is_served(gateway, path, kind):
+    assert gateway.http.get(path).raise_for_status().headers["content-type"].startswith(kind)

@@ -1,4 +1,4 @@
-"""`pane doctor`: what a worker supports, and what mends each lack."""
+"""`pane doctor`: what a worker supports, and which flag adds what is missing."""
 
 import argparse
 import asyncio

@@ -95,6 +95,18 @@ def test_each_of_several_choices_is_a_trace(gateway, tap, session_id, stream):
     assert [t["response_message"]["content"] for t in traces] == [c.message.content for c in choices]
 
 
+def test_several_tokens_an_event_are_recorded_like_one(gateway, tap, session_id):
+    gateway.post(
+        "/sessions", session_id=session_id, sampling_params={"stream_interval": 4, "ignore_eos": True}
+    )
+    events = gateway.openai(session_id).chat.completions.create(
+        model=MODEL, user=session_id, stream=True, messages=QUESTION, max_tokens=17
+    )
+    assert len(list(events)) <= 7
+    [trace] = assert_stored_as_sent(gateway, tap, session_id, count=1)
+    assert len(trace["completion_token_ids"]) == 17
+
+
 @streamed_and_not
 def test_completions_keep_each_prompt_with_its_choices(gateway, tap, session_id, stream):
     texts = complete(gateway, session_id, stream, prompt=PROMPTS, n=2, max_tokens=4, seed=1)

@@ -10,6 +10,7 @@ from starlette.routing import Route
 from gateway.api.page.transcript import exchange_of, token_window
 from gateway.api.store import store_of
 from gateway.api.views import session_view, tree_view
+from gateway.bounds import Natural
 from gateway.endpoints import json_reply, query_of
 from gateway.errors import Refusal
 from gateway.training.labels import path_to
@@ -20,12 +21,10 @@ from storage import reading
 from storage.history import History
 from storage.rows import Session, Turn
 
-Offset = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
-
 
 class SearchQuery(msgspec.Struct):
     search: str = ""
-    start: Offset = 0
+    start: Natural = 0
     limit: Annotated[int, msgspec.Meta(ge=1, le=500)] = 50
 
 
@@ -35,14 +34,14 @@ class SessionQuery(msgspec.Struct):
 
 class ConversationQuery(SessionQuery):
     trace: str | None = None
-    start: Offset = 0
+    start: Natural = 0
     limit: Annotated[int, msgspec.Meta(ge=1, le=500)] = 20
-    max_chars: Offset = 2000
+    max_chars: Natural = 2000
 
 
 class TokensQuery(SessionQuery):
     trace: str
-    start: Offset = 0
+    start: Natural = 0
     limit: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 1024
 
 
