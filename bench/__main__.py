@@ -17,7 +17,7 @@ from bench import chart
 from bench.contenders import CONTENDERS, Contender, pane
 from bench.errors import BenchError
 from bench.report import Table, render, tabulate
-from bench.runner import start_runner
+from bench.runner import Run, start_runner
 from bench.workloads import FULL, QUICK, WORKLOADS, Scale
 
 
@@ -44,7 +44,7 @@ def _parse_arguments() -> argparse.Namespace:
         metavar="FLAGS",
         help="also run Pane with these flags, as in --pane-with='--model canned'; may be repeated",
     )
-    parser.add_argument("--quick", action="store_true", help="fewer sessions and shorter streams")
+    parser.add_argument("--quick", action="store_true", help="one round, fewer sessions and shorter streams")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the CPU figures here")
     parser.add_argument(
@@ -72,17 +72,17 @@ async def _compare(
         gc.freeze()
         for name in workloads:
             direct = await runner.direct(WORKLOADS[name])
-            runs = []
-            for contender in contenders:
+            runs: dict[str, Run] = {}
+            for contender in contenders * scale.rounds:
                 try:
                     run = await runner.through(contender, WORKLOADS[name])
                 except BenchError as error:
                     failures.append(f"{contender.name}, {name}: {error}")
                     continue
-                runs.append(run)
+                runs[run.name] = run.pooled_with(runs[run.name]) if run.name in runs else run
                 if contender.is_pane and run.turns_recorded != run.turns_sent:
                     failures.append(f"{run.name}, {name}: recorded {run.turns_recorded} of {run.turns_sent}")
-            for table in tabulate(name, direct, runs):
+            for table in tabulate(name, direct, list(runs.values())):
                 print(render(table), end="\n\n", flush=True)
                 tables.append(table)
     return tables, failures

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.client import fetch_json
@@ -30,6 +30,13 @@ class Run:
     turns_recorded: int | None = None
     peak_memory_bytes: int | None = None
     disk_bytes: int | None = None
+
+    def pooled_with(self, other: "Run") -> "Run":
+        """The phases of both. Memory, disk and turns stay those of this one."""
+        phases = [
+            mine.joined(theirs, mine.title) for mine, theirs in zip(self.phases, other.phases, strict=True)
+        ]
+        return replace(self, phases=phases)
 
 
 @dataclass
