@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import sys
-from importlib.metadata import version
 
 from gateway.errors import UsageError
 
@@ -23,10 +22,19 @@ COMMANDS = {
 }
 
 
+def _version() -> str:
+    from importlib.metadata import version  # slower than all the rest of a command's start
+
+    return f"pane {version('pane-gateway')}"
+
+
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="pane", description="A model gateway for reinforcement learning.")
-    parser.add_argument("--version", action="version", version=f"pane {version('pane-gateway')}")
+    parser = argparse.ArgumentParser(
+        prog="pane", allow_abbrev=False, description="A model gateway for reinforcement learning."
+    )
+    version = _version() if "--version" in argv else ""
+    parser.add_argument("--version", action="version", version=version)
     subcommands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         subparser = subcommands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -19,8 +19,8 @@ import msgspec
 
 from gateway.config import Settings
 from gateway.errors import UsageError
+from gateway.launch import BACKLOG, CHILDREN, Launch
 from gateway.logs import configure_logging
-from gateway.process import BACKLOG, CHILDREN, Launch
 from probes.board import Board, Slot, create_memory
 from probes.stacks import Dumper
 from probes.stalls import StallHistory, history_path

@@ -36,7 +36,7 @@ _PASSING_FAULTS = {
 
 class Writer:
     def __init__(self, db: sqlite3.Connection) -> None:
-        self.fault: str | None = None
+        self._fault: str | None = None
         self.on_checkpoint: Callable[[float], None] = lambda seconds: None
         self._db = db
         self._path = path_of(db)
@@ -148,15 +148,15 @@ class Writer:
                     fault = str(error)
                 else:
                     raise
-                if self.fault is None:
+                if self._fault is None:
                     log.error("cannot write to the database, and will keep trying: %s", fault)
-                self.fault = fault
+                self._fault = fault
                 self._keep_house()  # on a full disk, a checkpoint may be what makes room
                 time.sleep(RETRY_S)
             else:
-                if self.fault is not None:
+                if self._fault is not None:
                     log.info("writing to the database again")
-                self.fault = None
+                self._fault = None
                 return results
 
 

@@ -4,8 +4,9 @@ from pathlib import Path
 from gateway.api import page, routes
 from gateway.api.page.spelling import Speller
 from gateway.api.store import Store
+from gateway.child import run_child
 from gateway.endpoints import app_of
-from gateway.process import Launch, run_child
+from gateway.launch import Launch
 from gateway.serving import serve
 
 

@@ -1,4 +1,4 @@
-"""The reading process's way into the database."""
+"""The api process's way into the database."""
 
 import json
 import threading

@@ -1,6 +1,7 @@
 """The answering end of the link."""
 
 import asyncio
+import inspect
 import logging
 import socket
 from collections.abc import Callable
@@ -26,7 +27,7 @@ Handler = Callable[[AnyCall, bytes, bytes], Any]
 
 
 class Answerer:
-    """Calls the handler in the order of arrival. It returns a value, a WithBlob, or a future of either."""
+    """Calls the handler in the order of arrival. It returns a value, a WithBlob, or an awaitable of either."""
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
@@ -52,8 +53,10 @@ class Answerer:
             result = self._handler(_read_call(frame.head), frame.first, frame.second)
         except Exception as error:
             result = error
-        if isinstance(result, asyncio.Future):
-            result.add_done_callback(lambda done: _answer(link, number, _outcome(done)))
+        if inspect.isawaitable(result):
+            asyncio.ensure_future(result).add_done_callback(
+                lambda done: _answer(link, number, _outcome(done))
+            )
         else:
             _answer(link, number, result)
 

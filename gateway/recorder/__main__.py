@@ -2,8 +2,9 @@ import asyncio
 import logging
 from pathlib import Path
 
+from gateway.child import run_child
+from gateway.launch import Launch
 from gateway.link.answerer import Answerer
-from gateway.process import Launch, run_child
 from gateway.recorder.inbox import Inbox
 from gateway.recorder.service import Recorder
 from storage.schema import StoreError, open_for_reading, open_for_writing

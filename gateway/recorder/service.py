@@ -63,17 +63,17 @@ class Recorder:
                 request, conversation, tree.last_read = read_conversation(
                     first, call.overrides, tree.last_read
                 )
-                return asyncio.ensure_future(self._prompts.prepare(call.worker, tree, request, conversation))
+                return self._prompts.prepare(call.worker, tree, request, conversation)
             case calls.Locate():
                 return self._locator.locate(read_conversation(first, call.overrides)[1])
             case calls.TestWorker():
-                return asyncio.ensure_future(self._prompts.test_worker(call))
+                return self._prompts.test_worker(call)
             case calls.PollWorker():
-                return asyncio.ensure_future(report_of(self._prompts.template(call.worker).engine, call.rank))
+                return report_of(self._prompts.template(call.worker).engine, call.rank)
             case calls.LastTokens():
                 return self._last_tokens(call.session_id)
             case calls.FinishSession():
-                return asyncio.ensure_future(self._finish(call))
+                return self._finish(call)
             case calls.PlaceSession():
                 return submit(
                     lambda db: writing.place_session(db, call.session_id, call.worker_id, time.time())
@@ -81,39 +81,35 @@ class Recorder:
             case calls.ReleaseSession():
                 return submit(lambda db: writing.release_session(db, call.session_id))
             case calls.Flush():
-                return asyncio.ensure_future(self._flush(call.session_id))
+                return self._flush(call.session_id)
             case calls.FindSession():
                 session = reading.find_session(self._db, call.session_id)
                 return session and _facts_of(session)
             case calls.SaveSession():
                 new = Session(created_at=time.time(), **msgspec.structs.asdict(call))
-                return asyncio.ensure_future(
-                    _within_limits(submit(lambda db: writing.save_session(db, new), hurry=True))
-                )
+                return _within_limits(submit(lambda db: writing.save_session(db, new), hurry=True))
             case calls.DeleteSessions():
                 if len(call.session_ids) == 1:
                     return self._delete(call.session_ids)
-                return asyncio.ensure_future(self._upkeep.delete_in_batches(call.session_ids))
+                return self._upkeep.delete_in_batches(call.session_ids)
             case calls.PinSnapshot():
                 names = (call.snapshot_id, call.sample_id, call.of_session, call.cause)
                 pinned = submit(lambda db: snapshots.pin(db, *names, first), hurry=True)
-                return asyncio.ensure_future(_within_limits(pinned))
+                return _within_limits(pinned)
             case calls.DeleteSnapshot():
                 return submit(lambda db: snapshots.delete(db, call.snapshot_id), hurry=True)
             case calls.ReadBody():
                 return bodies.read_body(call, first, self._settings.max_body_bytes)
             case calls.CountTokens():
-                return asyncio.ensure_future(
-                    bodies.count_tokens(self._prompts.template(call.worker).engine, first)
-                )
+                return bodies.count_tokens(self._prompts.template(call.worker).engine, first)
             case calls.SaveFleet():
                 return submit(lambda db: writing.save_state(db, "fleet", call.fleet), hurry=True)
             case calls.Scrape():
-                return asyncio.ensure_future(self._scrape())
+                return self._scrape()
             case calls.Reclaim():
-                return asyncio.ensure_future(self._upkeep.reclaim())
+                return self._upkeep.reclaim()
             case calls.Hello():
-                return asyncio.ensure_future(self._welcome(call.run_id))
+                return self._welcome(call.run_id)
             case calls.Goodbye():
                 return submit(writing.end_run, hurry=True)
 

@@ -1,6 +1,7 @@
 import asyncio
 
-from gateway.process import Launch, run_child
+from gateway.child import run_child
+from gateway.launch import Launch
 from gateway.relay.app import App
 from gateway.relay.connections import Connections
 from gateway.relay.context import running_relay

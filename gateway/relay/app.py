@@ -1,4 +1,4 @@
-"""The relay's front door: sends each request to a worker, to the control routes or to the reading process."""
+"""The relay's front door: sends each request to a worker, to the control routes or to the api process."""
 
 import asyncio
 import re
@@ -91,7 +91,7 @@ class App:
 
     async def _serve_trainer(self, client: Client) -> None:
         if client.scope["method"] in ("GET", "HEAD") and _PAGE_FILE.fullmatch(client.scope["path"]):
-            await _pass_through(client, self._relay.reader, client.scope["raw_path"])
+            await _pass_through(client, self._relay.api, client.scope["raw_path"])
             return
         if client.scope["path"] not in _PUBLIC:
             self._relay.access.check_trainer(client)
@@ -124,7 +124,7 @@ class App:
         session = _SESSION_READ.fullmatch(client.scope["path"])
         if client.scope["path"] not in _NEEDS_NO_FLUSH:
             await self._relay.flush(session[1] if session else None)
-        await _pass_through(client, self._relay.reader, client.scope["raw_path"], body)
+        await _pass_through(client, self._relay.api, client.scope["raw_path"], body)
 
 
 async def _pass_through(

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from gateway.child import report_load
 from gateway.config import Settings
 from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.sync import WeightSync
 from gateway.http_client import Pool
+from gateway.launch import Launch
 from gateway.link.caller import Caller
 from gateway.link.calls import Flush, Goodbye, Hello, Welcome
 from gateway.link.known_ids import KnownIds
-from gateway.process import Launch, report_load
 from gateway.relay.access import Access
 from gateway.relay.intake import Intake
 from gateway.relay.metrics import RelayMetrics
@@ -27,7 +28,7 @@ from gateway.relay.sessions import Sessions
 class Relay:
     settings: Settings
     recorder: Caller
-    reader: Pool
+    api: Pool
     fleet: Fleet
     checks: Checks
     sync: WeightSync
@@ -65,20 +66,18 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     await fleet.save()
     await checks.check_all()
     tasks += map(asyncio.create_task, (checks.keep_checking(), sessions.keep_forgetting_idle()))
-    reader = Pool("http://pane", unix_path=launch.socket_path("api"))
     intake = Intake(settings, recorder)
-    metrics = RelayMetrics(settings, fleet, recorder, intake, launch.board())
     relay = Relay(
-        settings,
-        recorder,
-        reader,
-        fleet,
-        checks,
-        WeightSync(fleet, checks),
-        sessions,
-        intake,
-        Access(settings),
-        metrics,
+        settings=settings,
+        recorder=recorder,
+        api=Pool("http://pane", unix_path=launch.socket_path("api")),
+        fleet=fleet,
+        checks=checks,
+        sync=WeightSync(fleet, checks),
+        sessions=sessions,
+        intake=intake,
+        access=Access(settings),
+        metrics=RelayMetrics(settings, fleet, recorder, intake, launch.board()),
     )
     report_load(
         lambda: {

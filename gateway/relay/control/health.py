@@ -50,7 +50,7 @@ async def _scrape(relay: Relay, process: str) -> bytes | None:
         async with asyncio.timeout(SCRAPE_TIMEOUT_S):
             if process == "recorder":
                 return (await relay.recorder.ask_with_blob(Scrape(), None))[1]
-            response = await relay.reader.request(b"GET", b"/metrics", [])
+            response = await relay.api.request(b"GET", b"/metrics", [])
             try:
                 return await response.read_all() if response.status == 200 else None
             finally:

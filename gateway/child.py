@@ -1,11 +1,10 @@
-"""What the supervisor's children share: how they learn their settings, and how they learn to stop."""
+"""How each of the supervisor's children starts, beats and stops."""
 
 import asyncio
 import gc
 import logging
 import os
 import signal
-import socket
 import sys
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
@@ -13,41 +12,10 @@ from typing import Any
 import msgspec
 import uvloop
 
-from gateway.config import Settings
+from gateway.launch import Launch
 from gateway.logs import configure_logging
-from probes.board import Board
 from probes.heartbeat import beating
 from probes.stacks import allow_dumps
-
-BACKLOG = 8192  # connections that wait to be accepted
-CHILDREN = ("recorder", "api", "relay")  # in the order that they start
-
-
-class Launch(msgspec.Struct):
-    """One line on the child's standard input, where keys are out of sight of `ps`."""
-
-    name: str
-    log_name: str
-    settings: Settings
-    run_dir: str
-    listener_fd: int
-    board_fd: int
-    stacks_fd: int
-    claim_fd: int  # keeps the database claimed while a child outlives the supervisor
-
-    @property
-    def descriptors(self) -> tuple[int, ...]:
-        return self.listener_fd, self.board_fd, self.stacks_fd, self.claim_fd
-
-    def socket_path(self, name: str) -> str:
-        return os.path.join(self.run_dir, f"{name}.sock")
-
-    def listener(self) -> socket.socket:
-        return socket.socket(fileno=self.listener_fd)
-
-    def board(self) -> Board:
-        return Board(self.board_fd, CHILDREN)
-
 
 _load: Callable[[], Mapping[str, float]] = dict
 
