@@ -45,7 +45,7 @@ class Response(asyncio.BufferedProtocol):
         self._idle = idle
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[None] | None = None  # set only while its reader has nothing to do
         self._reset()
 
     def _reset(self) -> None:
@@ -185,6 +185,7 @@ class Response(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.usable = False
+        self._buffer = self._scratch  # lets go of a body that was being read in place
         framed = self.header(b"content-length") or self.header(b"transfer-encoding")
         if self.status and not framed and exc is None and self._fault is None:
             self._complete = True  # a body without a length ends with its connection

@@ -109,12 +109,11 @@ class ReplyFilter:
 
     def plain_event(self, chunk: bytes) -> bytes | None:
         """As `events`, for the usual chunk: one whole event that ends nothing. Otherwise None, and no effect."""
-        if self._partial:
+        if self._partial or chunk.find(b"\n") != len(chunk) - 2 or not chunk.endswith(b"\n"):
             return None
         if self._text_only and (event := _TEXT_EVENT.fullmatch(chunk)):
             return event[1] + b'"logprobs":null,"finish_reason":null,"token_ids":null}]}\n\n'
-        is_one = chunk.find(b"\n\n") + 2 == len(chunk) and chunk.count(b'"finish_reason"') == 1
-        if not is_one or _GOES_ON not in chunk:
+        if chunk.count(b'"finish_reason"') != 1 or _GOES_ON not in chunk:
             return None
         visible = self._hide(chunk)
         return self._without_added_events(visible) if _MAY_BE_ADDED.search(visible) else visible

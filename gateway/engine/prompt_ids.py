@@ -52,5 +52,6 @@ class PromptIds:
             self._hasher, self._hashed = xxh3_128(), 0
         self._hasher.update(self._listed[self._hashed : end])
         self._hashed, hasher = end, self._hasher.copy()
-        hasher.update((b"," + more)[:-1])
+        if more:
+            hasher.update(b"," + more[:-1] if end else more[:-1])
         return hasher.digest()

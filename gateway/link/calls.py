@@ -222,7 +222,7 @@ class SaveFleet(Call):
 
 
 class Flush(Call):
-    """Answered once every earlier call is committed, and the audits of this session, or of all, are in."""
+    """Answered once the earlier calls of this session, or of all, are committed, and their audits are in."""
 
     may_take_long = True
     session_id: str | None = None

@@ -5,7 +5,6 @@ from pathlib import Path
 from gateway.child import run_child
 from gateway.launch import Launch
 from gateway.link.answerer import Answerer
-from gateway.recorder.inbox import Inbox
 from gateway.recorder.service import Recorder
 from storage.schema import StoreError, open_for_reading, open_for_writing
 from storage.writer import Writer
@@ -20,9 +19,7 @@ async def main(launch: Launch, stop: asyncio.Event) -> None:
         raise SystemExit(1) from error
     db = open_for_reading(path)
     recorder = Recorder(launch.settings, db, writer)
-    inbox = Inbox(recorder.handle, writer.hurry)
-    await Answerer(inbox.handle).serve(launch.listener(), stop)
-    inbox.read_all()
+    await Answerer(recorder.handle).serve(launch.listener(), stop)
     recorder.close()
     db.close()  # the last connection to close folds the WAL into the file, and only a writer can
     await writer.close()

@@ -1,4 +1,4 @@
-"""What the recorder does for each call. Calls are taken in order, and none waits for the disk."""
+"""What the recorder does for each call. A session's calls are taken in order, and none waits for the disk."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,7 @@ from gateway.link.known_ids import KnownIds
 from gateway.recorder import bodies
 from gateway.recorder.followups import Followups
 from gateway.recorder.forest import Forest
+from gateway.recorder.inbox import Inbox
 from gateway.recorder.locator import Locator
 from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.prompts import Prompts
@@ -32,6 +33,9 @@ from storage.writer import Writer
 
 log = logging.getLogger(__name__)
 
+# These concern a body or a worker, and need not wait for the inbox.
+_APART_FROM_TURNS = (calls.ReadBody, calls.CountTokens, calls.PollWorker, calls.TestWorker)
+
 
 class Recorder:
     def __init__(self, settings: Settings, db: Connection, writer: Writer) -> None:
@@ -45,19 +49,23 @@ class Recorder:
         self._followups = Followups(self._forest, writer, self._metrics)
         writer.on_checkpoint = self._metrics.checkpoints.observe
         self._locator = Locator(db, self._forest)
-        self._upkeep = Upkeep(settings, db, writer, self._metrics, self._delete)
+        self._inbox = Inbox(self._record, writer.hurry)
+        self._upkeep = Upkeep(settings, db, writer, self._inbox, self._metrics, self._delete)
         self._tending = asyncio.create_task(self._upkeep.run())
 
     def close(self) -> None:
         self._tending.cancel()
+        self._inbox.empty()
 
     def handle(self, call: calls.AnyCall, first: bytes, second: bytes) -> Any:
-        submit = self._writer.submit
         if session_id := getattr(call, "session_id", None):
             self._upkeep.spare(session_id)
+        if isinstance(call, calls.Record):
+            return self._inbox.add(call, first, second)
+        if not isinstance(call, _APART_FROM_TURNS):
+            self._inbox.empty(session_id)
+        submit = self._writer.submit
         match call:
-            case calls.Record():
-                return self._record(call, first, second)
             case calls.Prepare():
                 tree = self._forest.tree(call.session_id)
                 request, conversation, tree.last_read = read_conversation(

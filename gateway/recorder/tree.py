@@ -29,7 +29,7 @@ class Node:
     base: "Node | None"
     shared_bytes: int
     own_text: bytes
-    digest: bytes | None = None  # of all that text; a turn read back from the store gets it when it is needed
+    digest: bytes | None = None  # as PromptIds gives it; a turn read from the store gets it when needed
     text_mark: tuple[int, int] | None = None  # length and digest of a completions prompt plus its reply
 
     @property

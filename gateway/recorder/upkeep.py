@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gateway.config import Settings
+from gateway.recorder.inbox import Inbox
 from gateway.recorder.metrics import RecorderMetrics
 from storage import retention
 from storage.schema import explain, open_for_reading
@@ -35,12 +36,14 @@ class Upkeep:
         settings: Settings,
         db: sqlite3.Connection,
         writer: Writer,
+        inbox: Inbox,
         metrics: RecorderMetrics,
         delete: "Callable[[list[str]], asyncio.Future[int]]",
     ) -> None:
         self._settings = settings
         self._db = db
         self._writer = writer
+        self._inbox = inbox
         self._metrics = metrics
         self._delete = delete
         self._spared: set[str] | None = None
@@ -100,6 +103,7 @@ class Upkeep:
         try:
             while wanted():
                 spared = self._spared = set[str]()
+                self._inbox.empty()
                 await self._writer.flush()  # from here on, a session in use is in the store or is spared
                 ids = await self._read(
                     partial(retention.removable, unused_since=unused_since, limit=CANDIDATES)

@@ -93,21 +93,21 @@ class _Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         names = dict(self.headers)
         self._sized = b"content-length" in names
-        if self.parser.should_upgrade() and (
-            self._sized or b"transfer-encoding" in names
-        ):  # the parser would skip the body
+        has_body = self._sized or b"transfer-encoding" in names
+        if has_body and self.parser.should_upgrade():  # the parser would skip the body
             self._refuse(Refusal(400, "bad_header", "Pane speaks HTTP/1.1 only; send no Upgrade header."))
         else:
             self._head_bytes, self._in_body = 0, True
             super().on_headers_complete()
-            self.scope["state"]["cycle"] = weakref.proxy(
-                self.cycle
-            )  # for the shortcut; weak, or it would hold itself
+            # For the shortcut. Weak, since the cycle holds the scope.
+            self.scope["state"]["cycle"] = weakref.proxy(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
+        # uvicorn adds each piece to a bytearray and copies it out again, while adding to b"" copies nothing.
+        # Not for a chunked body, whose many small pieces would each copy all before them.
         if self._sized and not self.cycle.body:
-            self.cycle.body = b""  # type: ignore[assignment]  # uvicorn would copy into a bytearray, and out again
+            self.cycle.body = b""  # type: ignore[assignment]
         super().on_body(body)
 
     def on_message_complete(self) -> None:
