@@ -7,13 +7,11 @@ import pytest
 
 from gateway.simulator import Options, running
 from tests.support.cluster import cluster_on
-from tests.support.gateway import Gateway
+from tests.support.gateway import Gateway, eventually
 
 # These start first, so that no test process is left alone with a long file at the end.
 LONG_FILES = """templates crashes stalls exact demo sync_property upkeep weight_sync client shards placement bulk
     responses storage routing lost_turns messages""".split()
-# These use only sessions of their own, and leave the gateway and the simulator as they found them.
-SHARING_FILES = "dialect_turns layouts limits relay run trees".split()
 
 # Each SDK client would spend 30 ms on loading certificates that no test needs.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
@@ -36,35 +34,33 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
 
 
+@pytest.fixture(scope="module")
+def sim():
+    with running(Options()) as simulator:
+        yield simulator
+
+
 @pytest.fixture(scope="session")
-def shared_gateway(tmp_path_factory):
-    with (
-        running(Options()) as simulator,
-        Gateway(tmp_path_factory.mktemp("shared"), [simulator.url]) as started,
-    ):
-        yield simulator, started
-
-
-def shares(request):
-    return request.path.stem.removeprefix("test_") in SHARING_FILES
+def plain_gateway(tmp_path_factory):
+    """A start is the dearest thing that a test does, so the modules of one process take turns on this one."""
+    with Gateway(tmp_path_factory.mktemp("plain"), []) as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
-def sim(request):
-    if shares(request):
-        yield request.getfixturevalue("shared_gateway")[0]
-    else:
-        with running(Options()) as simulator:
-            yield simulator
+def gateway(plain_gateway, sim):
+    """With no sessions, at version 0, and with `sim` as its only worker. Its metrics and log go on."""
+    plain_gateway.post("/admin/workers", url=sim.url)
+    eventually(lambda: plain_gateway.get("/admin/workers")[0]["exact_tokens_fault"] != "not tested")
+    yield plain_gateway
+    plain_gateway.clear()
 
 
 @pytest.fixture(scope="module")
-def gateway(request, sim, tmp_path_factory):
-    if shares(request):
-        yield request.getfixturevalue("shared_gateway")[1]
-    else:
-        with Gateway(tmp_path_factory.mktemp("gateway"), [sim.url]) as started:
-            yield started
+def own_gateway(sim, tmp_path_factory):
+    """For a module that kills processes, or needs counters and a file that nobody has used."""
+    with Gateway(tmp_path_factory.mktemp("gateway"), [sim.url]) as started:
+        yield started
 
 
 @pytest.fixture

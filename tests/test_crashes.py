@@ -23,6 +23,11 @@ OVERLOAD_WAIT_S = 0.5
 BACKLOG_BYTES = 200_000
 
 
+@pytest.fixture(scope="module")
+def gateway(own_gateway):
+    return own_gateway
+
+
 @pytest.fixture
 def pool():
     with ThreadPoolExecutor(4) as threads:

@@ -1,13 +1,16 @@
 """`pane doctor`, run as a user runs it, on workers that lack things."""
 
+import io
 import os
 import re
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 
 import httpx
 import pytest
 
+from gateway.cli import main
 from gateway.simulator import Options, running
 
 GENERATING = ["token ids", "logprobs", "streamed tool-call ids", "cached-token usage", "exact tokens"]
@@ -20,6 +23,12 @@ COUNTING_TEMPLATE = (
 def doctor(url, key=""):
     command = [sys.executable, "-m", "gateway", "doctor", "--worker", url]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PANE_WORKER_KEY": key})
+
+
+def doctor_in_process(url):
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        status = main(["doctor", "--worker", url])
+    return subprocess.CompletedProcess(url, status, out.getvalue(), err.getvalue())
 
 
 def findings(done, verdict):
@@ -63,7 +72,7 @@ def test_a_worker_in_use_passes_and_keeps_its_requests_and_its_cache(worker):
 )
 def test_a_lack_is_named_with_its_fix(options, lacks):
     with running(Options(**options)) as worker:
-        done = doctor(worker.url)
+        done = doctor_in_process(worker.url)
     found = findings(done, "no")
     assert (done.returncode, list(found)) == (1, list(lacks))
     assert all(words in found[name] and "fix:" in found[name] for name, words in lacks.items())
@@ -82,13 +91,13 @@ def test_a_lack_is_named_with_its_fix(options, lacks):
 )
 def test_replies_that_lack_tokens_are_found_out(worker, script, lacks):
     worker.script(**script, times=9)
-    done = doctor(worker.url)
+    done = doctor_in_process(worker.url)
     assert (done.returncode, list(findings(done, "no"))) == (1, lacks)
 
 
 def test_a_paused_worker_stays_paused_and_is_sent_no_work(worker):
     httpx.post(f"{worker.url}/pause", trust_env=False).raise_for_status()
-    done = doctor(worker.url)
+    done = doctor_in_process(worker.url)
     assert [name for name, text in findings(done, "unknown").items() if "paused" in text] == GENERATING
     assert (done.returncode, worker.requests()) == (1, [])
     assert worker.state()["paused"]

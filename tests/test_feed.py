@@ -9,6 +9,11 @@ from tests.support.metrics import Scrape
 from tests.test_exact import Harness, user
 
 
+@pytest.fixture(scope="module")
+def gateway(own_gateway):
+    return own_gateway
+
+
 @pytest.fixture
 def cursor(gateway):
     return gateway.get("/finished")["cursor"]

@@ -95,9 +95,7 @@ def rig(gateway, sims):
         yield Rig(gateway, sims, pool)
         for sim in sims:
             sim.release()
-    for worker in gateway.get("/admin/workers"):
-        gateway.http.delete(f"/admin/workers/{worker['worker_id']}")
-    gateway.post("/sessions/batch_delete", session_ids=[s["session_id"] for s in gateway.get("/sessions")])
+    gateway.clear()
     for sim in sims:
         sim.reset()
 

@@ -45,13 +45,6 @@ def sim():
         yield simulator
 
 
-@pytest.fixture(scope="module")
-def gateway(sim, tmp_path_factory):
-    with Gateway(tmp_path_factory.mktemp("gateway"), [sim.url]) as started:
-        eventually(lambda: started.get("/admin/workers")[0]["exact_tokens"])
-        yield started
-
-
 @pytest.fixture
 def client(gateway, session_id):
     with gateway.openai(session_id) as opened:

@@ -29,10 +29,7 @@ def gateway(shared_gateway, sims):
     """With no session, before the first two workers."""
     for sim in sims:
         sim.reset()
-    sessions = [session["session_id"] for session in shared_gateway.get("/sessions")]
-    shared_gateway.post("/sessions/batch_delete", session_ids=sessions)
-    for worker in shared_gateway.get("/admin/workers"):
-        shared_gateway.http.delete(f"/admin/workers/{worker['worker_id']}")
+    shared_gateway.clear()
     for number in (0, 1):
         shared_gateway.post("/admin/workers", url=sims[number].url, worker_id=f"gpu{number}")
     return shared_gateway

@@ -1,6 +1,7 @@
 """Packing and parents, held against the tokens that the worker really produced."""
 
 import uuid
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
@@ -160,9 +161,9 @@ def test_several_prompts_with_several_choices_give_a_sample_each(gateway, call, 
 
 
 @pytest.mark.parametrize("forgetting", ["never", "restart", "no cache"])
-def test_a_parent_is_the_turn_continued_not_the_latest(sim, call, session_id, tmp_path, forgetting):
-    flags = ["--tree-cache-bytes=0"] if forgetting == "no cache" else []
-    with Gateway(tmp_path, [sim.url], *flags) as gateway:
+def test_a_parent_is_the_turn_continued_not_the_latest(gateway, sim, call, session_id, tmp_path, forgetting):
+    uncached = Gateway(tmp_path, [sim.url], "--tree-cache-bytes=0")
+    with uncached if forgetting == "no cache" else nullcontext(gateway) as gateway:
 
         def turn(messages):
             gateway.chat("other", ask("Takes the cache"))

@@ -9,6 +9,11 @@ HOSTILE = "\x1b[2J\nturn 9 (forged)"
 
 
 @pytest.fixture(scope="module")
+def gateway(own_gateway):
+    return own_gateway
+
+
+@pytest.fixture(scope="module")
 def rollout(gateway, sim):
     harness = Harness(gateway, sim)
     gateway.post("/sessions", session_id=harness.session_id, group=HOSTILE)

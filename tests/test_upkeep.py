@@ -21,6 +21,11 @@ HELLO = [{"role": "user", "content": "Hello"}]
 BALLAST = base64.b64encode(random.Random(0).randbytes(150_000)).decode()  # 200 kB
 
 
+@pytest.fixture(scope="module")
+def gateway(own_gateway):
+    return own_gateway
+
+
 def fill(gateway, prefix, count):
     names = [f"{prefix}-{number}" for number in range(count)]
     for name in names:

@@ -33,6 +33,14 @@ class Gateway(LocalGateway):
         self.stop()
         self.start()
 
+    def clear(self):
+        """Removes every worker and session, and ends any pause at version 0."""
+        for worker in self.get("/admin/workers"):
+            self.http.delete(f"/admin/workers/{worker['worker_id']}").raise_for_status()
+        self.post("/admin/resume", weight_version=0)
+        while sessions := self.get("/sessions", limit=1000):
+            self.post("/sessions/batch_delete", session_ids=[session["session_id"] for session in sessions])
+
     def openai(self, session_id, **options):
         import openai
 
