@@ -44,7 +44,10 @@ def _parse_arguments() -> argparse.Namespace:
         metavar="FLAGS",
         help="also run Pane with these flags, as in --pane-with='--model canned'; may be repeated",
     )
-    parser.add_argument("--quick", action="store_true", help="one round, fewer sessions and shorter streams")
+    parser.add_argument("--quick", action="store_true", help="fewer sessions and shorter streams")
+    parser.add_argument(
+        "--rounds", type=int, choices=range(1, 21), default=3, metavar="N", help="runs to pool (default: 3)"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the CPU figures here")
     parser.add_argument(
@@ -64,7 +67,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 async def _compare(
-    contenders: list[Contender], workloads: list[str], scale: Scale
+    contenders: list[Contender], workloads: list[str], scale: Scale, rounds: int
 ) -> tuple[list[Table], list[str]]:
     tables: list[Table] = []
     failures: list[str] = []
@@ -73,7 +76,7 @@ async def _compare(
         for name in workloads:
             direct = await runner.direct(WORKLOADS[name])
             runs: dict[str, Run] = {}
-            for contender in contenders * scale.rounds:
+            for contender in contenders * rounds:  # in turns, so that a slow spell falls on all
                 try:
                     run = await runner.through(contender, WORKLOADS[name])
                 except BenchError as error:
@@ -111,7 +114,7 @@ def main() -> int:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        tables, failures = uvloop.run(_compare(contenders, arguments.workloads, scale))
+        tables, failures = uvloop.run(_compare(contenders, arguments.workloads, scale, arguments.rounds))
     except BenchError as error:
         tables, failures = [], [f"the canned upstream: {error}"]
     if arguments.json:
@@ -120,7 +123,13 @@ def main() -> int:
             "system": platform.platform(),
             "python": platform.python_version(),
         }
-        figures = {"machine": machine, "scale": scale, "tables": tables, "failures": failures}
+        figures = {
+            "machine": machine,
+            "scale": scale,
+            "rounds": arguments.rounds,
+            "tables": tables,
+            "failures": failures,
+        }
         arguments.json.write_bytes(msgspec.json.format(msgspec.json.encode(figures)) + b"\n")
     if arguments.chart:
         try:

@@ -16,7 +16,6 @@ from bench.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Scale:
-    rounds: int = 5  # in which the gateways take turns, so that a slow spell of the machine falls on all
     # Small requests stop at whichever limit comes first, as gateways differ a hundredfold in speed.
     small_sessions: int = 1000
     small_limit_s: float = 3.0
@@ -28,7 +27,7 @@ class Scale:
 
 
 FULL = Scale()
-QUICK = Scale(rounds=1, small_sessions=128, small_limit_s=1.0, long_sessions=3, stream_tokens=100)
+QUICK = Scale(small_sessions=128, small_limit_s=1.0, long_sessions=3, stream_tokens=100)
 
 _SMALL_TURNS = 3
 _SMALL_REPLY_TOKENS = 48

@@ -123,9 +123,10 @@ def test_clients_that_leave_free_the_worker(gateway, sim, session_id, form, hold
 
 
 def test_a_client_that_leaves_halfway_through_its_request_costs_nothing(gateway, sim, session_id):
+    logged = len(gateway.log_path.read_text())
     with socket.create_connection(("127.0.0.1", gateway.port)) as client:
         head = f"POST {CHAT.path(session_id)} HTTP/1.1\r\nhost: pane\r\ncontent-length: 99\r\n\r\n{{}}"
         client.sendall(head.encode())
     CHAT.send(gateway, session_id, CHAT.body())
     assert_recorded_exactly(gateway, sim, session_id)
-    assert "Traceback" not in gateway.log_path.read_text()
+    assert " ERROR " not in gateway.log_path.read_text()[logged:]
