@@ -17,7 +17,7 @@ Headers = list[tuple[bytes, bytes]]
 CONNECT_TIMEOUT_S = 5.0
 IDLE_S = 3.0  # vLLM closes an idle connection at 5 s; leaving first avoids sending into its close
 MAX_REPLY_BYTES = 1 << 30  # a reply is kept whole until it is recorded
-_READ_AHEAD_BYTES = 4 << 20
+_READ_AHEAD_BYTES = 1 << 20
 _READ_BYTES = 256 << 10
 _FIRST_READ_BYTES = 32 << 10  # the head, and no more of a long body than must go through the parser
 _IN_PLACE_BYTES = 16 << 20  # clearing room for more than this would hold the loop
@@ -89,13 +89,14 @@ class Response(asyncio.BufferedProtocol):
     def close(self) -> None:
         """Keeps the connection if its reply is complete. Otherwise hangs up, which cancels the generation."""
         self.shortcut = None
+        self._chunks, self._whole = [], None
         if (
             self._complete
             and self._keep_alive
             and self.usable
             and not self._transport.get_write_buffer_size()
         ):
-            self._take()
+            self._buffered = 0
             self._resume()
             self.idle_since = time.monotonic()
             self._idle.append(self)
@@ -186,6 +187,7 @@ class Response(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.usable = False
         self._buffer = self._scratch  # lets go of a body that was being read in place
+        del self._parser  # it holds this object, which would otherwise wait for the garbage collector
         framed = self.header(b"content-length") or self.header(b"transfer-encoding")
         if self.status and not framed and exc is None and self._fault is None:
             self._complete = True  # a body without a length ends with its connection

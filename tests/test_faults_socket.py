@@ -1,10 +1,12 @@
 """Faults below the level of a well-behaved server, from a scripted socket."""
 
 import asyncio
+import gc
 import gzip
 import json
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -141,6 +143,20 @@ def test_a_reused_connection_that_closes_is_retried_unseen(gateway, upstream, fo
 def test_on_both_hops_the_sender_drops_an_idle_connection_first():
     assert Options().keep_alive_s > IDLE_S
     assert openai.DEFAULT_CONNECTION_LIMITS.keepalive_expiry < KEEP_ALIVE_S
+
+
+def test_an_abandoned_reply_is_freed_without_the_garbage_collector(upstream):
+    async def abandon():
+        [marker] = upstream.script(STREAM_HEAD, chunk(b"x" * 3_000_000)).values()
+        response = await Pool(upstream.url).request(b"GET", b"/", [(b"x-request-id", marker.encode())])
+        response.close()
+        return weakref.ref(response)
+
+    gc.disable()
+    try:
+        assert uvloop.run(abandon())() is None
+    finally:
+        gc.enable()
 
 
 def test_a_connection_lost_before_its_first_request_is_an_upstream_error():
