@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -143,7 +143,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag_of(name), action="store_const", const=True, help=text)
         else:
             default = "" if field.default is None else f" (default: {field.default})"
-            parser.add_argument(flag_of(name), metavar=name.rpartition("_")[2].upper(), help=text + default)
+            choices = "{" + ",".join(get_args(kind)) + "}" if get_origin(kind) is Literal else None
+            parser.add_argument(
+                flag_of(name), metavar=choices or name.rpartition("_")[2].upper(), help=text + default
+            )
 
 
 def load_settings(flags: argparse.Namespace, environ: Mapping[str, str]) -> Settings:

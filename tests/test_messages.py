@@ -256,3 +256,12 @@ def test_recorded_requests_translate_to_a_growing_conversation(name, continued):
             seen += 1
         latest[task] = chat
     assert seen == continued
+
+
+def test_a_base_url_meant_for_openai_is_refused_and_opens_no_other_session(
+    anthropic, sdk, gateway, session_id
+):
+    created = gateway.post("/sessions", session_id=session_id)
+    with pytest.raises(anthropic.BadRequestError, match="/v1 twice"):
+        ask(sdk.with_options(base_url=gateway.url + created["url"]))
+    assert gateway.http.get(f"/sessions/{session_id}/v1").status_code == 404

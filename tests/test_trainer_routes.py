@@ -201,3 +201,9 @@ def test_bad_input_is_told_the_cause_and_harms_nothing(gateway, kept, route, bod
     assert reply.status_code == status
     assert cause in reply.json()["error"]["message"]
     assert gateway.traces("kept") == kept
+
+
+def test_a_session_is_created_before_its_first_turn_ends(gateway, session_id):
+    gateway.chat(session_id, [{"role": "user", "content": "Hello"}]).raise_for_status()
+    session = gateway.get(f"/sessions/{session_id}")
+    assert session["created_at"] <= session["last_turn_at"]

@@ -8,7 +8,6 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote
@@ -58,7 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which.add_argument("--session", action="append", metavar="ID", help="this one; may be repeated")
     which.add_argument("--group", action="append", help="those of this group; may be repeated")
     which.add_argument("--finished", action="store_true", help="those that have finished")
-    which.add_argument("--since", type=_moment, metavar="TIME", help="those created since (Unix or ISO 8601)")
+    which.add_argument(
+        "--since", type=remote.moment, metavar="TIME", help="those created since (Unix or ISO 8601)"
+    )
     how = parser.add_argument_group("sample options")
     for name, meaning in _OPTIONS.items():
         action = "store_true" if name.startswith("include_") else "store"
@@ -88,16 +89,6 @@ def run(arguments: argparse.Namespace) -> int:
     if lacking := sum(session.may_lack_turns for session in sessions):
         print(f"Sessions that may lack turns (see the column may_lack_turns): {lacking}", file=sys.stderr)
     return 0
-
-
-def _moment(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        try:
-            return datetime.fromisoformat(text).timestamp()
-        except ValueError:
-            raise argparse.ArgumentTypeError(f"{text!r} is neither a Unix time nor an ISO 8601 one") from None
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:

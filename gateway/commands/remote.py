@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Container
+from datetime import datetime
 from typing import Any, TypeVar
 
 import httpx
@@ -24,6 +25,16 @@ def add_url(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("PANE_URL", "").strip() or DEFAULT_URL,
         help=f"the gateway (default: PANE_URL, or {DEFAULT_URL}); PANE_ADMIN_KEY holds its key, if any",
     )
+
+
+def moment(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        try:
+            return datetime.fromisoformat(text).timestamp()
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is neither a Unix time nor an ISO 8601 one") from None
 
 
 def admin_headers() -> dict[str, str]:

@@ -7,21 +7,20 @@ from urllib.parse import urlencode
 from gateway.commands import remote
 
 _OPTIONS = {
-    "since": "only sessions created since this Unix time",
+    "since": "only sessions created since this time (Unix or ISO 8601)",
     "group": "only this group",
     "limit": "the newest so many sessions (default: 10000)",
-    "gpus": "GPUs paid for (default: one a worker)",
+    "gpus": "GPUs paid for (default: one for each worker that served these rollouts)",
     "gpu_hour": "price of one GPU for an hour",
     "env_hour": "price of one environment for an hour",
 }
+_TYPES: dict[str, Any] = {"since": remote.moment, "group": str, "limit": int}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     remote.add_url(parser)
     for name, meaning in _OPTIONS.items():
-        parser.add_argument(
-            "--" + name.replace("_", "-"), type={"group": str, "limit": int}.get(name, float), help=meaning
-        )
+        parser.add_argument("--" + name.replace("_", "-"), type=_TYPES.get(name, float), help=meaning)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -91,7 +91,9 @@ class Gate:
             return
         if session.seat is not worker:
             session.sit_on(worker)
-            self._recorder.tell(PlaceSession(session_id=session.id, worker_id=worker.id))
+            self._recorder.tell(
+                PlaceSession(session_id=session.id, worker_id=worker.id, created_at=session.facts.created_at)
+            )
         session.stepped_aside, session.salt = False, worker.state.salt
         session.set_claim(session.facts.context_tokens or need.tokens)
 

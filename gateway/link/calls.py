@@ -181,6 +181,7 @@ class SaveSession(Call):
 class PlaceSession(Call):
     session_id: str
     worker_id: str
+    created_at: float  # if the store does not have it yet
 
 
 class ReleaseSession(Call):

@@ -84,7 +84,7 @@ class Recorder:
                 return self._finish(call)
             case calls.PlaceSession():
                 return submit(
-                    lambda db: writing.place_session(db, call.session_id, call.worker_id, time.time())
+                    lambda db: writing.place_session(db, call.session_id, call.worker_id, call.created_at)
                 )
             case calls.ReleaseSession():
                 return submit(lambda db: writing.release_session(db, call.session_id))

@@ -61,6 +61,10 @@ class App:
             return
         if route in MODEL_ROUTES:
             client.dialect = MODEL_ROUTES[route].dialect
+        if route.startswith("messages") and session_id and session_id.endswith("/v1"):
+            # Or the turns would go, unnoticed, to a session beside the one that gets the reward.
+            message = "The URL has /v1 twice. Anthropic's clients add it themselves, so leave it out of their base URL."
+            raise Refusal(400, "bad_session_id", message)
         key = self._relay.access.check_harness(client)
         method = "POST" if route in MODEL_ROUTES else "GET"
         if client.scope["method"] != method:
