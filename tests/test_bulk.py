@@ -8,6 +8,7 @@ import sys
 
 import httpx
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -203,7 +204,8 @@ def test_a_terminated_export_leaves_nothing(gateway, tmp_path):
     try:
         command = [sys.executable, "-m", "gateway", "export", f"--url={gateway.url}", tmp_path / "out.jsonl"]
         with subprocess.Popen(command) as process:
-            eventually(lambda: os.listdir(tmp_path))
+            # Once it waits for the gateway: interrupted inside an import, Python ends by the signal instead.
+            eventually(lambda: os.listdir(tmp_path) and psutil.Process(process.pid).net_connections())
             process.terminate()
     finally:
         api.resume()
