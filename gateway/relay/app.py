@@ -61,7 +61,7 @@ class App:
             return
         if route in MODEL_ROUTES:
             client.dialect = MODEL_ROUTES[route].dialect
-        if route.startswith("messages") and session_id and session_id.endswith("/v1"):
+        if b"/v1/v1/messages" in client.scope["raw_path"]:
             # Or the turns would go, unnoticed, to a session beside the one that gets the reward.
             message = "The URL has /v1 twice. Anthropic's clients add it themselves, so leave it out of their base URL."
             raise Refusal(400, "bad_session_id", message)
