@@ -96,7 +96,6 @@ class Response(asyncio.BufferedProtocol):
             and self.usable
             and not self._transport.get_write_buffer_size()
         ):
-            self._buffered = 0
             self._resume()
             self.idle_since = time.monotonic()
             self._idle.append(self)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
-from urllib.parse import quote
 
 import httpx
 import msgspec
@@ -103,7 +102,9 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 def _chosen(arguments: argparse.Namespace) -> list[_Session]:
     if arguments.session:
         named = dict.fromkeys(arguments.session)
-        sessions = [remote.fetch(arguments.url, _path_of(session_id), _Session) for session_id in named]
+        sessions = [
+            remote.fetch(arguments.url, remote.session_path(session_id), _Session) for session_id in named
+        ]
     else:
         sessions = remote.fetch(arguments.url, "/sessions", list[_Session])[::-1]
     if missing := set(arguments.group or ()) - {session.group for session in sessions}:
@@ -118,10 +119,6 @@ def _chosen(arguments: argparse.Namespace) -> list[_Session]:
     if not chosen:
         raise UsageError("no session matches, so nothing was written")
     return chosen
-
-
-def _path_of(session_id: str) -> str:
-    return "/sessions/" + quote(session_id, safe="", errors="replace").replace(".", "%2E")
 
 
 @contextmanager
@@ -169,7 +166,7 @@ def _connected(url: str) -> Iterator[httpx.Client]:
 
 def _write_json_lines(http: httpx.Client, ids: list[str], options: dict[str, Any], file: BinaryIO) -> Written:
     for session_id in ids:
-        reply = http.get(f"{_path_of(session_id)}/samples", params=options)
+        reply = http.get(f"{remote.session_path(session_id)}/samples", params=options)
         samples = msgspec.json.decode(reply.content, type=list[msgspec.Raw])
         file.writelines(bytes(sample) + b"\n" for sample in samples)
         yield len(samples), msgspec.json.decode(reply.headers["x-pane-left-out"])

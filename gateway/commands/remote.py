@@ -5,6 +5,7 @@ import os
 from collections.abc import Container
 from datetime import datetime
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 import msgspec
@@ -35,6 +36,10 @@ def moment(text: str) -> float:
             return datetime.fromisoformat(text).timestamp()
         except ValueError:
             raise argparse.ArgumentTypeError(f"{text!r} is neither a Unix time nor an ISO 8601 one") from None
+
+
+def session_path(session_id: str) -> str:
+    return "/sessions/" + quote(session_id, safe="", errors="replace").replace(".", "%2E")
 
 
 def admin_headers() -> dict[str, str]:

@@ -50,8 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _is_finished(url: str, session_id: str) -> bool:
-    path = f"/sessions/{quote(session_id, '', errors='replace')}"
-    found = remote.fetch(url, path, object, also_ok=[404, 410])
+    found = remote.fetch(url, remote.session_path(session_id), object, also_ok=[404, 410])
     return isinstance(found, dict) and bool(found.get("finished_at"))  # a bad id may name another route
 
 

@@ -134,7 +134,7 @@ class WeightSync:
         """For a trainer that changes weights without pausing. Turns that are running become mixed."""
         async with self._changing:
             behind = [worker for worker in self._fleet.at_work() if _lacks(worker, version)]
-            salt = self._fleet.new_salt() if behind else None
+            salt = self._fleet.new_salt() if any(not worker.state.drained for worker in behind) else None
             for worker in behind:
                 if worker.state.drained:  # it gets its version at the restore
                     worker.cut_all(f"worker {worker.id} was drained")
