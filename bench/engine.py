@@ -16,10 +16,10 @@ import msgspec
 
 from bench.errors import BenchError
 from bench.processes import ProcessTree
-from gateway.engine.address import split_worker_url
-from gateway.errors import UsageError
-from gateway.local import LocalGateway
-from tests.engine import vllm
+from gateway.engines.address import split_worker_url
+from gateway.runtime.errors import UsageError
+from gateway.runtime.local import LocalGateway
+from tests.real_engines import vllm
 
 CONTEXT_WORDS, TURN_WORDS = 100_000, 50
 WARM_UP_TURNS, TURNS = 2, 15
@@ -135,7 +135,7 @@ def main() -> int:
     parser.add_argument(
         "--worker",
         metavar="URL",
-        help="a running `python -m tests.engine.vllm --long-context` (default: start one)",
+        help="a running `python -m tests.real_engines.vllm --long-context` (default: start one)",
     )
     worker = parser.parse_args().worker
     try:

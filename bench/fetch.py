@@ -29,7 +29,7 @@ from bench.checks import Check, report
 from bench.lag import MAX_LAG_S, Beats, lag_check, relay_beats
 from bench.processes import ProcessTree
 from gateway.client import Client
-from gateway.local import LocalGateway
+from gateway.runtime.local import LocalGateway
 from storage import codec, writing
 from storage.rows import Text, Turn
 from storage.schema import open_for_writing

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from bench.processes import ProcessTree
-from gateway.local import LocalGateway
+from gateway.runtime.local import LocalGateway
 
 LIMIT = 0.01  # of one core
 _NO_BEATS = "import probes.heartbeat\nprobes.heartbeat.BEAT_S = 1e6\n"

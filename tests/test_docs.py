@@ -9,11 +9,10 @@ from typing import get_args
 import msgspec
 import pytest
 
-from gateway.api import routes
-from gateway.cli import COMMANDS
-from gateway.config import Settings, flag_of, is_key
+from gateway.api import control, routes
+from gateway.commands.cli import COMMANDS
 from gateway.dialects.routes import MODEL_ROUTES
-from gateway.relay import control
+from gateway.runtime.settings import Settings, flag_of, is_key
 from storage.rows import Status
 
 ROOT = Path(__file__).parent.parent

@@ -11,12 +11,12 @@ from xxhash import xxh3_64_intdigest
 
 from bench.scheduling.gpu import KV_TOKENS, Gpu
 from bench.scheduling.workload import Rollout
-from gateway.config import Settings
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.placement import Need
 from gateway.fleet.session import Session
-from gateway.link.caller import Caller
-from gateway.link.calls import SessionFacts
+from gateway.ipc.caller import Caller
+from gateway.ipc.calls import SessionFacts
+from gateway.runtime.settings import Settings
 
 Play = Callable[[Rollout], Awaitable[None]]
 

@@ -2,12 +2,12 @@ import asyncio
 from pathlib import Path
 
 from gateway.api import page, routes
-from gateway.api.page.spelling import Speller
+from gateway.api.page.token_text import Speller
 from gateway.api.store import Store
-from gateway.child import run_child
-from gateway.endpoints import app_of
-from gateway.launch import Launch
-from gateway.serving import serve
+from gateway.http.routes import app_of
+from gateway.http.server import serve
+from gateway.runtime.child import run_child
+from gateway.runtime.launch import Launch
 
 
 async def main(launch: Launch, stop: asyncio.Event) -> None:

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from gateway.api.store import Store, store_of
-from gateway.endpoints import MAX_IDS, body_of, post_route
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
+from gateway.http.routes import MAX_IDS, body_of, post_route
 from gateway.training.sample import Sample
 from gateway.training.selection import SampleOptions
 

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from gateway.training.gaps import Gaps
-from gateway.training.numerics import Report
+from gateway.training.logprob_check import Report
 
 MAX_WORKERS = 256  # later ones share the label "other"
 MAX_STALENESS = 3  # versions grow without end, so the label is how far they are behind

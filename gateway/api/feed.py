@@ -12,9 +12,9 @@ from starlette.routing import Route
 
 from gateway.api.store import store_of
 from gateway.api.views import session_view
-from gateway.bounds import Natural
-from gateway.endpoints import json_reply, query_of
-from gateway.errors import Refusal
+from gateway.http.bounds import Natural
+from gateway.http.refusal import Refusal
+from gateway.http.routes import json_reply, query_of
 from storage import feed
 
 POLL_S = 0.025

@@ -13,11 +13,11 @@ from starlette.responses import Response
 from gateway.api import check_metrics
 from gateway.api.pinning import pin_failed
 from gateway.api.store import Store, store_of
-from gateway.bounds import Natural
-from gateway.endpoints import MAX_IDS, json_reply, post_route
-from gateway.errors import Refusal
+from gateway.http.bounds import Natural
+from gateway.http.refusal import Refusal
+from gateway.http.routes import MAX_IDS, json_reply, post_route
 from gateway.training.gaps import Gaps, Limits, Scored
-from gateway.training.numerics import Report, check
+from gateway.training.logprob_check import Report, check
 
 
 class Recomputed(msgspec.Struct):

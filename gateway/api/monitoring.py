@@ -13,8 +13,8 @@ from starlette.routing import Route
 
 from gateway.api import check_metrics
 from gateway.api.store import Store, store_of
-from gateway.endpoints import json_reply
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
+from gateway.http.routes import json_reply
 from probes.board import Board
 from probes.kernel import identity_of, status_of
 from storage import snapshots, upkeep

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.api import bulk, feed, numerics, report, sessions
+from gateway.api import bulk, feed, logprob_check, report, sessions
+from gateway.api.control import workers
+from gateway.api.control.sessions import NewSession, Outcome, SessionIds
 from gateway.api.views import PLAIN_FACTS, SESSION_FIELDS
 from gateway.fleet.sync import Resumed, Stopped
 from gateway.fleet.worker import ListedWorker
-from gateway.relay.control import workers
-from gateway.relay.control.sessions import NewSession, Outcome, SessionIds
 from gateway.training.labels import Label
-from gateway.training.numerics import Report
+from gateway.training.logprob_check import Report
 from gateway.training.sample import Sample
 from gateway.training.selection import SampleOptions
 from probes.stalls import Stall
@@ -107,7 +107,7 @@ OPERATIONS = {
         "Get a session's tree", _shape("Tree", session_id=str, nodes=_list(Node), paths=_list(Path))
     ),
     "POST /sessions/{session_id}/logprob_check": Operation(
-        "Hold the trainer's logprobs against the sampler's", Report, numerics.CheckRequest
+        "Hold the trainer's logprobs against the sampler's", Report, logprob_check.CheckRequest
     ),
     "GET /traces/{trace_id}": Operation("Get a turn", Trace),
     "POST /traces/query": Operation("List the turns of many sessions", _list(Trace), sessions.TraceQuery),

@@ -11,12 +11,12 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from gateway.api import check_metrics
-from gateway.endpoints import encode
-from gateway.errors import Refusal
-from gateway.link.caller import Caller
-from gateway.link.calls import DeleteSnapshot, PinSnapshot
+from gateway.http.refusal import Refusal
+from gateway.http.routes import encode
+from gateway.ipc.caller import Caller
+from gateway.ipc.calls import DeleteSnapshot, PinSnapshot
 from gateway.training.gaps import Scored
-from gateway.training.numerics import Report
+from gateway.training.logprob_check import Report
 from storage import snapshots
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from gateway.api.store import store_of
-from gateway.endpoints import json_reply, query_of
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
+from gateway.http.routes import json_reply, query_of
 from gateway.training.timing import summary_of, timing_of
 from storage import reading
 

@@ -4,8 +4,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.api import bulk, feed, monitoring, numerics, report, sessions, snapshots
-from gateway.endpoints import json_reply
+from gateway.api import bulk, feed, logprob_check, monitoring, report, sessions, snapshots
+from gateway.http.routes import json_reply
 
 
 def describe(request: Request) -> Response:
@@ -20,7 +20,7 @@ ROUTES = [
     *monitoring.ROUTES,
     *feed.ROUTES,
     *bulk.ROUTES,
-    *numerics.ROUTES,
+    *logprob_check.ROUTES,
     *snapshots.ROUTES,
     *report.ROUTES,
     *sessions.ROUTES,

@@ -12,9 +12,9 @@ from starlette.routing import Route
 
 from gateway.api.store import Store, store_of
 from gateway.api.views import session_view, trace_views, tree_view
-from gateway.bounds import Natural
-from gateway.endpoints import MAX_IDS, body_of, encode, json_list, json_reply, post_route, query_of
-from gateway.errors import Refusal
+from gateway.http.bounds import Natural
+from gateway.http.refusal import Refusal
+from gateway.http.routes import MAX_IDS, body_of, encode, json_list, json_reply, post_route, query_of
 from gateway.training.selection import SampleOptions
 from storage import reading
 from storage.history import History

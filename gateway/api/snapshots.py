@@ -6,8 +6,8 @@ from starlette.routing import Route
 
 from gateway.api.pinning import unpin
 from gateway.api.store import store_of
-from gateway.endpoints import json_reply
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
+from gateway.http.routes import json_reply
 from storage import reading, snapshots
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from starlette.requests import Request
 
 from gateway.api.views import sample_turn_views
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
 from gateway.training.packing import Packer
 from gateway.training.sample import Sample
 from storage import reading

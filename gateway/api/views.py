@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from gateway.engine.request import CORE_SAMPLING
+from gateway.engines.request import CORE_SAMPLING
 from gateway.training.labels import Role, conversation_paths, roles_of
 from gateway.training.selection import superseded
 from storage.history import History

@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from gateway.errors import UsageError
+from gateway.runtime.errors import UsageError
 
 COMMANDS = {
     "serve": "run the gateway",

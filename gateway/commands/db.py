@@ -8,7 +8,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from gateway.errors import UsageError
+from gateway.runtime.errors import UsageError
 from storage.backup import back_up
 from storage.integrity import problems
 from storage.schema import StoreError, explain, open_for_inspection

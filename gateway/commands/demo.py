@@ -14,8 +14,8 @@ from typing import Any
 
 import httpx
 
-from gateway.errors import UsageError
-from gateway.local import LocalGateway
+from gateway.runtime.errors import UsageError
+from gateway.runtime.local import LocalGateway
 from gateway.simulator import Options, running
 from gateway.simulator.tokenizer import Tokenizer
 

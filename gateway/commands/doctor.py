@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from gateway.commands.keys import key_from
-from gateway.engine import diagnosis
-from gateway.engine.address import split_worker_url
-from gateway.engine.control import Engine, EngineError
-from gateway.engine.diagnosis import Finding
-from gateway.errors import UsageError
-from gateway.exact.seam import Declined
-from gateway.exact.template import Template
-from gateway.http_client import bearer
+from gateway.engines.address import split_worker_url
+from gateway.engines.client import Engine, EngineError
+from gateway.engines.vllm import diagnosis
+from gateway.engines.vllm.diagnosis import Finding
+from gateway.exact.self_test import Template
+from gateway.exact.turn_boundary import Declined
+from gateway.http.pool import bearer
+from gateway.runtime.errors import UsageError
 
 Check = Callable[[Engine], Awaitable[Finding]]
 

@@ -17,8 +17,8 @@ from tqdm import tqdm
 
 from gateway.client.arrow import ArrowReader
 from gateway.commands import remote
-from gateway.errors import UsageError
-from gateway.logs import printable
+from gateway.runtime.errors import UsageError
+from gateway.runtime.logs import printable
 from gateway.training.selection import SampleOptions
 
 IDS_PER_REQUEST = 1000

@@ -2,7 +2,7 @@
 
 import os
 
-from gateway.errors import UsageError
+from gateway.runtime.errors import UsageError
 
 
 def key_from(variable: str) -> str:

@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 
 from gateway.commands import remote
-from gateway.errors import UsageError
-from gateway.launch import CHILDREN
-from gateway.logs import printable
+from gateway.runtime.errors import UsageError
+from gateway.runtime.launch import CHILDREN
+from gateway.runtime.logs import printable
 from probes.kernel import command_of, identity_of
 from probes.stacks import find_py_spy, is_denial
 

@@ -11,8 +11,8 @@ import httpx
 import msgspec
 
 from gateway.commands.keys import key_from
-from gateway.errors import UsageError
-from gateway.logs import printable
+from gateway.runtime.errors import UsageError
+from gateway.runtime.logs import printable
 
 T = TypeVar("T")
 

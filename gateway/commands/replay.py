@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from gateway.commands.keys import key_from
 from gateway.commands.remote import add_url, fetch
-from gateway.engine.address import rank_headers, split_worker_url
-from gateway.engine.control import Engine, EngineError
-from gateway.engine.scoring import score
-from gateway.errors import UsageError
-from gateway.http_client import bearer
-from gateway.logs import printable
+from gateway.engines.address import rank_headers, split_worker_url
+from gateway.engines.client import Engine, EngineError
+from gateway.engines.vllm.scoring import score
+from gateway.http.pool import bearer
+from gateway.runtime.errors import UsageError
+from gateway.runtime.logs import printable
 from gateway.training.gaps import Gaps, Limits, Scored
 from gateway.training.sample import Sample, Segment
 from storage.rows import Logprobs

@@ -11,8 +11,8 @@ from typing import Any
 from urllib.parse import quote
 
 from gateway.commands import remote
-from gateway.errors import UsageError
-from gateway.logs import printable
+from gateway.runtime.errors import UsageError
+from gateway.runtime.logs import printable
 
 Json = dict[str, Any]
 

@@ -4,10 +4,10 @@ import argparse
 import logging
 import os
 
-from gateway.config import add_flags, load_settings, misspelt_variables
-from gateway.logs import configure_logging
-from gateway.shards import check_shard_count, supervise_shards
-from gateway.supervisor import supervise
+from gateway.runtime.logs import configure_logging
+from gateway.runtime.settings import add_flags, load_settings, misspelt_variables
+from gateway.runtime.shards import check_shard_count, supervise_shards
+from gateway.runtime.supervisor import supervise
 
 log = logging.getLogger(__name__)
 

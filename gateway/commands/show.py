@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from gateway.commands import remote
 from gateway.commands.table import table
-from gateway.logs import printable
+from gateway.runtime.logs import printable
 
 Json = dict[str, Any]
 

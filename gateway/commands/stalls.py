@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from gateway.commands import remote
-from gateway.errors import UsageError
-from gateway.logs import printable
+from gateway.runtime.errors import UsageError
+from gateway.runtime.logs import printable
 from probes.stalls import Stall, history_path
 
 

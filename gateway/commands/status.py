@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.commands import remote
 from gateway.commands.table import table
-from gateway.logs import printable
+from gateway.runtime.logs import printable
 
 Json = dict[str, Any]
 Metrics = defaultdict[str, list[tuple[dict[str, str], float]]]

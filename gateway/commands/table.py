@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from gateway.logs import printable
+from gateway.runtime.logs import printable
 
 
 def table(rows: Sequence[Mapping[str, object]], if_empty: str) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
 
 # Ends the arguments of a call that the limit cut. A parser may leave them empty or close them, and this is never JSON.
 CUT_MARK = " [cut off]"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ A message depends on nothing after the next assistant turn, so it stays the same
 from dataclasses import dataclass, field
 from typing import Any
 
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
 
 Json = dict[str, Any]
 Part = str | Json  # text, or a chat content part such as `image(url)`

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from gateway.engine.reply import error_message
-from gateway.http_client import Headers, Pool, UpstreamError
+from gateway.engines.vllm.reply import error_message
+from gateway.http.pool import Headers, Pool, UpstreamError
 
 _JSON: Headers = [(b"content-type", b"application/json")]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.engine.body import as_strict_json
+from gateway.http.body import as_strict_json
 
 # Left out of a request, these come from the model's generation_config.json, so they are unknown.
 CORE_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "seed")

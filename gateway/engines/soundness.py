@@ -1,6 +1,6 @@
 """Whether a choice's ids and logprobs can be trained on: the one rule of the recorder and `pane doctor`."""
 
-from gateway.engine.reply import MISSING_LOGPROB, Choice
+from gateway.engines.vllm.reply import MISSING_LOGPROB, Choice
 
 
 def token_problems(choice: Choice) -> list[str]:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from gateway.engine.repeats import PLACEHOLDER, WORTHWHILE_BYTES, Seen, position_of, seen_in
-from gateway.errors import Refusal
+from gateway.engines.repeats import PLACEHOLDER, WORTHWHILE_BYTES, Seen, position_of, seen_in
+from gateway.http.refusal import Refusal
 
 Route = Literal["chat", "completions"]
 Buffer = bytes | memoryview

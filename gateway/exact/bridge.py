@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.engine import rendering
-from gateway.engine.body import canonical
-from gateway.engine.control import EngineError
-from gateway.engine.request import Request
-from gateway.exact import standin
-from gateway.exact.seam import Declined
-from gateway.exact.template import Shape, Template
+from gateway.engines.client import EngineError
+from gateway.engines.request import Request
+from gateway.engines.vllm import rendering
+from gateway.exact import probe_messages
+from gateway.exact.self_test import Shape, Template
+from gateway.exact.turn_boundary import Declined
+from gateway.http.body import canonical
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,14 +37,14 @@ async def build(template: Template, request: Request, position: int, sampled: Sa
     new = request.messages[position + 1 :]
     if not new:
         raise Declined("no message follows the assistant's")
-    if any(standin.MARKER_END in bytes(message) for message in new):
+    if any(probe_messages.MARKER_END in bytes(message) for message in new):
         raise Declined("a new message holds the stand-in's marker")
     shape = _shape_of(request, new, sampled)
     seam, marker = await template.seam(shape), await template.marker()
     keys = rendering.as_tokenize_keys(request.template_arguments)
     if seam.needs_tools:
         keys["tools"] = request.tools
-    messages = [standin.OPENING, standin.assistant(sampled.calls), *new]
+    messages = [probe_messages.OPENING, probe_messages.assistant(sampled.calls), *new]
     try:
         rendered = await rendering.tokenize(template.engine, messages=messages, **keys)
     except EngineError as error:
@@ -54,7 +54,7 @@ async def build(template: Template, request: Request, position: int, sampled: Sa
     limit = request.sampling.get("max_tokens")
     if isinstance(limit, int) and limit > (rendered.max_model_len or limit):
         raise Declined("max_tokens is over the model's length, which only the rendered path refuses")
-    ends = standin.marker_ends(rendered.tokens, marker)
+    ends = probe_messages.marker_ends(rendered.tokens, marker)
     if len(ends) != 2:
         raise Declined("the stand-in's marker cannot be told apart in the rendered messages")
     tail = rendered.tokens[ends[1] :]
@@ -75,11 +75,11 @@ def _shape_of(request: Request, new: Sequence[msgspec.Raw], sampled: Sampled) ->
     choice = request.options.get("tool_choice", "auto")
     response_format = request.options.get("response_format")
     if with_tools and choice != "auto":
-        named = {"type": "function", "function": {"name": standin.PROBE_CALL[1]}}
+        named = {"type": "function", "function": {"name": probe_messages.PROBE_CALL[1]}}
         chat_only["tool_choice"] = choice if isinstance(choice, str) else named
     if response_format:
         chat_only["response_format"] = response_format
-    roles = standin.roles_of(messages)
+    roles = probe_messages.roles_of(messages)
     return Shape(
         bool(sampled.calls), roles, with_tools, canonical(request.template_arguments), canonical(chat_only)
     )
@@ -90,13 +90,13 @@ async def audit(
 ) -> str | None:
     """Sends the whole request through the chat route, and says what is wrong with the bridge, if anything."""
     messages = msgspec.json.decode(body["messages"], type=list[msgspec.Raw])
-    messages[position] = msgspec.Raw(msgspec.json.encode(standin.assistant(calls)))
+    messages[position] = msgspec.Raw(msgspec.json.encode(probe_messages.assistant(calls)))
     rendered = await rendering.chat_prompt(
         template.engine, body | {"messages": messages, "kv_transfer_params": None}
     )
-    ends = standin.marker_ends(rendered, await template.marker())
+    ends = probe_messages.marker_ends(rendered, await template.marker())
     real = rendered[ends[-1] :] if ends else []
     if real == tail:
         return None
-    at = standin.first_difference(real, tail)
+    at = probe_messages.first_difference(real, tail)
     return f"the chat route and /tokenize differ from token {at} of the new messages ({len(real)} against {len(tail)})"

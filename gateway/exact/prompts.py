@@ -6,19 +6,19 @@ import time
 
 from xxhash import xxh3_128_digest
 
-from gateway.config import Settings
-from gateway.engine import rendering
-from gateway.engine.control import Engine, EngineError
-from gateway.engine.request import Request
+from gateway.engines.client import Engine, EngineError
+from gateway.engines.request import Request
+from gateway.engines.vllm import rendering
 from gateway.exact import bridge
-from gateway.exact.seam import Declined
-from gateway.exact.template import Template
-from gateway.http_client import bearer
-from gateway.link import calls
-from gateway.link.answerer import WithBlob
-from gateway.recorder import id_text, lineage
-from gateway.recorder.conversation import Conversation, echo_of
-from gateway.recorder.tree import Node, Tree
+from gateway.exact.self_test import Template
+from gateway.exact.turn_boundary import Declined
+from gateway.http.pool import bearer
+from gateway.ipc import calls
+from gateway.ipc.answerer import WithBlob
+from gateway.runtime.settings import Settings
+from gateway.sessions import id_text, lineage
+from gateway.sessions.conversation import Conversation, echo_of
+from gateway.sessions.tree import Node, Tree
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from gateway.engine import rendering
-from gateway.engine.control import Engine, EngineError
-from gateway.exact import standin
-from gateway.exact.seam import Declined, Seam
-from gateway.exact.standin import Message
+from gateway.engines.client import Engine, EngineError
+from gateway.engines.vllm import rendering
+from gateway.exact import probe_messages
+from gateway.exact.probe_messages import Message
+from gateway.exact.turn_boundary import Declined, Seam
 
 T = TypeVar("T")
 
@@ -91,8 +91,10 @@ class Template:
         return result
 
     async def _prove_ids_are_taken(self) -> list[int]:
-        ids = (await rendering.tokenize(self.engine, prompt=standin.MARKER, add_special_tokens=False)).tokens
-        body = {"messages": [standin.OPENING], "kv_transfer_params": {"prompt_token_ids": ids}}
+        ids = (
+            await rendering.tokenize(self.engine, prompt=probe_messages.MARKER, add_special_tokens=False)
+        ).tokens
+        body = {"messages": [probe_messages.OPENING], "kv_transfer_params": {"prompt_token_ids": ids}}
         if await rendering.chat_prompt(self.engine, body) != ids:
             raise Declined("the engine ignores kv_transfer_params.prompt_token_ids")
         if len(ids) < 6:
@@ -103,17 +105,17 @@ class Template:
         """Holds a stand-in from /tokenize against a longer conversation that went through the chat route."""
         marker = await self.marker()
         arguments = msgspec.json.decode(shape.template_arguments)
-        tools = {"tools": [standin.PROBE_TOOL]} if shape.with_tools else {}
-        turn = standin.assistant([standin.PROBE_CALL] if shape.after_call else [])
-        following = [standin.marked(role) for role in shape.roles]
-        messages = [standin.OPENING, turn, *following]
+        tools = {"tools": [probe_messages.PROBE_TOOL]} if shape.with_tools else {}
+        turn = probe_messages.assistant([probe_messages.PROBE_CALL] if shape.after_call else [])
+        following = [probe_messages.marked(role) for role in shape.roles]
+        messages = [probe_messages.OPENING, turn, *following]
 
         real = await self._render_in_chat(shape, messages, arguments | tools)
-        ends = standin.marker_ends(real, marker)
+        ends = probe_messages.marker_ends(real, marker)
         keys = rendering.as_tokenize_keys(arguments)
         for extra in ({}, tools) if tools else ({},):
             short = await self._tokenize(messages, keys | extra)
-            short_ends = standin.marker_ends(short, marker)
+            short_ends = probe_messages.marker_ends(short, marker)
             if len(ends) != len(messages) or len(short_ends) != len(messages):
                 continue
             if real[ends[1] :] == short[short_ends[1] :]:
@@ -126,30 +128,30 @@ class Template:
 
         # A template that moves a message up, as some do with system messages, would leave it out of the bridge.
         relabelled = [
-            standin.OPENING,
-            standin.assistant([standin.PROBE_CALL] if shape.after_call else [], "Other"),
+            probe_messages.OPENING,
+            probe_messages.assistant([probe_messages.PROBE_CALL] if shape.after_call else [], "Other"),
         ]
         other = await self._tokenize([*relabelled, *following], keys)
-        if not short_ends[0] <= standin.first_difference(short, other) < short_ends[1]:
+        if not short_ends[0] <= probe_messages.first_difference(short, other) < short_ends[1]:
             raise Declined("the template does not keep these messages in their order")
 
         closer = short[short_ends[0]]
-        thinking = turn | dict.fromkeys(("reasoning", "reasoning_content"), standin.MARKER)
-        thought = await self._tokenize([standin.OPENING, thinking, *following], keys)
-        alone = await self._tokenize([standin.OPENING, turn], keys | {"add_generation_prompt": False})
+        thinking = turn | dict.fromkeys(("reasoning", "reasoning_content"), probe_messages.MARKER)
+        thought = await self._tokenize([probe_messages.OPENING, thinking, *following], keys)
+        alone = await self._tokenize([probe_messages.OPENING, turn], keys | {"add_generation_prompt": False})
         return Seam(
             between=short[short_ends[1] : short_ends[2] - len(marker) - 2],
-            if_last=alone[standin.marker_ends(alone, marker)[-1] :] if alone else [],
+            if_last=alone[probe_messages.marker_ends(alone, marker)[-1] :] if alone else [],
             closer=closer if await self._is_visible(closer) else None,
             after_call=shape.after_call,
             answers_call=shape.after_call and shape.roles[0] == "tool",
             needs_tools=bool(extra),
-            keeps_reasoning=len(standin.marker_ends(thought, marker)) > len(messages),
+            keeps_reasoning=len(probe_messages.marker_ends(thought, marker)) > len(messages),
         )
 
     async def _render_in_chat(self, shape: Shape, messages: list[Message], keys: dict[str, Any]) -> list[int]:
         keys = keys | msgspec.json.decode(shape.chat_only)
-        *richer, plainest = standin.histories(shape.with_tools or shape.after_call)
+        *richer, plainest = probe_messages.histories(shape.with_tools or shape.after_call)
         for history in richer:
             try:
                 return await rendering.chat_prompt(self.engine, keys | {"messages": [*history, *messages]})

@@ -6,15 +6,15 @@ import logging
 from collections.abc import Coroutine
 from typing import Any
 
-from gateway.config import Settings
-from gateway.engine import weights
-from gateway.engine.control import EngineError
-from gateway.engine.report import Report
-from gateway.errors import Refusal
+from gateway.engines.client import EngineError
+from gateway.engines.vllm import weights
+from gateway.engines.vllm.report import Report
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
-from gateway.link.caller import Caller
-from gateway.link.calls import PollWorker, TestWorker
+from gateway.http.refusal import Refusal
+from gateway.ipc.caller import Caller
+from gateway.ipc.calls import PollWorker, TestWorker
+from gateway.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
 

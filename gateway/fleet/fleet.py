@@ -5,13 +5,13 @@ import time
 
 import msgspec
 
-from gateway.config import Settings
-from gateway.errors import Refusal
 from gateway.fleet.gate import Gate
 from gateway.fleet.placement import Placement
 from gateway.fleet.worker import Pause, Worker, WorkerSpec, WorkerState
-from gateway.link.caller import Caller
-from gateway.link.calls import SaveFleet
+from gateway.http.refusal import Refusal
+from gateway.ipc.caller import Caller
+from gateway.ipc.calls import SaveFleet
+from gateway.runtime.settings import Settings
 
 
 class _Saved(msgspec.Struct):

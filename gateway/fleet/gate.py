@@ -7,13 +7,13 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from gateway.errors import Refusal
 from gateway.fleet.placement import Hold, Need, Placement
 from gateway.fleet.session import Session
 from gateway.fleet.slot import Slot
 from gateway.fleet.worker import Worker
-from gateway.link.caller import Caller
-from gateway.link.calls import PlaceSession
+from gateway.http.refusal import Refusal
+from gateway.ipc.caller import Caller
+from gateway.ipc.calls import PlaceSession
 
 RECHECK_S = 0.1  # room also comes free by time alone: a worker idles, a session stays silent
 _WOKEN_AT_ONCE = 8  # each sends a long request, and running streams must get their turn in between

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from gateway.errors import Refusal
 from gateway.fleet.session import Session
 from gateway.fleet.worker import Worker
+from gateway.http.refusal import Refusal
 
 ADMIT_FILL = 0.8  # newcomers stop here, which leaves room for the others to grow
 IDLE_S = 1.0  # a worker with nothing to do for this long takes the oldest waiter, full or not

@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from gateway.engine.repeats import Seen
-from gateway.link.calls import SessionFacts
+from gateway.engines.repeats import Seen
+from gateway.ipc.calls import SessionFacts
 
 if TYPE_CHECKING:
     from gateway.fleet.worker import Worker

@@ -8,13 +8,13 @@ from typing import Literal
 
 import msgspec
 
-from gateway.engine import weights
-from gateway.engine.control import EngineError
-from gateway.errors import Refusal
+from gateway.engines.client import EngineError
+from gateway.engines.vllm import weights
 from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.slot import Slot
 from gateway.fleet.worker import Pause, PauseMode, Worker
+from gateway.http.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

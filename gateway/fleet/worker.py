@@ -6,15 +6,15 @@ from typing import Annotated, Literal
 import msgspec
 import xxhash
 
-from gateway.bounds import Natural
-from gateway.config import LogprobsMode
-from gateway.engine.address import rank_headers, rank_of, split_worker_url
-from gateway.engine.control import Engine
-from gateway.engine.report import Report
+from gateway.engines.address import rank_headers, rank_of, split_worker_url
+from gateway.engines.client import Engine
+from gateway.engines.vllm.report import Report
 from gateway.fleet.session import Session
 from gateway.fleet.slot import Slot
-from gateway.http_client import Pool, bearer
-from gateway.link.calls import WorkerAddress
+from gateway.http.bounds import Natural
+from gateway.http.pool import Pool, bearer
+from gateway.ipc.calls import WorkerAddress
+from gateway.runtime.settings import LogprobsMode
 
 log = logging.getLogger(__name__)
 

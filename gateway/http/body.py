@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import zstandard
 
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 

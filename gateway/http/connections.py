@@ -7,8 +7,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from gateway.config import Settings
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
+from gateway.runtime.settings import Settings
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 16

@@ -28,7 +28,3 @@ class Refusal(Exception):
         elif self.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         return headers
-
-
-class UsageError(Exception):
-    """A command cannot start as asked. The message names the cause."""

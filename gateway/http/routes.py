@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import BaseRoute, Route
 
-from gateway.engine.body import as_utf8
-from gateway.errors import Refusal
+from gateway.http.body import as_utf8
+from gateway.http.refusal import Refusal
 
 T = TypeVar("T")
 

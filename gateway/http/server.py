@@ -10,7 +10,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from gateway.launch import BACKLOG
+from gateway.runtime.launch import BACKLOG
 
 # Longer than any client keeps an idle connection, so that the client is the one to close it.
 KEEP_ALIVE_S = 3600

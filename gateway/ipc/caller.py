@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.errors import Refusal
-from gateway.link.calls import Answer, Call
-from gateway.link.frames import Frame, FrameSocket
+from gateway.http.refusal import Refusal
+from gateway.ipc.calls import Answer, Call
+from gateway.ipc.frames import Frame, FrameSocket
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from gateway.engine.splice import Asked, Route
+from gateway.engines.splice import Asked, Route
 
 Ending = Literal["answered", "client_gone", "broken", "cut", "refused"]
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-from gateway.link.hatch import Incoming, Outgoing
+from gateway.ipc.shared_buffer import Incoming, Outgoing
 
 _SIZES = struct.Struct("<QIQQI")  # the number, three lengths, and where in the hatch the blobs lie, or 0
 _OVERHEAD_BYTES = 512  # of the objects that keep a frame

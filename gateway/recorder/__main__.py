@@ -2,10 +2,10 @@ import asyncio
 import logging
 from pathlib import Path
 
-from gateway.child import run_child
-from gateway.launch import Launch
-from gateway.link.answerer import Answerer
+from gateway.ipc.answerer import Answerer
 from gateway.recorder.service import Recorder
+from gateway.runtime.child import run_child
+from gateway.runtime.launch import Launch
 from storage.schema import StoreError, open_for_reading, open_for_writing
 from storage.writer import Writer
 

@@ -5,14 +5,14 @@ from typing import Any
 import msgspec
 
 from gateway.dialects.routes import MODEL_ROUTES
-from gateway.engine import rendering
-from gateway.engine.body import as_strict_json, as_utf8, decompress
-from gateway.engine.control import Engine, EngineError
-from gateway.engine.request import read_request
-from gateway.engine.splice import skim
-from gateway.errors import Refusal
-from gateway.link.answerer import WithBlob
-from gateway.link.calls import BodyRead, ReadBody
+from gateway.engines.client import Engine, EngineError
+from gateway.engines.request import read_request
+from gateway.engines.splice import skim
+from gateway.engines.vllm import rendering
+from gateway.http.body import as_strict_json, as_utf8, decompress
+from gateway.http.refusal import Refusal
+from gateway.ipc.answerer import WithBlob
+from gateway.ipc.calls import BodyRead, ReadBody
 
 _NOT_STRICT = (ValueError, RecursionError)
 

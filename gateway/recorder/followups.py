@@ -11,18 +11,18 @@ from typing import Any
 
 import msgspec
 
-from gateway.engine import rendering
-from gateway.engine.body import as_strict_json
-from gateway.engine.control import EngineError
+from gateway.engines.client import EngineError
+from gateway.engines.vllm import rendering
 from gateway.exact import bridge
-from gateway.exact.seam import Declined
-from gateway.exact.template import Template
-from gateway.link.calls import Record, SentPrompt
-from gateway.recorder.deltas import ECHO_ALTERED
-from gateway.recorder.forest import Forest
+from gateway.exact.self_test import Template
+from gateway.exact.turn_boundary import Declined
+from gateway.http.body import as_strict_json
+from gateway.ipc.calls import Record, SentPrompt
 from gateway.recorder.metrics import RecorderMetrics
-from gateway.recorder.tree import Node
+from gateway.recorder.tree_cache import Forest
 from gateway.recorder.verdict import AUDIT_FAILED, INHERITED_AUDIT_FAILURE
+from gateway.sessions.deltas import ECHO_ALTERED
+from gateway.sessions.tree import Node
 from storage import writing
 from storage.codec import to_json
 from storage.rows import Turn

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from gateway.link.calls import Record
+from gateway.ipc.calls import Record
 
 GATHER_S = 0.07  # with the run itself, a turn is still committed within 100 ms
 

@@ -6,10 +6,10 @@ import re
 from sqlite3 import Connection
 from typing import Any
 
-from gateway.recorder import lineage
-from gateway.recorder.conversation import Conversation, continuation_key, echo_of
-from gateway.recorder.forest import Forest
-from gateway.recorder.tree import Node
+from gateway.recorder.tree_cache import Forest
+from gateway.sessions import lineage
+from gateway.sessions.conversation import Conversation, continuation_key, echo_of
+from gateway.sessions.tree import Node
 from storage import reading
 
 MAX_CANDIDATES = 64

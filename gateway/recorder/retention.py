@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gateway.config import Settings
 from gateway.recorder.inbox import Inbox
 from gateway.recorder.metrics import RecorderMetrics
+from gateway.runtime.settings import Settings
 from storage import retention
 from storage.schema import explain, open_for_reading
 from storage.upkeep import sizes

@@ -9,23 +9,23 @@ from typing import Any
 
 import msgspec
 
-from gateway.config import Settings
-from gateway.engine.report import report_of
-from gateway.errors import Refusal
-from gateway.link import calls
-from gateway.link.answerer import WithBlob
-from gateway.link.known_ids import KnownIds
+from gateway.engines.vllm.report import report_of
+from gateway.exact.prompts import Prompts
+from gateway.http.refusal import Refusal
+from gateway.ipc import calls
+from gateway.ipc.answerer import WithBlob
+from gateway.ipc.known_ids import KnownIds
 from gateway.recorder import bodies
 from gateway.recorder.followups import Followups
-from gateway.recorder.forest import Forest
 from gateway.recorder.inbox import Inbox
 from gateway.recorder.locator import Locator
 from gateway.recorder.metrics import RecorderMetrics
-from gateway.recorder.prompts import Prompts
-from gateway.recorder.rereading import read_conversation
-from gateway.recorder.traces import TraceMaker
-from gateway.recorder.tree import Node
-from gateway.recorder.upkeep import Upkeep
+from gateway.recorder.retention import Upkeep
+from gateway.recorder.tree_cache import Forest
+from gateway.recorder.turns import TraceMaker
+from gateway.runtime.settings import Settings
+from gateway.sessions.rereading import read_conversation
+from gateway.sessions.tree import Node
 from storage import reading, snapshots, writing
 from storage.codec import EncodedTurn, to_json
 from storage.rows import Session

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from gateway.recorder import id_text
-from gateway.recorder.conversation import EMPTY, Prefix, extend_prefixes, setting_of
-from gateway.recorder.deltas import preamble_digest
-from gateway.recorder.tree import Tree, text_mark
+from gateway.sessions import id_text
+from gateway.sessions.conversation import EMPTY, Prefix, extend_prefixes, setting_of
+from gateway.sessions.deltas import preamble_digest
+from gateway.sessions.tree import Tree, text_mark
 from storage.history import History
 
 

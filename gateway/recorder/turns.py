@@ -5,21 +5,22 @@ from dataclasses import dataclass, field
 
 from xxhash import xxh3_64_intdigest as digest_of
 
-from gateway.engine.body import canonical
-from gateway.engine.reply import Choice, Reply, error_message, read_reply
-from gateway.engine.request import Request
-from gateway.engine.soundness import token_problems
-from gateway.engine.splice import count_of
-from gateway.link.calls import Record
-from gateway.recorder import deltas, id_text, verdict
-from gateway.recorder.conversation import (
+from gateway.engines.request import Request
+from gateway.engines.soundness import token_problems
+from gateway.engines.splice import count_of
+from gateway.engines.vllm.reply import Choice, Reply, error_message, read_reply
+from gateway.http.body import canonical
+from gateway.ipc.calls import Record
+from gateway.recorder import verdict
+from gateway.sessions import deltas, id_text
+from gateway.sessions.conversation import (
     Conversation,
     continuation_key,
     conversation_of,
     pieces_of,
 )
-from gateway.recorder.rereading import read_conversation
-from gateway.recorder.tree import Node, Tree, text_mark
+from gateway.sessions.rereading import read_conversation
+from gateway.sessions.tree import Node, Tree, text_mark
 from storage.codec import EncodedTurn, NewTokens, encode_turn
 from storage.rows import Text, Turn
 

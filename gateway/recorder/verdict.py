@@ -2,8 +2,8 @@
 
 import json
 
-from gateway.engine.reply import Choice, Reply
-from gateway.link.calls import Record
+from gateway.engines.vllm.reply import Choice, Reply
+from gateway.ipc.calls import Record
 from storage.rows import MIXED, Status, VersionSpan
 
 AUDIT_FAILED = "audit_failed"

@@ -1,11 +1,11 @@
 import asyncio
 
-from gateway.child import run_child
-from gateway.launch import Launch
+from gateway.http.connections import Connections
+from gateway.http.server import serve
 from gateway.relay.app import App
-from gateway.relay.connections import Connections
 from gateway.relay.context import running_relay
-from gateway.serving import serve
+from gateway.runtime.child import run_child
+from gateway.runtime.launch import Launch
 
 
 async def main(launch: Launch, stop: asyncio.Event) -> None:

@@ -6,9 +6,9 @@ import ipaddress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from gateway.config import Settings
-from gateway.errors import Refusal
-from gateway.relay.client import Client
+from gateway.http.refusal import Refusal
+from gateway.relay.downstream import Client
+from gateway.runtime.settings import Settings
 
 _PREFIX = "pane-"
 

@@ -6,14 +6,14 @@ import re
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
+from gateway.api import control
 from gateway.dialects.routes import MODEL_ROUTES
-from gateway.endpoints import app_of, encode
-from gateway.errors import Refusal
-from gateway.http_client import Pool, UpstreamError
-from gateway.relay import control
-from gateway.relay.arrival import relay_model_call
-from gateway.relay.client import JSON, Client, ClientGone, reply_headers
+from gateway.http.pool import Pool, UpstreamError
+from gateway.http.refusal import Refusal
+from gateway.http.routes import app_of, encode
 from gateway.relay.context import Relay
+from gateway.relay.downstream import JSON, Client, ClientGone, reply_headers
+from gateway.relay.request import relay_model_call
 
 _HARNESS_PATH = re.compile(
     rf"(?:/sessions/(?P<id>.+?))?/(?:v1/+(?P<route>{'|'.join(MODEL_ROUTES)}|models(?:/.*)?)|api/hello)/?",

@@ -3,9 +3,9 @@
 import asyncio
 import time
 
-from gateway.config import Settings
-from gateway.errors import Refusal
-from gateway.link.caller import Caller
+from gateway.http.refusal import Refusal
+from gateway.ipc.caller import Caller
+from gateway.runtime.settings import Settings
 
 _POLL_S = 0.1
 

@@ -8,20 +8,20 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
-from gateway.child import report_load
-from gateway.config import Settings
 from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.sync import WeightSync
-from gateway.http_client import Pool
-from gateway.launch import Launch
-from gateway.link.caller import Caller
-from gateway.link.calls import Flush, Goodbye, Hello, Welcome
-from gateway.link.known_ids import KnownIds
+from gateway.http.pool import Pool
+from gateway.ipc.caller import Caller
+from gateway.ipc.calls import Flush, Goodbye, Hello, Welcome
+from gateway.ipc.known_ids import KnownIds
 from gateway.relay.access import Access
-from gateway.relay.intake import Intake
+from gateway.relay.backpressure import Intake
 from gateway.relay.metrics import RelayMetrics
 from gateway.relay.sessions import Sessions
+from gateway.runtime.child import report_load
+from gateway.runtime.launch import Launch
+from gateway.runtime.settings import Settings
 
 
 @dataclass(slots=True)

@@ -8,9 +8,9 @@ from typing import Any
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.dialects.openai import OPENAI
-from gateway.errors import Refusal
-from gateway.http_client import Headers, Response
-from gateway.relay.intake import Intake
+from gateway.http.pool import Headers, Response
+from gateway.http.refusal import Refusal
+from gateway.relay.backpressure import Intake
 
 JSON: Headers = [(b"content-type", b"application/json")]
 _HOP_BY_HOP = frozenset(

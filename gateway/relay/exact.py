@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import os
 
-from gateway.errors import Refusal
 from gateway.fleet.worker import Worker
-from gateway.link.calls import Locate, Prepare, Prepared, Record
-from gateway.relay.call import ModelCall
+from gateway.http.refusal import Refusal
+from gateway.ipc.calls import Locate, Prepare, Prepared, Record
 from gateway.relay.context import Relay
+from gateway.relay.model_call import ModelCall
 
 
 async def session_of_unnamed(relay: Relay, call: ModelCall) -> str:

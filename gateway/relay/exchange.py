@@ -5,22 +5,22 @@ import os
 import time
 from typing import Any
 
-from gateway.engine.hiding import ReplyFilter, is_whole_object
-from gateway.engine.rendering import in_usual_words
-from gateway.engine.splice import PATHS, count_of, pinned_keys, splice
-from gateway.engine.weights import joined_salt
-from gateway.errors import Refusal
+from gateway.engines.splice import PATHS, count_of, pinned_keys, splice
+from gateway.engines.vllm.rendering import in_usual_words
+from gateway.engines.vllm.reply_filter import ReplyFilter, is_whole_object
+from gateway.engines.vllm.weights import joined_salt
 from gateway.fleet.placement import Need
 from gateway.fleet.session import Session
 from gateway.fleet.slot import Slot
-from gateway.http_client import Response, Unreachable, UpstreamError
-from gateway.link.calls import Ending, Record
-from gateway.relay.call import ModelCall
-from gateway.relay.client import Client, ClientGone, reply_headers
+from gateway.http.pool import Response, Unreachable, UpstreamError
+from gateway.http.refusal import Refusal
+from gateway.ipc.calls import Ending, Record
 from gateway.relay.context import Relay
+from gateway.relay.downstream import Client, ClientGone, reply_headers
 from gateway.relay.exact import exact_prompt
-from gateway.relay.marks import MAIN
-from gateway.relay.outlet import Outlet
+from gateway.relay.harness_headers import MAIN
+from gateway.relay.model_call import ModelCall
+from gateway.relay.reply_writer import Outlet
 
 TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
 CUTS_PER_ATTEMPT = 8  # a cut is Pane's own doing, so it uses up less of max_attempts than a failure

@@ -6,7 +6,7 @@ Among hundreds of streams each object that an event touches is a miss in the CPU
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from gateway.dialects.dialect import Writer
-from gateway.engine.hiding import ReplyFilter
+from gateway.engines.vllm.reply_filter import ReplyFilter
 
 
 class Shortcut:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from gateway.errors import Refusal
-from gateway.relay.client import Client
+from gateway.http.refusal import Refusal
+from gateway.relay.downstream import Client
 
 MAX_AGENT_CHARS = 200
 MAIN = "main"

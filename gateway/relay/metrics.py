@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from gateway.config import Settings
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
-from gateway.link.caller import Caller
-from gateway.relay.intake import Intake
+from gateway.ipc.caller import Caller
+from gateway.relay.backpressure import Intake
+from gateway.runtime.settings import Settings
 from probes.board import Board
 from probes.loop_metrics import loop_metrics
 from probes.metrics import Metrics

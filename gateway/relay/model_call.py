@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from gateway.dialects.dialect import Dialect
-from gateway.engine.splice import Route
+from gateway.engines.splice import Route
 from gateway.fleet.worker import Worker
-from gateway.link.calls import BodyRead
-from gateway.relay.marks import Marks
+from gateway.ipc.calls import BodyRead
+from gateway.relay.harness_headers import Marks
 
 
 class ModelCall(NamedTuple):

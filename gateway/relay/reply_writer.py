@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 
 from gateway.dialects.dialect import Writer
-from gateway.engine.hiding import ReplyFilter
-from gateway.errors import Refusal
-from gateway.http_client import Headers
-from gateway.relay.client import Client
-from gateway.relay.shortcut import Shortcut
+from gateway.engines.vllm.reply_filter import ReplyFilter
+from gateway.http.pool import Headers
+from gateway.http.refusal import Refusal
+from gateway.relay.downstream import Client
+from gateway.relay.fast_path import Shortcut
 
 _EVENTS_A_STEP = 128  # translating a long turn at once would hold the loop
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

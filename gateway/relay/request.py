@@ -3,17 +3,17 @@
 import time
 
 from gateway.dialects.routes import COUNT_TOKENS, MODEL_ROUTES
-from gateway.engine.splice import skim, skim_chat
-from gateway.errors import Refusal
+from gateway.engines.splice import skim, skim_chat
 from gateway.fleet.session import Session
-from gateway.link.calls import BodyRead, CountTokens, ReadBody
+from gateway.http.refusal import Refusal
+from gateway.ipc.calls import BodyRead, CountTokens, ReadBody
 from gateway.relay.access import SessionKey
-from gateway.relay.call import ModelCall
-from gateway.relay.client import JSON, Client
 from gateway.relay.context import Relay
+from gateway.relay.downstream import JSON, Client
 from gateway.relay.exact import session_of_unnamed
 from gateway.relay.exchange import Exchange
-from gateway.relay.marks import marks_of, session_named_by
+from gateway.relay.harness_headers import marks_of, session_named_by
+from gateway.relay.model_call import ModelCall
 
 SKIM_LIMIT_BYTES = 2 << 20  # skimming more than this would hold the loop for over 2 ms
 

@@ -6,11 +6,11 @@ import re
 import time
 from collections import OrderedDict
 
-from gateway.errors import Refusal
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.session import Session
-from gateway.link.caller import Caller
-from gateway.link.calls import (
+from gateway.http.refusal import Refusal
+from gateway.ipc.caller import Caller
+from gateway.ipc.calls import (
     DeleteSessions,
     FindSession,
     FinishSession,
@@ -18,7 +18,7 @@ from gateway.link.calls import (
     SaveSession,
     SessionFacts,
 )
-from gateway.link.known_ids import KnownIds
+from gateway.ipc.known_ids import KnownIds
 from gateway.relay.access import SessionKey
 
 MAX_ID_CHARS = 512

@@ -5,13 +5,13 @@ import contextlib
 
 import msgspec
 
-from gateway.engine.control import EngineError
-from gateway.engine.weights import joined_salt
-from gateway.errors import Refusal
+from gateway.engines.client import EngineError
+from gateway.engines.vllm.weights import joined_salt
 from gateway.fleet.placement import Need
 from gateway.fleet.session import Session
 from gateway.fleet.slot import Slot
-from gateway.link.calls import LastTokens
+from gateway.http.refusal import Refusal
+from gateway.ipc.calls import LastTokens
 from gateway.relay.context import Relay
 
 AT_ONCE = 4  # real turns share those workers

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 import uvloop
 
-from gateway.launch import Launch
-from gateway.logs import configure_logging
+from gateway.runtime.launch import Launch
+from gateway.runtime.logs import configure_logging
 from probes.heartbeat import beating
 from probes.stacks import allow_dumps
 

@@ -5,7 +5,7 @@ import socket
 
 import msgspec
 
-from gateway.config import Settings
+from gateway.runtime.settings import Settings
 from probes.board import Board
 
 BACKLOG = 8192  # connections that wait to be accepted

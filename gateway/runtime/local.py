@@ -11,7 +11,7 @@ from typing import Self
 
 import httpx
 
-from gateway.errors import UsageError
+from gateway.runtime.errors import UsageError
 
 START_TIMEOUT_S = 60.0
 _LISTENING = re.compile(r"listening on (http://[^\s,]+:(\d+)\S*), ")

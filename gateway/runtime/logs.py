@@ -11,7 +11,7 @@ import time
 import traceback
 from datetime import UTC, datetime
 
-from gateway.config import Settings
+from gateway.runtime.settings import Settings
 
 MAX_WAITING_LINES = 4096
 MAX_MESSAGE_CHARS = 2000

@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import msgspec
 from msgspec import Meta
 
-from gateway.engine.address import split_worker_url
-from gateway.errors import UsageError
+from gateway.engines.address import split_worker_url
+from gateway.runtime.errors import UsageError
 
 MIB = 1 << 20
 Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]

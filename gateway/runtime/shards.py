@@ -14,10 +14,10 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.config import Settings
-from gateway.errors import UsageError
-from gateway.logs import configure_logging
-from gateway.supervisor import announce, catch_signals, listen, supervise
+from gateway.runtime.errors import UsageError
+from gateway.runtime.logs import configure_logging
+from gateway.runtime.settings import Settings
+from gateway.runtime.supervisor import announce, catch_signals, listen, supervise
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Shard:
         self._started_at = time.monotonic()
         self.gone = False
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gateway.shards", str(self.number)],
+            [sys.executable, "-P", "-m", "gateway.runtime.shards", str(self.number)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

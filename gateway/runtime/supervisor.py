@@ -17,10 +17,10 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.config import Settings
-from gateway.errors import UsageError
-from gateway.launch import BACKLOG, CHILDREN, Launch
-from gateway.logs import configure_logging
+from gateway.runtime.errors import UsageError
+from gateway.runtime.launch import BACKLOG, CHILDREN, Launch
+from gateway.runtime.logs import configure_logging
+from gateway.runtime.settings import Settings
 from probes.board import Board, Slot, create_memory
 from probes.stacks import Dumper
 from probes.stalls import StallHistory, history_path

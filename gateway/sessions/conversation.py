@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest as digest_of
 
-from gateway.engine.body import canonical
-from gateway.engine.request import Request
+from gateway.engines.request import Request
+from gateway.http.body import canonical
 
 PIECE_CHARS = 2048  # a text prompt is cut into pieces, so that it is stored as a delta like messages are
 _CACHE_ENTRIES = 250_000

@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_intdigest as digest_of
 
-from gateway.engine.prompt_ids import PromptIds
-from gateway.recorder import id_text, lineage
-from gateway.recorder.conversation import Conversation, echo_of
-from gateway.recorder.tree import Node, Tree
+from gateway.engines.prompt_ids import PromptIds
 from gateway.recorder.verdict import AUDIT_FAILED, INHERITED_AUDIT_FAILURE
+from gateway.sessions import id_text, lineage
+from gateway.sessions.conversation import Conversation, echo_of
+from gateway.sessions.tree import Node, Tree
 from storage.rows import BreakKind, PrefixBreak, Turn
 
 WINDOW_BEFORE, WINDOW_AFTER = 8, 24  # tokens shown around a break

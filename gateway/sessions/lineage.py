@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from gateway.engine.prompt_ids import PromptIds
-from gateway.recorder.conversation import Conversation, calls_of, echo_of, text_of
-from gateway.recorder.tree import Node, Tree, text_mark
+from gateway.engines.prompt_ids import PromptIds
+from gateway.sessions.conversation import Conversation, calls_of, echo_of, text_of
+from gateway.sessions.tree import Node, Tree, text_mark
 from storage.rows import BreakKind
 
 _RECENT_TURNS = 32

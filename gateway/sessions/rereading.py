@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.engine.repeats import PLACEHOLDER, WORTHWHILE_BYTES, Seen, position_of, seen_in
-from gateway.engine.request import Request, mend, read_request
-from gateway.recorder.conversation import Conversation, Prefix, conversation_of, extend_prefixes, setting_of
+from gateway.engines.repeats import PLACEHOLDER, WORTHWHILE_BYTES, Seen, position_of, seen_in
+from gateway.engines.request import Request, mend, read_request
+from gateway.sessions.conversation import Conversation, Prefix, conversation_of, extend_prefixes, setting_of
 
 
 class LastRead(NamedTuple):

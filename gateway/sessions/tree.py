@@ -7,9 +7,9 @@ from typing import Any
 from xxhash import xxh3_64_intdigest as digest_of
 from xxhash import xxh3_128_digest
 
-from gateway.engine.prompt_ids import PromptIds
-from gateway.recorder.conversation import Echo, Prefix, calls_of, echo_of, follow, said_by, text_of
-from gateway.recorder.rereading import LastRead
+from gateway.engines.prompt_ids import PromptIds
+from gateway.sessions.conversation import Echo, Prefix, calls_of, echo_of, follow, said_by, text_of
+from gateway.sessions.rereading import LastRead
 from storage.rows import Turn
 
 _NODE_OVERHEAD_BYTES = 2500

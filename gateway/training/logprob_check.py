@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from gateway.training.causes import Cause, cause_of, off_by_one
+from gateway.training.gap_causes import Cause, cause_of, off_by_one
 from gateway.training.gaps import MIN_TOKENS, Figures, Gaps, Limits, Mask, Scored, ratio_of
 
 WORST_TOKENS = 10

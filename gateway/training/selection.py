@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from gateway.bounds import Natural, Positive
+from gateway.http.bounds import Natural, Positive
 from storage.rows import Session, Turn
 
 

@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from bench.fetch import write_rollouts
-from gateway import cli
 from gateway.client.arrow import ArrowReader
+from gateway.commands import cli
 from tests.support.gateway import Gateway, eventually
 
 LONG = [f"long-{number}" for number in range(12)]

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.sessions.test_lineage import Harness, user
 from tests.support.gateway import eventually
 from tests.support.metrics import Scrape
-from tests.test_exact import Harness, user
 
 
 @pytest.fixture(scope="module")

@@ -5,9 +5,9 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.sessions.test_lineage import Harness, calling, user
 from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
-from tests.test_exact import Harness, calling, user
 
 
 def test_counters_follow_the_traffic(gateway, sim):
@@ -64,7 +64,7 @@ def test_no_series_is_added_by_sessions_or_paths(gateway):
 
 def test_the_manual_lists_each_metric_once(gateway):
     served = re.findall(r"^# TYPE (\w+)", Scrape(gateway).text, re.MULTILINE)
-    manual = (Path(__file__).parent.parent / "docs/reference.md").read_text().split("\n## Metrics\n")[1]
+    manual = (Path(__file__).parents[2] / "docs/reference.md").read_text().split("\n## Metrics\n")[1]
     first_cells = "".join(re.findall(r"^\| `[^|]+", manual.split("\n## ")[0], re.MULTILINE))
     assert sorted(re.findall(r"`(pane_\w+)`", first_cells)) == sorted(served)
 

@@ -8,8 +8,8 @@ import pytest
 
 from gateway.training.timing import summary_of, timing_of
 from storage.rows import Session, Turn
+from tests.sessions.test_lineage import user
 from tests.support.gateway import eventually
-from tests.test_exact import user
 
 
 def call(start, held, model):

@@ -10,7 +10,7 @@ from contextlib import redirect_stderr, redirect_stdout
 import httpx
 import pytest
 
-from gateway.cli import main
+from gateway.commands.cli import main
 from gateway.simulator import Options, running
 
 GENERATING = ["token ids", "logprobs", "streamed tool-call ids", "cached-token usage", "exact tokens"]

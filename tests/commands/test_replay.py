@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.cli import main
+from gateway.commands.cli import main
 from gateway.simulator import Options, running
 from tests.support.gateway import Gateway
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from tests.sessions.test_lineage import user
 from tests.support.gateway import Gateway
-from tests.test_exact import user
 
 AGENT = """
 import json, os, urllib.request

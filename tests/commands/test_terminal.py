@@ -2,8 +2,8 @@
 
 import pytest
 
-from gateway.cli import main
-from tests.test_exact import Harness, calling, user
+from gateway.commands.cli import main
+from tests.sessions.test_lineage import Harness, calling, user
 
 HOSTILE = "\x1b[2J\nturn 9 (forged)"
 

@@ -134,7 +134,7 @@ def test_its_pins_are_those_that_the_tests_run_with():
     def pins(path):
         return set(re.findall(r"\S+==\S+", (ROOT / path).read_text()))
 
-    assert pins("requirements.txt") < pins("deploy/requirements.txt") <= pins("requirements-dev.txt")
+    assert pins("requirements/gateway.txt") < pins("deploy/requirements.txt") <= pins("requirements/dev.txt")
 
 
 def test_it_records_and_exports_without_root(image, container, session_id):

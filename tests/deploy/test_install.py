@@ -43,7 +43,7 @@ def test_the_demo_and_the_page_work(sources, source, version, tmp_path):
         "--python",
         "venv",
         "-c",
-        ROOT / "requirements.txt",
+        ROOT / "requirements/gateway.txt",
         sources[source],
         cwd=tmp_path,
     )

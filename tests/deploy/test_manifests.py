@@ -9,7 +9,7 @@ import subprocess
 import pytest
 import yaml
 
-from gateway.config import Settings, add_flags, load_settings
+from gateway.runtime.settings import Settings, add_flags, load_settings
 from tests.deploy.manifests import pane_container, workloads
 from tests.deploy.tools import BIN, DEPLOY, ROOT, clean_environment, run
 

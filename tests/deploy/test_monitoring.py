@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from tests.deploy.tools import BIN, DEPLOY, ROOT, run
+from tests.sessions.test_lineage import user
 from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
-from tests.test_exact import user
 
 KEY = "an-admin-key"
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboard.json").read_text())

@@ -6,9 +6,8 @@ import schemathesis
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from gateway.api import routes
+from gateway.api import control, routes
 from gateway.api.operations import OPERATIONS
-from gateway.relay import control
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 

@@ -6,7 +6,7 @@ import pytest
 
 from gateway.dialects.messages import MESSAGES
 from gateway.dialects.responses import RESPONSES
-from gateway.engine.reply import read_reply
+from gateway.engines.vllm.reply import read_reply
 from tests.support.calls import documents_in
 
 CALL = '<tool_call>{"name": "look", "arguments": {"at": "the first page"}}</tool_call>'

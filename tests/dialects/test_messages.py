@@ -10,7 +10,7 @@ from gateway.dialects.messages import MESSAGES
 from gateway.simulator import Options, running
 from tests.support.gateway import Gateway
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}}
 TOOLS = [{"name": "bash", "description": "Runs a command.", "input_schema": SCHEMA}]
 ASK = [{"role": "user", "content": "List the files."}]

@@ -11,12 +11,12 @@ import pytest
 from openai.types.responses import Response
 
 from gateway.dialects.responses import RESPONSES
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
 from gateway.simulator import Options, running
 from tests.support.cluster import assert_sampled_by
 from tests.support.gateway import Gateway, eventually
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 READ = {"type": "function", "name": "read", "parameters": SCHEMA}
 PATCH = {

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from gateway.engine.splice import skim, skim_chat
-from gateway.recorder.rereading import read_conversation
+from gateway.engines.splice import skim, skim_chat
+from gateway.sessions.rereading import read_conversation
 
 
 def facts(request, conversation):

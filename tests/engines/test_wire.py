@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from xxhash import xxh3_128_digest
 
-from gateway.engine.hiding import ReplyFilter
-from gateway.engine.prompt_ids import PromptIds
-from gateway.engine.reply import read_reply
-from gateway.engine.splice import Asked
+from gateway.engines.prompt_ids import PromptIds
+from gateway.engines.splice import Asked
+from gateway.engines.vllm.reply import read_reply
+from gateway.engines.vllm.reply_filter import ReplyFilter
 from tests.support.calls import documents_in
 
-FIXTURES = Path(__file__).parent / "fixtures" / "vllm"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "vllm"
 RECORDED = {path.stem: json.loads(path.read_text()) for path in sorted(FIXTURES.glob("*.json"))}
 REPLIES = {
     name: exchange["reply"].encode()

@@ -7,9 +7,9 @@ import json
 import pytest
 
 from gateway.simulator import Options, running, special_tokens_in
+from tests.exact.test_templates import FOLDER, TOOLS, result, say
 from tests.support.calls import tapped
 from tests.support.gateway import Gateway, eventually
-from tests.test_templates import FOLDER, TOOLS, result, say
 
 ASK = [say("user", "Begin.")]
 CALL = '<tool_call>{"name":"read_file","arguments":{"path":"a"}}</tool_call>'

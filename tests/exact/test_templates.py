@@ -14,12 +14,12 @@ from typing import NamedTuple
 import msgspec
 import pytest
 
-from gateway.engine.control import EngineError
-from gateway.engine.request import read_request
+from gateway.engines.client import EngineError
+from gateway.engines.request import read_request
 from gateway.exact import bridge
-from gateway.exact.seam import Declined
-from gateway.exact.standin import MARKER
-from gateway.exact.template import Template
+from gateway.exact.probe_messages import MARKER
+from gateway.exact.self_test import Template
+from gateway.exact.turn_boundary import Declined
 from gateway.simulator import Options, prompts, special_tokens_in
 from gateway.simulator.protocol import ApiError, Conversation, ModelCall, parse
 from gateway.simulator.template import render

@@ -15,14 +15,14 @@ import pytest
 import uvloop
 import zstandard
 
-from gateway.http_client import IDLE_S, Pool, UpstreamError
-from gateway.serving import KEEP_ALIVE_S
+from gateway.http.pool import IDLE_S, Pool, UpstreamError
+from gateway.http.server import KEEP_ALIVE_S
 from gateway.simulator import Options
 from tests.support.calls import CHAT, CHAT_STREAM, COMPLETIONS_STREAM, each_form
 from tests.support.gateway import Gateway
 from tests.support.upstream import CLOSE, LAST_CHUNK, RESET, STREAM_HEAD, Upstream, chunk, whole
 
-FIXTURES = Path(__file__).parent / "fixtures" / "vllm"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "vllm"
 LIMIT = 100_000
 ATTEMPTS = 2
 STREAMS = [CHAT_STREAM, COMPLETIONS_STREAM]

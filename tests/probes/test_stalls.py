@@ -15,8 +15,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.cli import main
-from gateway.local import LocalGateway
+from gateway.commands.cli import main
+from gateway.runtime.local import LocalGateway
 from probes.kernel import identity_of
 from probes.stacks import find_py_spy
 from probes.stalls import MAX_STALLS, Stall, StallHistory, history_path
@@ -38,7 +38,7 @@ os.execv("{real}", sys.argv)
 
 
 def stallable(folder, *flags):
-    shutil.copy(Path(__file__).parent / "support/stall_injector.py", folder / "sitecustomize.py")
+    shutil.copy(Path(__file__).parents[1] / "support/stall_injector.py", folder / "sitecustomize.py")
     os.mkfifo(folder / "pipe")
     (folder / "py-spy").write_text(PY_SPY.format(python=sys.executable, folder=folder, real=find_py_spy()))
     (folder / "py-spy").chmod(0o755)

@@ -3,21 +3,21 @@ import uuid
 
 import pytest
 
-from tests.engine import vllm
-from tests.engine.tap import tapping
+from tests.real_engines import vllm
+from tests.real_engines.tap import tapping
 from tests.support.gateway import Gateway
 
 
 def pytest_collection_modifyitems(items):
     # The first test also waits for vLLM to start.
     for item in items:
-        if item.path.is_relative_to(vllm.ROOT / "tests/engine"):
+        if item.path.is_relative_to(vllm.ROOT / "tests/real_engines"):
             item.add_marker(pytest.mark.timeout(vllm.START_TIMEOUT_S + 300))
 
 
 @pytest.fixture(scope="session")
 def vllm_url(tmp_path_factory):
-    """The vLLM at PANE_TEST_VLLM_URL (see `python -m tests.engine.vllm`), or else one for this run."""
+    """The vLLM at PANE_TEST_VLLM_URL (see `python -m tests.real_engines.vllm`), or else one for this run."""
     if url := os.environ.get("PANE_TEST_VLLM_URL"):
         yield url.rstrip("/").removesuffix("/v1")
     else:

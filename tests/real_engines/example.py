@@ -1,6 +1,6 @@
 """Runs examples/grpo.py against a gateway, in the engine's Python, which has torch.
 
-By hand, with a vLLM and a gateway of its own: `python -m tests.engine.example [OPTIONS OF THE EXAMPLE]`.
+By hand, with a vLLM and a gateway of its own: `python -m tests.real_engines.example [OPTIONS OF THE EXAMPLE]`.
 """
 
 import os
@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from gateway.local import LocalGateway
-from tests.engine import vllm
+from gateway.runtime.local import LocalGateway
+from tests.real_engines import vllm
 
 
 def run(module, pane_url, vllm_url, *options, **how):

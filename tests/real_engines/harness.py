@@ -5,8 +5,8 @@ import uuid
 
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.engine.browse_tool import FORCED_CALL, TOOLS
-from tests.engine.vllm import MODEL
+from tests.real_engines.browse_tool import FORCED_CALL, TOOLS
+from tests.real_engines.vllm import MODEL
 
 
 def chat(gateway, session_id, stream, **request):

@@ -1,6 +1,6 @@
 """`pane doctor` on real vLLM."""
 
-from tests.test_doctor import GENERATING, doctor, findings
+from tests.commands.test_doctor import GENERATING, doctor, findings
 
 
 def test_vllm_with_every_flag_lacks_nothing(vllm_url):

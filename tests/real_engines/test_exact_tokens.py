@@ -6,8 +6,8 @@ from itertools import compress
 
 import pytest
 
-from tests.engine.harness import call_tools
-from tests.engine.vllm import MODEL
+from tests.real_engines.harness import call_tools
+from tests.real_engines.vllm import MODEL
 from tests.support.gateway import Gateway
 
 ROLLOUTS, TURNS = 8, 12

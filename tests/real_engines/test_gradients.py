@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from gateway.simulator import Options, running
-from tests.engine.vllm import ENGINE
+from tests.real_engines.vllm import ENGINE
+from tests.sessions.test_lineage import SYSTEM, Harness, calling, user
 from tests.support.gateway import Gateway
-from tests.test_exact import SYSTEM, Harness, calling, user
 
 SAME = 1e-5  # of the gradient's length; the model's norms and rotations compute in float32
 DIFFERENT = 1e-2

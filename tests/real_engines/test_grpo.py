@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.engine import example
-from tests.engine.trainer import training
+from tests.real_engines import example
+from tests.real_engines.trainer import training
 from tests.support.gateway import Gateway
 
 ROLLOUTS = 32  # in a step

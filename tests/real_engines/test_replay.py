@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.engine.harness import call_tools
+from tests.real_engines.harness import call_tools
 
 
 def replay(gateway, session_id):

@@ -8,9 +8,9 @@ from itertools import groupby
 import httpx
 import pytest
 
-from tests.engine.browse_tool import FORCED_CALL, TOOLS
-from tests.engine.tap import reply_objects
-from tests.engine.vllm import MODEL
+from tests.real_engines.browse_tool import FORCED_CALL, TOOLS
+from tests.real_engines.tap import reply_objects
+from tests.real_engines.vllm import MODEL
 
 # Without a stop at the end-of-turn token, every reply ends with the same kind of event.
 SHORT = {"max_tokens": 4, "ignore_eos": True}

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engine.browse_tool import TOOLS
-from tests.engine.harness import call_tools, chat
-from tests.engine.tap import Tokens
-from tests.engine.vllm import MODEL
+from tests.real_engines.browse_tool import TOOLS
+from tests.real_engines.harness import call_tools, chat
+from tests.real_engines.tap import Tokens
+from tests.real_engines.vllm import MODEL
 
 QUESTION = [{"role": "user", "content": "Name a colour."}]
 PROMPTS = ["The capital of France is", "One, two,"]

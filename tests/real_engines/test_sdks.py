@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.engine.browse_tool import FORCED_CALL, TOOLS
+from tests.real_engines.browse_tool import FORCED_CALL, TOOLS
 
 TURNS = 3
 

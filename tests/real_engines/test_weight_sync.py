@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.engine.harness import chat
-from tests.engine.trainer import training
-from tests.engine.vllm import MODEL
+from tests.real_engines.harness import chat
+from tests.real_engines.trainer import training
+from tests.real_engines.vllm import MODEL
 from tests.support.gateway import Gateway, eventually
 
 SHORT, LONG = 5, 16  # tokens; the pause comes in the long turn

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import httpx
 import numpy as np
 
-from tests.engine.vllm import ENGINE, MODEL, WEIGHTS
+from tests.real_engines.vllm import ENGINE, MODEL, WEIGHTS
 
 
 class Trainer:

@@ -1,6 +1,6 @@
 """Starts real vLLM on the CPU, on loopback. `make engine` installs what it needs.
 
-By hand: `python -m tests.engine.vllm --port 8000 [--long-context]`.
+By hand: `python -m tests.real_engines.vllm --port 8000 [--long-context]`.
 """
 
 import argparse

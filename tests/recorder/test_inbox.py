@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gateway.link.calls import Record
+from gateway.ipc.calls import Record
 from gateway.recorder.inbox import Inbox
 
 

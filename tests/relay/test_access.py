@@ -6,8 +6,7 @@ import sys
 import httpx
 import pytest
 
-from gateway.api import page, routes
-from gateway.relay import control
+from gateway.api import control, page, routes
 from gateway.simulator import Options, running
 from tests.support.gateway import Gateway, eventually
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from gateway.launch import CHILDREN
+from gateway.runtime.launch import CHILDREN
 from tests.support.calls import CHAT, CHAT_STREAM, assert_recorded_exactly
 from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
+from tests.sessions.test_lineage import user
 from tests.support.gateway import Gateway
-from tests.test_exact import user
 
 PRELUDE = """
 import logging
-from gateway.config import Settings
-from gateway.logs import configure_logging
+from gateway.runtime.settings import Settings
+from gateway.runtime.logs import configure_logging
 configure_logging("test", Settings())
 """
 

@@ -16,9 +16,9 @@ import pytest
 
 from gateway.client import AsyncClient, Client, PaneError
 from gateway.simulator import Options, running
+from tests.client.test_client import Awaited, talk
+from tests.fleet.test_placement import KV_TOKENS, Rig
 from tests.support.gateway import Gateway, eventually
-from tests.test_client import Awaited, talk
-from tests.test_placement import KV_TOKENS, Rig
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from gateway.simulator import Options, running
-from tests.test_exact import SYSTEM, Harness, calling, user
+from tests.sessions.test_lineage import SYSTEM, Harness, calling, user
 
 STEPS = 30
 

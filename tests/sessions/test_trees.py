@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.test_exact import SYSTEM, Harness, calling, three_turns, user
+from tests.sessions.test_lineage import SYSTEM, Harness, calling, three_turns, user
 
 SUMMARY = "We found a door and a key."
 

@@ -10,7 +10,7 @@ import pytest
 
 from gateway.simulator import Options, running
 
-FIXTURES = Path(__file__).parent / "fixtures" / "vllm"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "vllm"
 # The simulator has no /v1/messages, which gives no token ids.
 NAMES = sorted(path.stem for path in FIXTURES.glob("*.json") if not path.stem.startswith("messages"))
 CALL = 'The exhibit hall is .<tool_call>\n{"name": "browse", "arguments": {"url": "http", "headless":'

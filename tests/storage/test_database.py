@@ -17,12 +17,12 @@ from storage import mounts, schema
 from tests.support.gateway import Gateway, eventually
 from tests.support.upstream import Upstream
 
-FIXTURES = Path(__file__).parent / "fixtures" / "store"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "store"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def pane(*arguments, prepare="", **options):
-    program = f"import sys\n{prepare}\nfrom gateway.cli import main\nsys.exit(main())"
+    program = f"import sys\n{prepare}\nfrom gateway.commands.cli import main\nsys.exit(main())"
     command = [sys.executable, "-c", program, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=30, **options)
 

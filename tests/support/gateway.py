@@ -5,7 +5,7 @@ import time
 import httpx
 import psutil
 
-from gateway.local import LocalGateway
+from gateway.runtime.local import LocalGateway
 
 
 class Gateway(LocalGateway):

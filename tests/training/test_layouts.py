@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.test_exact import SYSTEM, Harness, user
+from tests.sessions.test_lineage import SYSTEM, Harness, user
 
 
 @pytest.fixture

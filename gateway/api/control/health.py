@@ -6,9 +6,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.endpoints import json_reply
-from gateway.http_client import UpstreamError
-from gateway.link.calls import Scrape
+from gateway.http.pool import UpstreamError
+from gateway.http.routes import json_reply
+from gateway.ipc.calls import Scrape
 from gateway.relay.context import Relay, relay_of
 from probes.metrics import CONTENT_TYPE
 

@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.endpoints import MAX_IDS, body_of, json_reply, post_route
-from gateway.engine.splice import UNPINNABLE
-from gateway.errors import Refusal
-from gateway.link.calls import FinishSession, Reclaim, SaveSession
+from gateway.engines.splice import UNPINNABLE
+from gateway.http.refusal import Refusal
+from gateway.http.routes import MAX_IDS, body_of, json_reply, post_route
+from gateway.ipc.calls import FinishSession, Reclaim, SaveSession
 from gateway.relay.context import relay_of
 from gateway.relay.sessions import MAX_ID_CHARS
 

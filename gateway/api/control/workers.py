@@ -8,10 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gateway.bounds import Natural
-from gateway.endpoints import body_of, json_reply, post_route
 from gateway.fleet.sync import Kv
 from gateway.fleet.worker import ListedWorker, PauseMode
+from gateway.http.bounds import Natural
+from gateway.http.routes import body_of, json_reply, post_route
 from gateway.relay.context import relay_of
 from gateway.relay.warming import warm
 

@@ -1,5 +1,5 @@
 """What the page, `pane show` and `pane status` read. These routes are internal, and may change with any release."""
 
-from gateway.api.page import files, sessions, spelling
+from gateway.api.page import files, sessions, token_text
 
-ROUTES = [*files.ROUTES, *sessions.ROUTES, *spelling.ROUTES]
+ROUTES = [*files.ROUTES, *sessions.ROUTES, *token_text.ROUTES]

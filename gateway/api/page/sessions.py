@@ -10,9 +10,9 @@ from starlette.routing import Route
 from gateway.api.page.transcript import exchange_of, token_window
 from gateway.api.store import store_of
 from gateway.api.views import session_view, tree_view
-from gateway.bounds import Natural
-from gateway.endpoints import json_reply, query_of
-from gateway.errors import Refusal
+from gateway.http.bounds import Natural
+from gateway.http.refusal import Refusal
+from gateway.http.routes import json_reply, query_of
 from gateway.training.labels import path_to
 from gateway.training.packing import paths_through
 from gateway.training.selection import SampleOptions, choose

@@ -10,11 +10,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from gateway.api.store import Store, store_of
-from gateway.config import Settings
-from gateway.endpoints import body_of, json_reply
-from gateway.engine.address import split_worker_url
-from gateway.engine.control import Engine, EngineError
-from gateway.http_client import bearer
+from gateway.engines.address import split_worker_url
+from gateway.engines.client import Engine, EngineError
+from gateway.http.pool import bearer
+from gateway.http.routes import body_of, json_reply
+from gateway.runtime.settings import Settings
 from storage import reading
 
 CALLS_AT_ONCE = 4  # the workers have better things to do

@@ -18,8 +18,8 @@ from gateway.dialects.chat import (
     read_events,
     read_whole,
 )
-from gateway.dialects.conversation import Json
 from gateway.dialects.dialect import frame
+from gateway.dialects.message_builder import Json
 
 _SIGNATURE = "pane"  # harnesses send reasoning back only if it is signed
 _ERROR_TYPES = {

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from gateway.dialects.conversation import Conversation, Json, Part, image, tool_call
 from gateway.dialects.dialect import Translation, read_as
-from gateway.errors import Refusal
+from gateway.dialects.message_builder import Conversation, Json, Part, image, tool_call
+from gateway.http.refusal import Refusal
 
 _BILLING_LINE = "x-anthropic-billing-header:"
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}

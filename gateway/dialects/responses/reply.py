@@ -23,8 +23,8 @@ from gateway.dialects.chat import (
     read_events,
     read_whole,
 )
-from gateway.dialects.conversation import Json
 from gateway.dialects.dialect import frame
+from gateway.dialects.message_builder import Json
 from gateway.dialects.responses.tools import custom_input
 
 _encode = msgspec.json.encode

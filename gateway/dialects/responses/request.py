@@ -5,10 +5,10 @@ from typing import Literal
 
 import msgspec
 
-from gateway.dialects.conversation import Conversation, Json, Part, image, tool_call
 from gateway.dialects.dialect import Translation, read_as
+from gateway.dialects.message_builder import Conversation, Json, Part, image, tool_call
 from gateway.dialects.responses.tools import Toolbox, custom_arguments, function_name
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 # The same in chat. All but the first three are vLLM's, which a client sends as `extra_body`.

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from gateway.dialects.dialect import read_as
-from gateway.errors import Refusal
+from gateway.http.refusal import Refusal
 
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.engine.control import Engine, EngineError
-from gateway.engine.rendering import CHAT_TIMEOUT_S
-from gateway.engine.reply import Choice, Usage, read_reply
-from gateway.engine.report import Model
-from gateway.engine.soundness import logprob_problems, token_problems
+from gateway.engines.client import Engine, EngineError
+from gateway.engines.soundness import logprob_problems, token_problems
+from gateway.engines.vllm.rendering import CHAT_TIMEOUT_S
+from gateway.engines.vllm.reply import Choice, Usage, read_reply
+from gateway.engines.vllm.report import Model
 
 DEV_MODE = "start vLLM with VLLM_SERVER_DEV_MODE=1"
 NEWER_VLLM = "no flag adds this: use vLLM 0.32 or newer, and no proxy that drops unknown keys"

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gateway.engine.control import Engine, EngineError
-from gateway.engine.request import Request
+from gateway.engines.client import Engine, EngineError
+from gateway.engines.request import Request
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.engine.prompt_ids import PromptIds, arrays_in
+from gateway.engines.prompt_ids import PromptIds, arrays_in
 
 MISSING_LOGPROB = -9999.0  # what vLLM writes for a logprob that is absent or floored
 

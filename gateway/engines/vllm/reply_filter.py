@@ -8,8 +8,8 @@ import re
 
 import msgspec
 
-from gateway.engine import prompt_ids
-from gateway.engine.splice import Asked
+from gateway.engines import prompt_ids
+from gateway.engines.splice import Asked
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _OBJECT = rb'\{(?:[^{}"]++|%s|%%s)*+\}' % _STRING

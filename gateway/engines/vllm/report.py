@@ -7,7 +7,7 @@ import re
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.engine.control import Engine, EngineError
+from gateway.engines.client import Engine, EngineError
 
 TIMEOUT_S = 2.0
 

@@ -4,8 +4,8 @@ import uuid
 
 import msgspec
 
-from gateway.engine.control import Engine, EngineError
-from gateway.engine.reply import MISSING_LOGPROB
+from gateway.engines.client import Engine, EngineError
+from gateway.engines.vllm.reply import MISSING_LOGPROB
 
 
 class _Logprob(msgspec.Struct):

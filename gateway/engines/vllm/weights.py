@@ -4,7 +4,7 @@ import contextlib
 
 import xxhash
 
-from gateway.engine.control import Engine, EngineError
+from gateway.engines.client import Engine, EngineError
 
 CONTROL_TIMEOUT_S = 30.0
 _MAX_SALT_CHARS = 128  # vLLM's limit

@@ -1,0 +1,1 @@
+"""vLLM. No other package knows its keys, routes or wording."""
