@@ -39,7 +39,7 @@ class LateBeat(ctypes.Structure):
     ]
 
 
-class Slot(ctypes.Structure):
+class ProcessSlot(ctypes.Structure):
     """One process's place. Its counts outlive the process."""
 
     _fields_ = [
@@ -72,7 +72,7 @@ def create_memory() -> int:
 
 class Board:
     def __init__(self, fd: int, names: Sequence[str]) -> None:
-        slots_end = ctypes.sizeof(Slot) * len(names)
+        slots_end = ctypes.sizeof(ProcessSlot) * len(names)
         self._history_at = slots_end + ctypes.sizeof(_Notice)
         size = self._history_at + MAX_HISTORY_BYTES
         if os.fstat(fd).st_size < size:
@@ -80,7 +80,8 @@ class Board:
         self._memory = mmap.mmap(fd, size)
         self._notice = _Notice.from_buffer(self._memory, slots_end)
         self.slots = {
-            name: Slot.from_buffer(self._memory, ctypes.sizeof(Slot) * n) for n, name in enumerate(names)
+            name: ProcessSlot.from_buffer(self._memory, ctypes.sizeof(ProcessSlot) * n)
+            for n, name in enumerate(names)
         }
 
     def post_history(self, text: bytes) -> None:

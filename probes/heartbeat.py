@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager
 
 import msgspec
 
-from probes.board import LAG_BUCKETS_S, LATE_BEATS_KEPT, LateBeat, Slot
+from probes.board import LAG_BUCKETS_S, LATE_BEATS_KEPT, LateBeat, ProcessSlot
 from probes.kernel import CpuWait
 
 BEAT_S = 0.1  # waking is nearly all of the probe's cost, so this sets it
@@ -19,7 +19,7 @@ Load = Callable[[], Mapping[str, float]]
 
 
 class _Heartbeat:
-    def __init__(self, slot: Slot, threshold_s: float, load: Load, cpu_wait: CpuWait) -> None:
+    def __init__(self, slot: ProcessSlot, threshold_s: float, load: Load, cpu_wait: CpuWait) -> None:
         self._slot = slot
         self._threshold_s = threshold_s
         self._load = load
@@ -54,7 +54,7 @@ class _Heartbeat:
 
 
 @contextmanager
-def beating(slot: Slot, threshold_s: float, load: Load) -> Iterator[None]:
+def beating(slot: ProcessSlot, threshold_s: float, load: Load) -> Iterator[None]:
     with closing(CpuWait(os.getpid())) as cpu_wait:
         heartbeat = _Heartbeat(slot, threshold_s, load, cpu_wait)
         gc.callbacks.append(heartbeat.time_collection)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from probes.board import LATE_BEATS_KEPT, Board, LateBeat, Slot
+from probes.board import LATE_BEATS_KEPT, Board, LateBeat, ProcessSlot
 from probes.kernel import CpuWait, status_of
 from probes.stacks import Dump, Dumper
 from probes.stalls import KINDS, Stall, StallHistory
@@ -23,7 +23,7 @@ _REFRESH_S = 1.0  # how often the length of a stall that goes on is published
 @dataclass(slots=True)
 class _Watched:
     name: str
-    slot: Slot
+    slot: ProcessSlot
     stall: Stall | None = None  # the one going on
     stall_due: float = 0.0  # the beat that the latest stall made late
     stopped_s: float = 0.0  # of that stall, by a signal or a debugger

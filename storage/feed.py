@@ -3,7 +3,7 @@
 from sqlite3 import Connection
 
 from storage.reading import find_session
-from storage.rows import Session
+from storage.rows import StoredSession
 
 _SCANNED_ROWS = 5000  # in one snapshot
 
@@ -13,9 +13,11 @@ def latest_cursor(db: Connection) -> int:
     return rows[0][0] if rows else 0
 
 
-def finished_after(db: Connection, cursor: int, limit: int, group_size: int) -> tuple[list[Session], int]:
+def finished_after(
+    db: Connection, cursor: int, limit: int, group_size: int
+) -> tuple[list[StoredSession], int]:
     """A group comes whole, when its last member finishes, so a page may run over `limit` to complete one."""
-    sessions: list[Session] = []
+    sessions: list[StoredSession] = []
     with db:
         db.execute("BEGIN")
         query = "SELECT seq, session_id, group_id FROM finished WHERE seq > ? ORDER BY seq LIMIT ?"

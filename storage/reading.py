@@ -7,24 +7,26 @@ from typing import Any
 import msgspec
 
 from storage.codec import decode_facts
-from storage.rows import Session, Turn
+from storage.rows import StoredSession, Turn
 
 PAGE_ROWS = 500
 
-_SESSION_COLUMNS = ", ".join("group_id" if name == "group" else name for name in Session.__struct_fields__)
+_SESSION_COLUMNS = ", ".join(
+    "group_id" if name == "group" else name for name in StoredSession.__struct_fields__
+)
 
 
-def select_sessions(db: Connection, clause: str, *parameters: object) -> list[Session]:
+def select_sessions(db: Connection, clause: str, *parameters: object) -> list[StoredSession]:
     rows = db.execute(f"SELECT {_SESSION_COLUMNS} FROM sessions {clause}", parameters).fetchall()
     return [_session_from(row) for row in rows]
 
 
-def find_session(db: Connection, session_id: str) -> Session | None:
+def find_session(db: Connection, session_id: str) -> StoredSession | None:
     found = select_sessions(db, "WHERE session_id = ?", session_id)
     return found[0] if found else None
 
 
-def newest_sessions(db: Connection, since: float | None = None) -> Iterator[Session]:
+def newest_sessions(db: Connection, since: float | None = None) -> Iterator[StoredSession]:
     """Sessions created at or after `since`, newest first."""
     before: tuple[float, str] = (float("inf"), "")
     while page := select_sessions(
@@ -39,7 +41,7 @@ def newest_sessions(db: Connection, since: float | None = None) -> Iterator[Sess
         before = (page[-1].created_at, page[-1].session_id)
 
 
-def live_sessions(db: Connection) -> list[Session]:
+def live_sessions(db: Connection) -> list[StoredSession]:
     return select_sessions(db, "WHERE live")
 
 
@@ -72,8 +74,8 @@ def load_state(db: Connection, name: str) -> str | None:
     return rows[0][0] if rows else None
 
 
-def _session_from(row: tuple[Any, ...]) -> Session:
-    session = Session(**dict(zip(Session.__struct_fields__, row, strict=True)))
+def _session_from(row: tuple[Any, ...]) -> StoredSession:
+    session = StoredSession(**dict(zip(StoredSession.__struct_fields__, row, strict=True)))
     session.metadata = msgspec.json.decode(str(session.metadata))
     session.sampling_params = msgspec.json.decode(str(session.sampling_params))
     session.turn_rewards = msgspec.json.decode(str(session.turn_rewards))

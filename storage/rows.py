@@ -124,7 +124,7 @@ class Text(msgspec.Struct, omit_defaults=True):
     preamble: dict[str, Any] | None = None  # tools and template arguments, unless another turn has them
 
 
-class Session(msgspec.Struct, kw_only=True):
+class StoredSession(msgspec.Struct, kw_only=True):
     session_id: str
     created_at: float
     group: str | None = None

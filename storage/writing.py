@@ -8,7 +8,7 @@ from typing import Any
 
 from storage.codec import EncodedTurn, to_json
 from storage.reading import find_session, load_state, session_of_trace
-from storage.rows import Session
+from storage.rows import StoredSession
 
 MAX_METADATA_BYTES = 256 << 10
 
@@ -21,7 +21,7 @@ class TooLarge(Rejected):
     pass
 
 
-def save_session(db: Connection, new: Session) -> None:
+def save_session(db: Connection, new: StoredSession) -> None:
     """Creates the session. If it exists, what `new` leaves out is kept and metadata is merged."""
     old = find_session(db, new.session_id) or new
     db.execute(
@@ -70,7 +70,7 @@ def finish_session(
     for trace_id in turn_rewards:
         if session_of_trace(db, trace_id) != session_id:
             raise Rejected(f"turn_rewards names {trace_id!r}, which is no trace of this session.")
-    old = find_session(db, session_id) or Session(session_id=session_id, created_at=time.time())
+    old = find_session(db, session_id) or StoredSession(session_id=session_id, created_at=time.time())
     db.execute(
         """INSERT INTO sessions (session_id, created_at, finished_at, reward, turn_rewards, metadata)
            VALUES (?1, ?2, ?3, ?4, ?5, ?6)

@@ -13,7 +13,7 @@ from bench.scheduling.gpu import KV_TOKENS, Gpu
 from bench.scheduling.workload import Rollout
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.placement import Need
-from gateway.fleet.session import Session
+from gateway.fleet.session import LiveSession
 from gateway.ipc.caller import Caller
 from gateway.ipc.calls import SessionFacts
 from gateway.runtime.settings import Settings
@@ -58,7 +58,7 @@ def pane(gpus: list[Gpu]) -> Play:
     async def play(rollout: Rollout) -> None:
         now = time.monotonic()
         born = now + rollout.number * 1e-9  # on a real clock no two are born at once
-        session = Session(
+        session = LiveSession(
             SessionFacts(str(rollout.number), str(rollout.group), created_at=born), last_seen=now
         )
         for turn in rollout.turns:

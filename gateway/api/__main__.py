@@ -2,7 +2,7 @@ import asyncio
 from pathlib import Path
 
 from gateway.api import page, routes
-from gateway.api.page.token_text import Speller
+from gateway.api.page.token_text import TokenTexts
 from gateway.api.store import Store
 from gateway.http.routes import app_of
 from gateway.http.server import serve
@@ -14,7 +14,7 @@ async def main(launch: Launch, stop: asyncio.Event) -> None:
     app = app_of([*page.ROUTES, *routes.ROUTES])
     app.state.board = launch.board()
     app.state.store = Store(Path(launch.settings.db))
-    app.state.speller = Speller(launch.settings)
+    app.state.speller = TokenTexts(launch.settings)
     app.state.recorder_path = launch.socket_path("recorder")
     await serve(app, launch.listener(), stop, drain_s=1)
 

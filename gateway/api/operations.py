@@ -40,7 +40,7 @@ _TURN = {
     name: kind for name, kind in (_fields(rows.Turn) | {"trainable": bool}).items() if name in PLAIN_FACTS
 }
 _ROLE = {"agent": str, "label": Label, "labelled_by": str, "superseded": bool}
-Session = _shape("Session", **{name: _fields(rows.Session)[name] for name in SESSION_FIELDS})
+Session = _shape("Session", **{name: _fields(rows.StoredSession)[name] for name in SESSION_FIELDS})
 Trace = _shape(
     "Trace",
     **_TURN,

@@ -18,7 +18,7 @@ from gateway.training.sample import Sample
 from storage import reading
 from storage.history import History
 from storage.retention import find_tombstone
-from storage.rows import Session
+from storage.rows import StoredSession
 from storage.schema import open_for_reading
 
 
@@ -29,7 +29,7 @@ class Store(threading.local):
         self._path = path
         self.db: Connection = open_for_reading(path)
 
-    def session(self, session_id: str) -> Session:
+    def session(self, session_id: str) -> StoredSession:
         session = reading.find_session(self.db, session_id)
         if session is None:
             self.refuse_if_removed("session", session_id)
@@ -68,7 +68,7 @@ class Store(threading.local):
     def weight_version(self) -> int:
         return int(self.saved_fleet().get("weight_version", 0))
 
-    def newest_sessions(self, since: float | None) -> Iterator[Session]:
+    def newest_sessions(self, since: float | None) -> Iterator[StoredSession]:
         """A streamed answer moves between threads, so it cannot borrow one thread's connection."""
         with closing(open_for_reading(self._path)) as db:
             yield from reading.newest_sessions(db, since)

@@ -10,7 +10,7 @@ from gateway.engines.request import CORE_SAMPLING
 from gateway.training.labels import Role, conversation_paths, roles_of
 from gateway.training.selection import superseded
 from storage.history import History
-from storage.rows import Session, Turn
+from storage.rows import StoredSession, Turn
 
 _UNKNOWN_SAMPLING = dict.fromkeys((*CORE_SAMPLING, "logprobs_mode"))
 PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status trainable problems notes finish_reason
@@ -20,11 +20,13 @@ SESSION_FIELDS = """session_id created_at group metadata sampling_params worker_
     prefix_breaks context_tokens finished_at reward turn_rewards may_lack_turns""".split()
 
 
-def session_view(session: Session) -> dict[str, Any]:
+def session_view(session: StoredSession) -> dict[str, Any]:
     return {name: getattr(session, name) for name in SESSION_FIELDS}
 
 
-def trace_views(history: History, session: Session | None, turns: list[Turn]) -> Iterator[dict[str, Any]]:
+def trace_views(
+    history: History, session: StoredSession | None, turns: list[Turn]
+) -> Iterator[dict[str, Any]]:
     left_behind = superseded(history.turns.values())
     for turn in turns:
         ids, logprobs = history.sequence(turn), history.tokens(turn).logprobs

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from gateway.client.connection import Call, Steps, decoding
+from gateway.client.connection import HttpRequest, Steps, decoding
 from gateway.client.results import LogprobCheck
 from gateway.client.sample import Sample, checked_logprobs
 from gateway.client.sessions import path_of
@@ -35,7 +35,9 @@ def check(
     replies = {}
     for session_id, entries in posted.items():
         body = {"samples": entries, **given}
-        replies[session_id] = yield Call(homes[session_id] + path_of(session_id, "logprob_check"), body)
+        replies[session_id] = yield HttpRequest(
+            homes[session_id] + path_of(session_id, "logprob_check"), body
+        )
     with decoding("the logprob check"):
         return _merged({session_id: json.loads(reply.content) for session_id, reply in replies.items()})
 

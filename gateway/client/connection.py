@@ -25,7 +25,7 @@ _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepa
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class HttpRequest:
     url: str
     body: dict[str, Any] | None = None  # makes it a POST
     query: dict[str, Any] | None = None
@@ -35,7 +35,7 @@ class Call:
     session_id: str | None = None  # for a proxy that picks the shard, where the URL names no session
 
 
-class Reply(NamedTuple):
+class HttpResponse(NamedTuple):
     headers: httpx.Headers
     content: bytes
 
@@ -46,7 +46,7 @@ class Together(NamedTuple):
     branches: "list[Steps[Any]]"
 
 
-Steps = Generator[Call | Together, Any, T]
+Steps = Generator[HttpRequest | Together, Any, T]
 
 
 class Endpoint:
@@ -61,7 +61,7 @@ class Endpoint:
             self._headers["authorization"] = f"Bearer {key}"
         self._timeout_s = timeout_s
 
-    def request(self, call: Call) -> httpx.Request:
+    def request(self, call: HttpRequest) -> httpx.Request:
         headers = httpx.Headers(self._headers, encoding="utf-8")
         if call.session_id:
             headers["x-session-id"] = call.session_id
@@ -77,7 +77,7 @@ class Endpoint:
         )
 
     @contextmanager
-    def reporting(self, call: Call) -> Iterator[None]:
+    def reporting(self, call: HttpRequest) -> Iterator[None]:
         try:
             yield
         except httpx.RequestError as error:
@@ -94,7 +94,7 @@ class Connection:
             call = next(steps)
             while True:
                 try:
-                    reply = self._send(call) if isinstance(call, Call) else self._run_all(call)
+                    reply = self._send(call) if isinstance(call, HttpRequest) else self._run_all(call)
                 except PaneError as error:
                     call = steps.throw(error)
                 else:
@@ -113,7 +113,7 @@ class Connection:
         finally:
             threads.shutdown(wait=False)  # Ctrl-C need not wait for a long pause
 
-    def _send(self, call: Call) -> Reply:
+    def _send(self, call: HttpRequest) -> HttpResponse:
         if call.delay_s:
             time.sleep(call.delay_s)
         with self._endpoint.reporting(call):
@@ -138,7 +138,7 @@ class AsyncConnection:
             call = next(steps)
             while True:
                 try:
-                    reply = await (self._send(call) if isinstance(call, Call) else self._run_all(call))
+                    reply = await (self._send(call) if isinstance(call, HttpRequest) else self._run_all(call))
                 except PaneError as error:
                     call = steps.throw(error)
                 else:
@@ -153,7 +153,7 @@ class AsyncConnection:
     async def _run_all(self, together: Together) -> list[Any]:
         return await asyncio.gather(*map(self.run, together.branches))
 
-    async def _send(self, call: Call) -> Reply:
+    async def _send(self, call: HttpRequest) -> HttpResponse:
         if call.delay_s:
             await asyncio.sleep(call.delay_s)
         with self._endpoint.reporting(call):
@@ -176,9 +176,9 @@ def decoding(what: str) -> Iterator[None]:
         raise PaneError(f"The gateway's answer about {what} cannot be read: {error!r}") from error
 
 
-def _reply(response: httpx.Response, content: bytes) -> Reply:
+def _reply(response: httpx.Response, content: bytes) -> HttpResponse:
     if response.is_success:
-        return Reply(response.headers, content)
+        return HttpResponse(response.headers, content)
     try:
         refusal = json.loads(content)["error"]
         message, code = refusal["message"], refusal["code"]

@@ -7,7 +7,7 @@ import time
 
 import msgspec
 
-from gateway.client.connection import Call, Reply, Steps, decoding
+from gateway.client.connection import HttpRequest, HttpResponse, Steps, decoding
 from gateway.client.errors import PaneError
 from gateway.client.results import Cursor, Rollout
 
@@ -48,7 +48,7 @@ class Feed:
             if group or time.monotonic() >= deadline:
                 return group
 
-    def _poll(self, deadline: float) -> Steps[Reply]:
+    def _poll(self, deadline: float) -> Steps[HttpResponse]:
         give_up_at: float | None = None
         while True:
             # After a failure the question is only whether the gateway is back, so that one does not wait.
@@ -57,7 +57,7 @@ class Feed:
             query = {"after": self._cursor, "group_size": self._group_size, "limit": 1, "wait_s": wait_s}
             try:
                 delay_s = _RETRY_DELAY_S if give_up_at else 0
-                reply: Reply = yield Call(
+                reply: HttpResponse = yield HttpRequest(
                     f"{self._url}/finished", query=query, silent_s=wait_s, delay_s=delay_s
                 )
                 return reply

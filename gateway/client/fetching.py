@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from gateway.client.arrow import ArrowReader, SessionRows
-from gateway.client.connection import Call, Steps, decoding
+from gateway.client.connection import HttpRequest, Steps, decoding
 from gateway.client.errors import PaneError
 from gateway.client.sample import SampleOptions, Samples, sample_from
 from gateway.client.sessions import batches, path_of
@@ -51,7 +51,7 @@ def _as_either(url: str, session_ids: list[str], given: dict[str, Any]) -> Steps
 def _as_json(url: str, session_ids: list[str], options: dict[str, Any]) -> Steps[Samples]:
     samples, left_out = Samples(), Counter[str]()
     for session_id in session_ids:
-        reply = yield Call(url + path_of(session_id, "samples"), query=options)
+        reply = yield HttpRequest(url + path_of(session_id, "samples"), query=options)
         with decoding("samples"):
             samples.extend(map(sample_from, msgspec.json.decode(reply.content)))
             left_out += json.loads(reply.headers["x-pane-left-out"])
@@ -76,7 +76,7 @@ def _stream(url: str, session_ids: list[str], options: dict[str, Any]) -> Steps[
         with decoding("samples"):
             parts.extend(reader.feed(chunk))
 
-    yield Call(f"{url}/samples", {"session_ids": session_ids, **options}, sink=take)
+    yield HttpRequest(f"{url}/samples", {"session_ids": session_ids, **options}, sink=take)
     with decoding("samples"):
         reader.close()
     if [session_id for session_id, _, _ in parts] != session_ids:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from gateway.client.connection import Call, Steps, decoding
+from gateway.client.connection import HttpRequest, Steps, decoding
 from gateway.client.errors import PaneError
 from gateway.client.feed import Feed, is_outage
 from gateway.client.results import Cursor, Rollout
@@ -115,7 +115,7 @@ class MergedFeed:
 
     def _read(self, url: str, after: int, delay_s: float) -> Steps[tuple[dict[str, Any] | None, int]]:
         try:
-            reply = yield Call(f"{url}/finished", query={"after": after, "limit": 1}, delay_s=delay_s)
+            reply = yield HttpRequest(f"{url}/finished", query={"after": after, "limit": 1}, delay_s=delay_s)
         except PaneError as error:
             if is_outage(error) and url not in self._down_since:
                 self._down_since[url] = time.monotonic()

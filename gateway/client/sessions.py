@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 from urllib.parse import quote
 
-from gateway.client.connection import Call, Steps, decoding
+from gateway.client.connection import HttpRequest, Steps, decoding
 from gateway.client.errors import PaneError, PaneWarning
 from gateway.client.results import Rollout
 from gateway.client.shards import Shards, ask_all
@@ -62,7 +62,7 @@ def create(
         "sampling_params": sampling_params,
         "exist_ok": False,
     }
-    reply = yield Call(f"{url}/sessions", body, session_id=session_id if shards.front_url else None)
+    reply = yield HttpRequest(f"{url}/sessions", body, session_id=session_id if shards.front_url else None)
     if shards.front_url:
         yield from _check_placed(shards, session_id)
     else:
@@ -80,7 +80,7 @@ def _check_placed(shards: Shards, session_id: str) -> Steps[None]:
     try:
         home = (yield from shards.find([session_id]))[session_id]
         if len(shards.urls) == 1:  # then `find` has taken it for granted
-            yield Call(f"{home}/sessions/{quote(session_id, safe='')}")
+            yield HttpRequest(f"{home}/sessions/{quote(session_id, safe='')}")
     except PaneError as error:
         if error.code != "session_not_found":
             raise
@@ -105,7 +105,7 @@ def finish(
         "metadata": metadata,
     }
     homes = yield from shards.find([session_id])
-    yield Call(homes[session_id] + path_of(session_id, "finish"), body)
+    yield HttpRequest(homes[session_id] + path_of(session_id, "finish"), body)
 
 
 def leave(shards: Shards, session: Opened) -> Steps[None]:
@@ -114,7 +114,7 @@ def leave(shards: Shards, session: Opened) -> Steps[None]:
         return
     try:
         homes = yield from shards.find([session.id])
-        yield Call(homes[session.id] + path_of(session.id, "release"), {})
+        yield HttpRequest(homes[session.id] + path_of(session.id, "release"), {})
     except PaneError as error:  # raising would hide the exception that ended the block
         message = f"Session {session.id!r} keeps its place until it is finished or idle: {error}"
         warnings.warn(message, PaneWarning, stacklevel=1)
@@ -134,7 +134,7 @@ def delete(shards: Shards, session_ids: list[str]) -> Steps[int]:
 def _delete_from(url: str, session_ids: list[str]) -> Steps[int]:
     deleted = 0
     for batch in batches(session_ids):
-        reply = yield Call(f"{url}/sessions/batch_delete", {"session_ids": batch})
+        reply = yield HttpRequest(f"{url}/sessions/batch_delete", {"session_ids": batch})
         with decoding("deleted sessions"):
             deleted += json.loads(reply.content)["deleted"]
     return deleted

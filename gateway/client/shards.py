@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 from urllib.parse import quote
 
-from gateway.client.connection import Call, Steps, Together
+from gateway.client.connection import HttpRequest, Steps, Together
 from gateway.client.errors import PaneError
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ def _look_for(url: str, session_ids: list[str]) -> Steps[dict[str, PaneError]]:
     lacking = {}
     for session_id in session_ids:
         try:
-            yield Call(f"{url}/sessions/{quote(session_id, safe='')}")
+            yield HttpRequest(f"{url}/sessions/{quote(session_id, safe='')}")
         except PaneError as error:
             if error.code != "session_not_found" and error.status != 410:
                 raise

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 import msgspec
 
-from gateway.client.connection import Call, Steps, decoding
+from gateway.client.connection import HttpRequest, Steps, decoding
 from gateway.client.errors import PaneError, PaneWarning
 from gateway.client.results import Paused
 from gateway.client.shards import ask_all, ask_each, failure_of
@@ -52,7 +52,7 @@ def pause(
 
 
 def _pause_one(url: str, body: dict[str, object], timeout_s: float) -> Steps[Paused]:
-    reply = yield Call(f"{url}/admin/pause", body, silent_s=timeout_s)
+    reply = yield HttpRequest(f"{url}/admin/pause", body, silent_s=timeout_s)
     with decoding("the pause"):
         return msgspec.convert(json.loads(reply.content), Paused)
 
@@ -67,7 +67,7 @@ def resume(urls: list[str], version: int | None, kv: Kv, workers: list[str] | No
 
 
 def _resume_one(url: str, body: dict[str, object]) -> Steps[tuple[list[str], str]]:
-    reply = yield Call(f"{url}/admin/resume", body)
+    reply = yield HttpRequest(f"{url}/admin/resume", body)
     with decoding("the resume"):
         resumed = json.loads(reply.content)
         return resumed["warnings"], f"Resuming at version {resumed['weight_version']}"
@@ -82,7 +82,7 @@ def current_version(urls: list[str]) -> Steps[int]:
 
 
 def _version_of(url: str) -> Steps[int]:
-    reply = yield Call(f"{url}/admin/weight_version")
+    reply = yield HttpRequest(f"{url}/admin/weight_version")
     with decoding("the weight version"):
         return int(json.loads(reply.content)["weight_version"])
 

@@ -47,7 +47,7 @@ TOOLS = [
 
 
 @dataclass(slots=True)
-class Outcome:
+class DemoResult:
     gateway: LocalGateway
     tokenizer: Tokenizer
     traces: list[Json]
@@ -94,12 +94,12 @@ def run(arguments: argparse.Namespace) -> None:
             time.sleep(0.05)
 
 
-def _run_setup(flags: Sequence[str], stack: ExitStack, interruption: Interruption) -> Outcome:
+def _run_setup(flags: Sequence[str], stack: ExitStack, interruption: Interruption) -> DemoResult:
     """Each setup has workers of its own, so that none finds the prefix cache warm."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pane-demo-")))
     workers = [stack.enter_context(running(MODEL)) for _ in range(WORKERS)]
     gateway = stack.enter_context(LocalGateway(folder, [worker.url for worker in workers], *flags))
-    outcome = Outcome(gateway, workers[0].tokenizer, traces=[], samples=[])
+    outcome = DemoResult(gateway, workers[0].tokenizer, traces=[], samples=[])
     with httpx.Client(base_url=gateway.url, timeout=30, trust_env=False, verify=False) as http:
         for number, session_id in enumerate(SESSIONS):
             interruption.exit_if_signalled()
@@ -140,7 +140,7 @@ def _streamed_message(events: str) -> Json:
     return {"role": "assistant", "content": content, "tool_calls": list(calls.values())}
 
 
-def _figures(outcome: Outcome) -> dict[str, str]:
+def _figures(outcome: DemoResult) -> dict[str, str]:
     traces, samples = outcome.traces, outcome.samples
     prompt_tokens = sum(trace["token_counts"]["prompt"] for trace in traces)
     return {
@@ -155,7 +155,7 @@ def _figures(outcome: Outcome) -> dict[str, str]:
     }
 
 
-def _table(outcomes: dict[str, Outcome]) -> Iterator[str]:
+def _table(outcomes: dict[str, DemoResult]) -> Iterator[str]:
     columns = {name: _figures(outcome) for name, outcome in outcomes.items()}
     yield f"  {'exact tokens':<20}" + "".join(f"{name:>14}" for name in columns)
     for label in next(iter(columns.values())):
@@ -166,7 +166,7 @@ def _table(outcomes: dict[str, Outcome]) -> Iterator[str]:
     yield "With exact tokens on, the default, Pane gives the worker the sampled tokens themselves."
 
 
-def _mask_glimpse(outcome: Outcome, stretches: int = 4) -> Iterator[str]:
+def _mask_glimpse(outcome: DemoResult, stretches: int = 4) -> Iterator[str]:
     sample = max(outcome.samples, key=lambda sample: len(sample["trace_ids"]))
     turns, length = len(sample["trace_ids"]), len(sample["token_ids"])
     yield f"A sample of {sample['session_id']} packs {turns} turns into {length:,} tokens. It begins:"
@@ -180,7 +180,7 @@ def _mask_glimpse(outcome: Outcome, stretches: int = 4) -> Iterator[str]:
         start = end
 
 
-def _next_steps(outcome: Outcome, keep: bool) -> Iterator[str]:
+def _next_steps(outcome: DemoResult, keep: bool) -> Iterator[str]:
     url = outcome.gateway.url if keep else "$URL"
     hello = json.dumps({"model": MODEL.model, "messages": [{"role": "user", "content": "Hello"}]})
     if keep:

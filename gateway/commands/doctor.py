@@ -10,7 +10,7 @@ from gateway.engines.address import split_worker_url
 from gateway.engines.client import Engine, EngineError
 from gateway.engines.vllm import diagnosis
 from gateway.engines.vllm.diagnosis import Finding
-from gateway.exact.self_test import Template
+from gateway.exact.self_test import TemplateProofs
 from gateway.exact.turn_boundary import Declined
 from gateway.http.pool import bearer
 from gateway.runtime.errors import UsageError
@@ -19,7 +19,7 @@ Check = Callable[[Engine], Awaitable[Finding]]
 
 
 async def _exact_tokens(engine: Engine) -> Finding:
-    template = Template(engine)
+    template = TemplateProofs(engine)
     try:
         await template.marker()
     except Declined as error:

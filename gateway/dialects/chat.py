@@ -23,7 +23,7 @@ class Function(msgspec.Struct, frozen=True):
     arguments: str | None = None
 
 
-class Piece(msgspec.Struct):
+class ToolCallPiece(msgspec.Struct):
     """A tool call, or in a stream a piece of the one at `index`."""
 
     index: int | None = None
@@ -32,14 +32,14 @@ class Piece(msgspec.Struct):
 
 
 @dataclass(slots=True)
-class Call:
+class ToolCall:
     """A tool call, put together as the recorder does it."""
 
     id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: ToolCallPiece) -> None:
         self.id = self.id or piece.id or ""
         if function := piece.function:
             if function.name and function.name != self.name:  # some parsers repeat it
@@ -48,26 +48,26 @@ class Call:
                 self.arguments.append(function.arguments)
 
 
-class Said(msgspec.Struct, frozen=True):
+class Delta(msgspec.Struct, frozen=True):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # its name in older engines
-    tool_calls: list[Piece] | None = None
+    tool_calls: list[ToolCallPiece] | None = None
 
     @property
     def thought(self) -> str | None:
         return self.reasoning or self.reasoning_content
 
 
-class Choice(msgspec.Struct):
-    delta: Said | None = None
-    message: Said | None = None
+class ChatChoice(msgspec.Struct):
+    delta: Delta | None = None
+    message: Delta | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None  # the stop string or token
 
     @property
-    def said(self) -> Said:
-        return self.message or self.delta or Said()
+    def said(self) -> Delta:
+        return self.message or self.delta or Delta()
 
     @property
     def is_finished(self) -> bool:
@@ -82,7 +82,7 @@ class _CompletionDetails(msgspec.Struct):
     reasoning_tokens: int | None = None
 
 
-class Usage(msgspec.Struct):
+class ChatUsage(msgspec.Struct):
     prompt_tokens: int = 0  # with the cached ones
     completion_tokens: int = 0
     prompt_tokens_details: _PromptDetails | None = None
@@ -118,12 +118,12 @@ class Failure(msgspec.Struct):
         return int(found[1] or found[2]) if found else None
 
 
-class Reply(msgspec.Struct):
+class ChatEvent(msgspec.Struct):
     """A whole reply, or one event."""
 
     model: str | None = None
-    choices: list[Choice] | None = None
-    usage: Usage | None = None
+    choices: list[ChatChoice] | None = None
+    usage: ChatUsage | None = None
     error: Failure | str | None = None
 
     @property
@@ -133,21 +133,21 @@ class Reply(msgspec.Struct):
 
 UNFINISHED = Failure("The worker did not finish the turn.", 503)
 
-_decode = msgspec.json.Decoder(Reply).decode
+_decode = msgspec.json.Decoder(ChatEvent).decode
 
 
-def _read(body: bytes) -> Reply:
+def _read(body: bytes) -> ChatEvent:
     """What cannot be read comes back as a failure."""
     try:
         return _decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        return Reply(error=Failure(f"The worker's reply cannot be read: {error}", 502))
+        return ChatEvent(error=Failure(f"The worker's reply cannot be read: {error}", 502))
 
 
-def read_whole(body: bytes, max_tokens: int | None) -> tuple[Reply, Choice]:
+def read_whole(body: bytes, max_tokens: int | None) -> tuple[ChatEvent, ChatChoice]:
     """A finished reply and its one choice, told as a stream would tell it."""
     reply = _read(body)
-    choice = reply.choices[0] if reply.choices else Choice()
+    choice = reply.choices[0] if reply.choices else ChatChoice()
     if reply.failure or not choice.is_finished:
         raise Refusal(UNFINISHED.status, "turn_lost", (reply.failure or UNFINISHED).message)
     for index, piece in enumerate(choice.said.tool_calls or ()):
@@ -159,7 +159,7 @@ def read_whole(body: bytes, max_tokens: int | None) -> tuple[Reply, Choice]:
     return reply, choice
 
 
-def read_events(events: bytes) -> Iterator[Reply | None]:
+def read_events(events: bytes) -> Iterator[ChatEvent | None]:
     """None stands for [DONE]."""
     for line in events.splitlines():
         if line.startswith(b"data:"):

@@ -16,7 +16,7 @@ class Translation(msgspec.Struct):
     context: dict[str, Any] = {}  # the little that the reply must know of the request, as plain JSON
 
 
-class Writer(Protocol):
+class Translator(Protocol):
     """Writes one reply. It runs on the relay's loop, and sees only the attempt that the harness gets."""
 
     def events(self, chat_events: bytes) -> bytes:
@@ -34,7 +34,7 @@ class Writer(Protocol):
 class Dialect(NamedTuple):
     name: str
     to_chat: Callable[[dict[str, Any]], Translation] | None  # runs in the recorder; raises Refusal
-    writer: Callable[[dict[str, Any]], Writer]  # from the translation's context
+    writer: Callable[[dict[str, Any]], Translator]  # from the translation's context
     error: Callable[[int, bytes], bytes]  # from a status and an error body of vLLM's or Pane's
 
 

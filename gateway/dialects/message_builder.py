@@ -39,7 +39,7 @@ class _Turn:
         return message
 
 
-class Conversation:
+class MessageBuilder:
     """Takes a request's items in order. Neighbours of one role become one message."""
 
     def __init__(self) -> None:

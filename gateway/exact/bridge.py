@@ -10,7 +10,7 @@ from gateway.engines.client import EngineError
 from gateway.engines.request import Request
 from gateway.engines.vllm import rendering
 from gateway.exact import probe_messages
-from gateway.exact.self_test import Shape, Template
+from gateway.exact.self_test import Shape, TemplateProofs
 from gateway.exact.turn_boundary import Declined
 from gateway.http.body import canonical
 
@@ -32,7 +32,7 @@ class Bridge(NamedTuple):
     keeps_reasoning: bool
 
 
-async def build(template: Template, request: Request, position: int, sampled: Sampled) -> Bridge:
+async def build(template: TemplateProofs, request: Request, position: int, sampled: Sampled) -> Bridge:
     """The bridge over the messages after `position`. Raises Declined, or EngineError if the worker is silent."""
     new = request.messages[position + 1 :]
     if not new:
@@ -86,7 +86,11 @@ def _shape_of(request: Request, new: Sequence[msgspec.Raw], sampled: Sampled) ->
 
 
 async def audit(
-    template: Template, body: dict[str, Any], position: int, calls: list[tuple[str, str]], tail: list[int]
+    template: TemplateProofs,
+    body: dict[str, Any],
+    position: int,
+    calls: list[tuple[str, str]],
+    tail: list[int],
 ) -> str | None:
     """Sends the whole request through the chat route, and says what is wrong with the bridge, if anything."""
     messages = msgspec.json.decode(body["messages"], type=list[msgspec.Raw])

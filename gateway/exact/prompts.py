@@ -10,7 +10,7 @@ from gateway.engines.client import Engine, EngineError
 from gateway.engines.request import Request
 from gateway.engines.vllm import rendering
 from gateway.exact import bridge
-from gateway.exact.self_test import Template
+from gateway.exact.self_test import TemplateProofs
 from gateway.exact.turn_boundary import Declined
 from gateway.http.pool import bearer
 from gateway.ipc import calls
@@ -43,11 +43,11 @@ class _ByChoice(Declined):
 class Prompts:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._templates: dict[str, Template] = {}
+        self._templates: dict[str, TemplateProofs] = {}
 
-    def template(self, worker: calls.WorkerAddress) -> Template:
+    def template(self, worker: calls.WorkerAddress) -> TemplateProofs:
         if worker.url not in self._templates:
-            self._templates[worker.url] = Template(
+            self._templates[worker.url] = TemplateProofs(
                 Engine(worker.url, worker.api_path, bearer(self._settings.worker_key))
             )
         return self._templates[worker.url]
@@ -87,7 +87,7 @@ class Prompts:
             sent.audit_tail = built.tail
         return WithBlob(calls.Prepared(sent), key)
 
-    def _wants_audit(self, template: Template, shape: int, tokens: int) -> bool:
+    def _wants_audit(self, template: TemplateProofs, shape: int, tokens: int) -> bool:
         rate = self._settings.audit_rate
         if rate in (0, 1):
             return bool(rate)

@@ -12,7 +12,7 @@ from gateway.engines.client import Engine, EngineError
 from gateway.engines.vllm import rendering
 from gateway.exact import probe_messages
 from gateway.exact.probe_messages import Message
-from gateway.exact.turn_boundary import Declined, Seam
+from gateway.exact.turn_boundary import Declined, TurnBoundary
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Shape(NamedTuple):
 PLAIN_SHAPES = {"user turns": Shape(False, ("user",), False), "tool turns": Shape(True, ("tool",), True)}
 
 
-class Template:
+class TemplateProofs:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.stopped: str | None = None  # why this worker is no longer trusted with bridges
@@ -58,7 +58,7 @@ class Template:
     async def marker(self) -> list[int]:
         return await self._once("marker", self._prove_ids_are_taken)
 
-    async def seam(self, shape: Shape) -> Seam:
+    async def seam(self, shape: Shape) -> TurnBoundary:
         if self.stopped:
             raise Declined(self.stopped)
         return await self._once(shape, functools.partial(self._prove_seam, shape))
@@ -101,7 +101,7 @@ class Template:
             raise Declined("the tokenizer does not split text into words")
         return ids[2:]  # the first may merge with what stands before it
 
-    async def _prove_seam(self, shape: Shape) -> Seam:
+    async def _prove_seam(self, shape: Shape) -> TurnBoundary:
         """Holds a stand-in from /tokenize against a longer conversation that went through the chat route."""
         marker = await self.marker()
         arguments = msgspec.json.decode(shape.template_arguments)
@@ -139,7 +139,7 @@ class Template:
         thinking = turn | dict.fromkeys(("reasoning", "reasoning_content"), probe_messages.MARKER)
         thought = await self._tokenize([probe_messages.OPENING, thinking, *following], keys)
         alone = await self._tokenize([probe_messages.OPENING, turn], keys | {"add_generation_prompt": False})
-        return Seam(
+        return TurnBoundary(
             between=short[short_ends[1] : short_ends[2] - len(marker) - 2],
             if_last=alone[probe_messages.marker_ends(alone, marker)[-1] :] if alone else [],
             closer=closer if await self._is_visible(closer) else None,

@@ -8,7 +8,7 @@ class Declined(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Seam:
+class TurnBoundary:
     """How one template gets from an assistant's last word to the next message's first."""
 
     between: list[int]  # the ids between those two words

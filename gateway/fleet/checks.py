@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.engines.client import EngineError
 from gateway.engines.vllm import weights
-from gateway.engines.vllm.report import Report
+from gateway.engines.vllm.report import WorkerReport
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
@@ -87,7 +87,7 @@ class Checks:
         with contextlib.suppress(TimeoutError, Refusal):
             async with asyncio.timeout(POLL_TIMEOUT_S):
                 call = PollWorker(worker=worker.address, rank=worker.rank)
-                report: Report = await self._recorder.ask(call, Report)
+                report: WorkerReport = await self._recorder.ask(call, WorkerReport)
                 report.models = report.models or worker.report.models
                 report.kv_tokens = report.kv_tokens or worker.report.kv_tokens
                 worker.report, state = report, worker.state

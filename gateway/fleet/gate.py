@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from gateway.fleet.placement import Hold, Need, Placement
-from gateway.fleet.session import Session
+from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Slot
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
@@ -37,7 +37,7 @@ class Gate:
         self._lines: defaultdict[str | None, list[_Waiter]] = defaultdict(list)
         self._recheck: asyncio.TimerHandle | None = None
 
-    async def admit(self, session: Session, need: Need) -> Slot:
+    async def admit(self, session: LiveSession, need: Need) -> Slot:
         if session.quiet_since is not None and not session.active_requests:
             self._placement.note_gap(time.monotonic() - session.quiet_since)
             session.quiet_since = None
@@ -50,7 +50,7 @@ class Gate:
         finally:
             self.held -= 1
 
-    def try_to_admit(self, session: Session, need: Need, *, overdue: bool = False) -> Slot | Hold:
+    def try_to_admit(self, session: LiveSession, need: Need, *, overdue: bool = False) -> Slot | Hold:
         line = self._lines.get(self._placement.pool_key(need.model)) if self.held else None
         first = not line or session.born <= line[0].born
         worker = self._placement.choose(session, need, first_in_line=first, overdue=overdue)
@@ -77,7 +77,7 @@ class Gate:
             session.facts.context_tokens = context_tokens
             session.set_claim(context_tokens)
 
-    def unseat(self, session: Session) -> None:
+    def unseat(self, session: LiveSession) -> None:
         session.sit_on(None)
         self._wake_first()
 
@@ -86,7 +86,7 @@ class Gate:
         self._wake(sorted(self._shut_out))
         self._wake_first()
 
-    def _seat(self, session: Session, worker: Worker, need: Need) -> None:
+    def _seat(self, session: LiveSession, worker: Worker, need: Need) -> None:
         if session.closed:
             return
         if session.seat is not worker:
@@ -97,7 +97,7 @@ class Gate:
         session.stepped_aside, session.salt = False, worker.state.salt
         session.set_claim(session.facts.context_tokens or need.tokens)
 
-    async def _wait(self, session: Session, need: Need, hold: Hold) -> Slot:
+    async def _wait(self, session: LiveSession, need: Need, hold: Hold) -> Slot:
         waiter = _Waiter(session.born, next(self._numbers), asyncio.Event())
         alarm = asyncio.get_running_loop().call_later(self._hold_timeout_s, waiter.woken.set)
         deadline = time.monotonic() + self._hold_timeout_s - 0.002  # the loop's clock counts milliseconds

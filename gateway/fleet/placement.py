@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from gateway.fleet.session import Session
+from gateway.fleet.session import LiveSession
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
 
@@ -44,7 +44,9 @@ class Placement:
     def pool_key(self, model: str | None) -> str | None:
         return model if any(worker.serves(model) for worker in self._workers.values()) else None
 
-    def choose(self, session: Session, need: Need, *, first_in_line: bool, overdue: bool) -> Worker | Hold:
+    def choose(
+        self, session: LiveSession, need: Need, *, first_in_line: bool, overdue: bool
+    ) -> Worker | Hold:
         home = session.seat or self._workers.get(session.facts.worker_id or "")
         if home and home.in_service and self.is_side_call(home, need.model):
             return self._choose_side(session, need.model)
@@ -106,7 +108,7 @@ class Placement:
             raise Refusal(503, "no_healthy_worker", f"No healthy worker ({faults or 'none is registered'}).")
         return choices
 
-    def _choose_side(self, session: Session, model: str | None) -> Worker | Hold:
+    def _choose_side(self, session: LiveSession, model: str | None) -> Worker | Hold:
         used = self._workers.get(session.side_workers.get(model, ""))
         choices = self._open_workers(model, session.seat is not None)
         if not choices:
@@ -122,7 +124,7 @@ class Placement:
         claimed = worker.claimed_tokens
         return not claimed or claimed + tokens <= ADMIT_FILL * self._budget(worker)
 
-    def _may_stay(self, session: Session, home: Worker) -> bool:
+    def _may_stay(self, session: LiveSession, home: Worker) -> bool:
         """Once sessions outgrow the cache the youngest step aside. Else each would evict the next, and all miss."""
         if session.stepped_aside:
             return False
@@ -133,7 +135,7 @@ class Placement:
         elders = sum(other.claim for other in home.seated if other.born < born)
         return not elders or elders <= room
 
-    def _stay_or_move(self, session: Session, home: Worker, need: Need) -> Worker:
+    def _stay_or_move(self, session: LiveSession, home: Worker, need: Need) -> Worker:
         """A move costs a prefill, so it takes a cache that is lost anyway or a worker that is far behind."""
         cache_lost = session.salt != home.state.salt
         if session.active_requests or not (cache_lost or home.report.queued >= FAR_BEHIND_REQUESTS):
@@ -143,7 +145,7 @@ class Placement:
         best = self._cheapest(roomy or [home])
         return best if _load(home) > (1.25 if cache_lost else 2) * _load(best) + MOVE_SLACK else home
 
-    def _with_group(self, session: Session, choices: list[Worker], tokens: int) -> Worker:
+    def _with_group(self, session: LiveSession, choices: list[Worker], tokens: int) -> Worker:
         """Its group's prompt is cached where its group is, but that saves one prefill and no more."""
         best = self._cheapest(choices)
         if (group := session.facts.group) is not None:

@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False, slots=True)
-class Session:
+class LiveSession:
     facts: SessionFacts
     seat: Worker | None = None  # the worker on which it counts as open
     claim: int = 0  # the tokens of that worker's KV cache that are counted as its own
     salt: str | None = None  # the worker's at its last turn: under another, its cache is lost
     own_salt: object = None  # the harness's
     seen: Seen | None = None  # of its last long request
-    parent: Session | None = None
+    parent: LiveSession | None = None
     # By model, where its seat serves another.
     side_workers: dict[str | None, str] = field(default_factory=dict)
     stepped_aside: bool = False

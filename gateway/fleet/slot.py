@@ -6,14 +6,14 @@ import asyncio
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gateway.fleet.session import Session
+    from gateway.fleet.session import LiveSession
     from gateway.fleet.worker import Worker
 
 TAIL_GRACE_S = 1.0  # for a turn whose last choice has finished, and whose usage is on its way
 
 
 class Slot:
-    def __init__(self, session: Session, worker: Worker) -> None:
+    def __init__(self, session: LiveSession, worker: Worker) -> None:
         self.session = session
         self.worker = worker
         self.salt = worker.state.salt

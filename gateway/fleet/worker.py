@@ -8,8 +8,8 @@ import xxhash
 
 from gateway.engines.address import rank_headers, rank_of, split_worker_url
 from gateway.engines.client import Engine
-from gateway.engines.vllm.report import Report
-from gateway.fleet.session import Session
+from gateway.engines.vllm.report import WorkerReport
+from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Slot
 from gateway.http.bounds import Natural
 from gateway.http.pool import Pool, bearer
@@ -78,7 +78,7 @@ class Worker:
     def __init__(self, spec: WorkerSpec, key: str | None) -> None:
         self.spec = spec
         self.state = WorkerState()
-        self.report = Report()
+        self.report = WorkerReport()
         self.url, api_path = split_worker_url(spec.url)
         self.rank = rank_of(spec.url)
         self.api_path = api_path if spec.api_path is None else spec.api_path.rstrip("/")
@@ -96,7 +96,7 @@ class Worker:
         self.fingerprint = b""
         self.slots: set[Slot] = set()
         self.idle_since = 0.0
-        self.seated: set[Session] = set()
+        self.seated: set[LiveSession] = set()
         self.claimed_tokens = 0
 
     @property

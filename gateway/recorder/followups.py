@@ -14,12 +14,12 @@ import msgspec
 from gateway.engines.client import EngineError
 from gateway.engines.vllm import rendering
 from gateway.exact import bridge
-from gateway.exact.self_test import Template
+from gateway.exact.self_test import TemplateProofs
 from gateway.exact.turn_boundary import Declined
 from gateway.http.body import as_strict_json
 from gateway.ipc.calls import Record, SentPrompt
 from gateway.recorder.metrics import RecorderMetrics
-from gateway.recorder.tree_cache import Forest
+from gateway.recorder.tree_cache import TreeCache
 from gateway.recorder.verdict import AUDIT_FAILED, INHERITED_AUDIT_FAILURE
 from gateway.sessions.deltas import ECHO_ALTERED
 from gateway.sessions.tree import Node
@@ -35,13 +35,13 @@ MAX_RUNNING = 256
 
 
 class Followups:
-    def __init__(self, forest: Forest, writer: Writer, metrics: RecorderMetrics) -> None:
+    def __init__(self, forest: TreeCache, writer: Writer, metrics: RecorderMetrics) -> None:
         self._metrics = metrics
         self._forest = forest
         self._writer = writer
         self._running: dict[asyncio.Task[None], tuple[str, float]] = {}
 
-    def start(self, template: Template, record: Record, body: bytes, nodes: list[Node]) -> None:
+    def start(self, template: TemplateProofs, record: Record, body: bytes, nodes: list[Node]) -> None:
         sent = record.sent_prompt
         if sent and nodes[0].turn.prompt_tokens and not nodes[0].turn.bridged:
             _stop(template, "the engine did not use the prompt ids that it was sent")
@@ -68,7 +68,7 @@ class Followups:
         task.add_done_callback(self._running.pop)
         return True
 
-    async def _audit(self, template: Template, record: Record, body: bytes, sent: SentPrompt) -> None:
+    async def _audit(self, template: TemplateProofs, record: Record, body: bytes, sent: SentPrompt) -> None:
         parent = self._forest.tree(record.session_id).nodes.get(sent.parent_id)
         try:
             keys: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
@@ -103,7 +103,7 @@ class Followups:
 
         self._amend(record.session_id, taint)
 
-    async def _explain(self, template: Template, node: Node) -> None:
+    async def _explain(self, template: TemplateProofs, node: Node) -> None:
         broken = copy.copy(node.turn.prefix_break)
         assert broken is not None
         try:
@@ -146,7 +146,7 @@ def _note_audit(turn: Turn, exchange_id: str) -> bool:
     return turn.exchange_id == exchange_id
 
 
-def _stop(template: Template, cause: str) -> None:
+def _stop(template: TemplateProofs, cause: str) -> None:
     if template.stopped is None:
         log.error("no more exact tokens for worker %s: %s", template.engine.url, cause)
     template.stopped = cause

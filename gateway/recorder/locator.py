@@ -6,7 +6,7 @@ import re
 from sqlite3 import Connection
 from typing import Any
 
-from gateway.recorder.tree_cache import Forest
+from gateway.recorder.tree_cache import TreeCache
 from gateway.sessions import lineage
 from gateway.sessions.conversation import Conversation, continuation_key, echo_of
 from gateway.sessions.tree import Node
@@ -19,7 +19,7 @@ _COUNTED_ID = re.compile(r"(?:call_?|functions\..*:)?\d{0,6}")
 
 
 class Locator:
-    def __init__(self, db: Connection, forest: Forest) -> None:
+    def __init__(self, db: Connection, forest: TreeCache) -> None:
         self._db = db
         self._forest = forest
         self._uncommitted: dict[asyncio.Future[Any], tuple[str, list[int | None]]] = {}

@@ -30,7 +30,7 @@ MAX_TOMBSTONES = 100_000
 BYTES_PER_TOMBSTONE = 4000  # of retention_bytes, so that tombstones take about a twentieth of it
 
 
-class Upkeep:
+class Retention:
     def __init__(
         self,
         settings: Settings,

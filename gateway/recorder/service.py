@@ -20,15 +20,15 @@ from gateway.recorder.followups import Followups
 from gateway.recorder.inbox import Inbox
 from gateway.recorder.locator import Locator
 from gateway.recorder.metrics import RecorderMetrics
-from gateway.recorder.retention import Upkeep
-from gateway.recorder.tree_cache import Forest
+from gateway.recorder.retention import Retention
+from gateway.recorder.tree_cache import TreeCache
 from gateway.recorder.turns import TraceMaker
 from gateway.runtime.settings import Settings
 from gateway.sessions.rereading import read_conversation
 from gateway.sessions.tree import Node
 from storage import reading, snapshots, writing
 from storage.codec import EncodedTurn, to_json
-from storage.rows import Session
+from storage.rows import StoredSession
 from storage.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Recorder:
         self._settings = settings
         self._db = db
         self._writer = writer
-        self._forest = Forest(db, settings.tree_cache_bytes)
+        self._forest = TreeCache(db, settings.tree_cache_bytes)
         self._traces = TraceMaker()
         self._prompts = Prompts(settings)
         self._metrics = RecorderMetrics(lambda: self._forest.size_bytes)
@@ -50,7 +50,7 @@ class Recorder:
         writer.on_checkpoint = self._metrics.checkpoints.observe
         self._locator = Locator(db, self._forest)
         self._inbox = Inbox(self._record, writer.hurry)
-        self._upkeep = Upkeep(settings, db, writer, self._inbox, self._metrics, self._delete)
+        self._upkeep = Retention(settings, db, writer, self._inbox, self._metrics, self._delete)
         self._tending = asyncio.create_task(self._upkeep.run())
 
     def close(self) -> None:
@@ -94,7 +94,7 @@ class Recorder:
                 session = reading.find_session(self._db, call.session_id)
                 return session and _facts_of(session)
             case calls.SaveSession():
-                new = Session(created_at=time.time(), **msgspec.structs.asdict(call))
+                new = StoredSession(created_at=time.time(), **msgspec.structs.asdict(call))
                 return _within_limits(submit(lambda db: writing.save_session(db, new), hurry=True))
             case calls.DeleteSessions():
                 if len(call.session_ids) == 1:
@@ -226,5 +226,5 @@ async def _within_limits(committed: "asyncio.Future[Any]") -> Any:
         raise Refusal(400, "bad_request", str(error)) from error
 
 
-def _facts_of(session: Session) -> calls.SessionFacts:
+def _facts_of(session: StoredSession) -> calls.SessionFacts:
     return msgspec.convert(session, calls.SessionFacts, from_attributes=True)

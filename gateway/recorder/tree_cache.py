@@ -14,7 +14,7 @@ from gateway.sessions.tree import Tree, text_mark
 from storage.history import History
 
 
-class Forest:
+class TreeCache:
     def __init__(self, db: Connection, budget_bytes: int) -> None:
         self.size_bytes = 0
         self._db = db

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from gateway.http.refusal import Refusal
-from gateway.relay.downstream import Client
+from gateway.relay.downstream import Downstream
 from gateway.runtime.settings import Settings
 
 _PREFIX = "pane-"
@@ -31,13 +31,13 @@ class Access:
         claim = f"{_PREFIX}{_base64(session.session_id.encode())}.{session.nonce}"
         return f"{claim}.{_base64(hmac.digest(self._admin_key, claim.encode(), 'sha256')[:18])}"
 
-    def check_trainer(self, client: Client) -> None:
+    def check_trainer(self, client: Downstream) -> None:
         if not self._admin_key:
             self._check_browser(client)
         elif not any(hmac.compare_digest(key, self._admin_key) for key in _keys_of(client)):
             raise Refusal(401, "unauthorized", "This route needs PANE_ADMIN_KEY as a bearer token.")
 
-    def check_harness(self, client: Client) -> SessionKey | None:
+    def check_harness(self, client: Downstream) -> SessionKey | None:
         """The one session that the caller is confined to, if it is."""
         if not self._admin_key:
             self._check_browser(client)
@@ -50,7 +50,7 @@ class Access:
         message = "Model routes need the session's own key, from POST /sessions, or PANE_API_KEY."
         raise Refusal(401, "unauthorized", message)
 
-    def _check_browser(self, client: Client) -> None:
+    def _check_browser(self, client: Downstream) -> None:
         """Any web page can make its visitor's browser call a loopback port."""
         headers = client.headers
         if not (
@@ -69,7 +69,7 @@ class Access:
             )
 
 
-def _keys_of(client: Client) -> list[bytes]:
+def _keys_of(client: Downstream) -> list[bytes]:
     scheme, _, token = client.headers.get(b"authorization", b"").partition(b" ")
     return [
         token.strip() if scheme.lower() == b"bearer" else b"",

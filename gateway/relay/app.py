@@ -12,7 +12,7 @@ from gateway.http.pool import Pool, UpstreamError
 from gateway.http.refusal import Refusal
 from gateway.http.routes import app_of, encode
 from gateway.relay.context import Relay
-from gateway.relay.downstream import JSON, Client, ClientGone, reply_headers
+from gateway.relay.downstream import JSON, ClientGone, Downstream, reply_headers
 from gateway.relay.request import relay_model_call
 
 _HARNESS_PATH = re.compile(
@@ -34,7 +34,7 @@ class App:
         self._control.state.relay = relay
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        client = Client(scope, receive, send, self._relay.intake)
+        client = Downstream(scope, receive, send, self._relay.backpressure)
         harness = scope["method"] != "DELETE" and _HARNESS_PATH.fullmatch(scope["path"])
         self._relay.metrics.open_requests += 1
         try:
@@ -55,7 +55,7 @@ class App:
             side = "harness" if harness else "trainer"
             self._relay.metrics.requests.labels(side, client.status or 499).inc()
 
-    async def _serve_harness(self, client: Client, route: str | None, session_id: str | None) -> None:
+    async def _serve_harness(self, client: Downstream, route: str | None, session_id: str | None) -> None:
         if route is None:  # Claude Code's check that the server is there
             await client.reply(200, JSON, b"{}")
             return
@@ -78,7 +78,7 @@ class App:
         else:
             raise Refusal(404, "unknown_route", f"/v1/{route} is not a route that Pane relays.")
 
-    async def _serve_models(self, client: Client) -> None:
+    async def _serve_models(self, client: Downstream) -> None:
         workers = [worker for worker in self._relay.fleet.workers.values() if worker.healthy]
         if not workers:
             raise Refusal(503, "no_healthy_worker", "No healthy worker can list its models.")
@@ -93,7 +93,7 @@ class App:
             ]
             await client.reply(200, JSON, encode({"object": "list", "data": cards}))
 
-    async def _serve_trainer(self, client: Client) -> None:
+    async def _serve_trainer(self, client: Downstream) -> None:
         if client.scope["method"] in ("GET", "HEAD") and _PAGE_FILE.fullmatch(client.scope["path"]):
             await _pass_through(client, self._relay.api, client.scope["raw_path"])
             return
@@ -106,7 +106,7 @@ class App:
         else:
             await self._serve_read(client)
 
-    async def _serve_poll(self, client: Client) -> None:
+    async def _serve_poll(self, client: Downstream) -> None:
         try:
             async with asyncio.timeout(None) as poll:
                 self._polls.add(poll)
@@ -123,7 +123,7 @@ class App:
         for poll in self._polls:
             poll.reschedule(0)
 
-    async def _serve_read(self, client: Client) -> None:
+    async def _serve_read(self, client: Downstream) -> None:
         body = await client.read_body(self._relay.settings.max_body_bytes)
         session = _SESSION_READ.fullmatch(client.scope["path"])
         if client.scope["path"] not in _NEEDS_NO_FLUSH:
@@ -132,7 +132,7 @@ class App:
 
 
 async def _pass_through(
-    client: Client, pool: Pool, path: bytes, body: bytes = b"", *, to_worker: bool = False
+    client: Downstream, pool: Pool, path: bytes, body: bytes = b"", *, to_worker: bool = False
 ) -> None:
     method = client.scope["method"].replace("HEAD", "GET").encode()
     try:

@@ -10,7 +10,7 @@ from gateway.runtime.settings import Settings
 _POLL_S = 0.1
 
 
-class Intake:
+class Backpressure:
     def __init__(self, settings: Settings, recorder: Caller) -> None:
         self.waiting = 0
         self.buffered_bytes = 0

@@ -16,7 +16,7 @@ from gateway.ipc.caller import Caller
 from gateway.ipc.calls import Flush, Goodbye, Hello, Welcome
 from gateway.ipc.known_ids import KnownIds
 from gateway.relay.access import Access
-from gateway.relay.backpressure import Intake
+from gateway.relay.backpressure import Backpressure
 from gateway.relay.metrics import RelayMetrics
 from gateway.relay.sessions import Sessions
 from gateway.runtime.child import report_load
@@ -33,7 +33,7 @@ class Relay:
     checks: Checks
     sync: WeightSync
     sessions: Sessions
-    intake: Intake
+    backpressure: Backpressure
     access: Access
     metrics: RelayMetrics
 
@@ -66,7 +66,7 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     await fleet.save()
     await checks.check_all()
     tasks += map(asyncio.create_task, (checks.keep_checking(), sessions.keep_forgetting_idle()))
-    intake = Intake(settings, recorder)
+    backpressure = Backpressure(settings, recorder)
     relay = Relay(
         settings=settings,
         recorder=recorder,
@@ -75,14 +75,14 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
         checks=checks,
         sync=WeightSync(fleet, checks),
         sessions=sessions,
-        intake=intake,
+        backpressure=backpressure,
         access=Access(settings),
-        metrics=RelayMetrics(settings, fleet, recorder, intake, launch.board()),
+        metrics=RelayMetrics(settings, fleet, recorder, backpressure, launch.board()),
     )
     report_load(
         lambda: {
             "in_flight": fleet.in_flight,
-            "held": fleet.gate.held + intake.waiting,
+            "held": fleet.gate.held + backpressure.waiting,
             "open_sessions": len(sessions),
             "backlog_bytes": recorder.backlog_bytes,
         }

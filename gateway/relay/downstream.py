@@ -10,7 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from gateway.dialects.openai import OPENAI
 from gateway.http.pool import Headers, Response
 from gateway.http.refusal import Refusal
-from gateway.relay.backpressure import Intake
+from gateway.relay.backpressure import Backpressure
 
 JSON: Headers = [(b"content-type", b"application/json")]
 _HOP_BY_HOP = frozenset(
@@ -27,11 +27,11 @@ class ClientGone(Exception):
     pass
 
 
-class Client:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, intake: Intake) -> None:
+class Downstream:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, backpressure: Backpressure) -> None:
         self.scope = scope
         self.dialect = OPENAI
-        self._intake = intake
+        self._backpressure = backpressure
         self._held_bytes = 0
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.status = 0  # until a byte of a reply has gone out
@@ -71,11 +71,11 @@ class Client:
 
     def hold(self, size: int) -> None:
         """Counts memory that this request keeps until `close`."""
-        self._intake.take(size)
+        self._backpressure.take(size)
         self._held_bytes += size
 
     def close(self) -> None:
-        self._intake.give_back(self._held_bytes)
+        self._backpressure.give_back(self._held_bytes)
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:

@@ -10,17 +10,17 @@ from gateway.engines.vllm.rendering import in_usual_words
 from gateway.engines.vllm.reply_filter import ReplyFilter, is_whole_object
 from gateway.engines.vllm.weights import joined_salt
 from gateway.fleet.placement import Need
-from gateway.fleet.session import Session
+from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Slot
 from gateway.http.pool import Response, Unreachable, UpstreamError
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import Ending, Record
 from gateway.relay.context import Relay
-from gateway.relay.downstream import Client, ClientGone, reply_headers
+from gateway.relay.downstream import ClientGone, Downstream, reply_headers
 from gateway.relay.exact import exact_prompt
 from gateway.relay.harness_headers import MAIN
 from gateway.relay.model_call import ModelCall
-from gateway.relay.reply_writer import Outlet
+from gateway.relay.reply_writer import ReplyWriter
 
 TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
 CUTS_PER_ATTEMPT = 8  # a cut is Pane's own doing, so it uses up less of max_attempts than a failure
@@ -37,7 +37,7 @@ class _Cut(Exception):
 
 
 class Exchange:
-    def __init__(self, relay: Relay, client: Client, session: Session, call: ModelCall) -> None:
+    def __init__(self, relay: Relay, client: Downstream, session: LiveSession, call: ModelCall) -> None:
         self._relay = relay
         self._client = client
         self._session = session
@@ -66,7 +66,7 @@ class Exchange:
         holds = call.read.asked.stream and settings.stream == "whole"
         pinned_limit = {"max_tokens": overrides["max_tokens"]} if "max_tokens" in overrides else {}
         writer = call.dialect.writer(call.read.context | pinned_limit)
-        self._outlet = Outlet(client, writer, settings.stream_keepalive_s if holds else None)
+        self._outlet = ReplyWriter(client, writer, settings.stream_keepalive_s if holds else None)
         self._received: list[bytes] = []
         self._own_time_s: float | None = None  # spent before the request first left
         # Set once the harness has seen every choice finish.

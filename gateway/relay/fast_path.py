@@ -5,15 +5,15 @@ Among hundreds of streams each object that an event touches is a miss in the CPU
 
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from gateway.dialects.dialect import Writer
+from gateway.dialects.dialect import Translator
 from gateway.engines.vllm.reply_filter import ReplyFilter
 
 
-class Shortcut:
+class FastPath:
     __slots__ = ("_flow", "_received", "_shown", "_transport", "_writer")
 
     def __init__(
-        self, reply: RequestResponseCycle, shown: ReplyFilter, writer: Writer, received: list[bytes]
+        self, reply: RequestResponseCycle, shown: ReplyFilter, writer: Translator, received: list[bytes]
     ) -> None:
         """`reply` has begun, in chunks."""
         self._transport, self._flow = reply.transport, reply.flow

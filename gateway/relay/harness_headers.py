@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gateway.http.refusal import Refusal
-from gateway.relay.downstream import Client
+from gateway.relay.downstream import Downstream
 
 MAX_AGENT_CHARS = 200
 MAIN = "main"
@@ -16,20 +16,20 @@ _KINDS = {
 }
 
 
-class Marks(NamedTuple):
+class AgentHeaders(NamedTuple):
     agent: str | None = None  # MAIN, or a subagent's name
     kind: str | None = None  # "turn" or "summary"
     source: str | None = None
 
 
-def marks_of(client: Client) -> Marks:
+def agent_headers_of(client: Downstream) -> AgentHeaders:
     header = client.header
     agent, kind = header(b"x-pane-agent"), header(b"x-pane-kind").lower().replace("-", "_").replace(" ", "_")
     if kind and kind not in _KINDS:
         raise Refusal(400, "bad_header", f"X-Pane-Kind must be one of {', '.join(_KINDS)}.")
     if agent or kind:
         unnamed = "subagent" if kind.startswith("subagent") else MAIN if kind == "main" else None
-        return Marks(agent[:MAX_AGENT_CHARS] or unnamed, _KINDS.get(kind), "pane_header")
+        return AgentHeaders(agent[:MAX_AGENT_CHARS] or unnamed, _KINDS.get(kind), "pane_header")
     if header(b"x-claude-code-session-id"):
         agent = header(b"x-claude-code-agent-id") or MAIN
     elif header(b"thread-id"):  # Codex
@@ -40,10 +40,10 @@ def marks_of(client: Client) -> Marks:
         agent = header(b"x-session-id")
     else:
         agent = header(b"x-claude-code-agent-id")
-    return Marks(agent[:MAX_AGENT_CHARS], kind or None, "harness_header") if agent else Marks()
+    return AgentHeaders(agent[:MAX_AGENT_CHARS], kind or None, "harness_header") if agent else AgentHeaders()
 
 
-def session_named_by(client: Client) -> tuple[str, str]:
+def session_named_by(client: Downstream) -> tuple[str, str]:
     """The session that the headers name, and its parent. Either may be empty."""
     header = client.header
     if named := header(b"x-session-id"):  # opencode's subagents have ids of their own

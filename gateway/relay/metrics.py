@@ -5,7 +5,7 @@ from collections.abc import Callable
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
 from gateway.ipc.caller import Caller
-from gateway.relay.backpressure import Intake
+from gateway.relay.backpressure import Backpressure
 from gateway.runtime.settings import Settings
 from probes.board import Board
 from probes.loop_metrics import loop_metrics
@@ -17,7 +17,7 @@ _OVERHEADS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05
 
 class RelayMetrics(Metrics):
     def __init__(
-        self, settings: Settings, fleet: Fleet, recorder: Caller, intake: Intake, board: Board
+        self, settings: Settings, fleet: Fleet, recorder: Caller, backpressure: Backpressure, board: Board
     ) -> None:
         super().__init__()
         self.include(lambda: loop_metrics(board))
@@ -42,9 +42,11 @@ class RelayMetrics(Metrics):
         self.gauge("pane_unscraped_processes", "Processes missing from this scrape.", lambda: self.unscraped)
         self.gauge("pane_requests_in_flight", "Requests running on a worker.", lambda: fleet.in_flight)
         self.gauge(
-            "pane_requests_held", "Requests waiting at the gate.", lambda: fleet.gate.held + intake.waiting
+            "pane_requests_held",
+            "Requests waiting at the gate.",
+            lambda: fleet.gate.held + backpressure.waiting,
         )
-        self.gauge("pane_buffered_bytes", "Request bodies in memory.", lambda: intake.buffered_bytes)
+        self.gauge("pane_buffered_bytes", "Request bodies in memory.", lambda: backpressure.buffered_bytes)
         self.gauge("pane_recorder_up", "Whether the recorder is connected.", lambda: recorder.connected)
         self.gauge("pane_recorder_backlog_bytes", "Bytes not yet committed.", lambda: recorder.backlog_bytes)
         self.gauge(

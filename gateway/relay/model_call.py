@@ -6,7 +6,7 @@ from gateway.dialects.dialect import Dialect
 from gateway.engines.splice import Route
 from gateway.fleet.worker import Worker
 from gateway.ipc.calls import BodyRead
-from gateway.relay.harness_headers import Marks
+from gateway.relay.harness_headers import AgentHeaders
 
 
 class ModelCall(NamedTuple):
@@ -14,7 +14,7 @@ class ModelCall(NamedTuple):
     route: Route  # the worker's
     body: bytes  # for that route
     read: BodyRead
-    marks: Marks
+    marks: AgentHeaders
     arrived: float
 
     def fitted_to(self, worker: Worker, overrides: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -3,19 +3,19 @@
 import asyncio
 from collections.abc import Callable
 
-from gateway.dialects.dialect import Writer
+from gateway.dialects.dialect import Translator
 from gateway.engines.vllm.reply_filter import ReplyFilter
 from gateway.http.pool import Headers
 from gateway.http.refusal import Refusal
-from gateway.relay.downstream import Client
-from gateway.relay.fast_path import Shortcut
+from gateway.relay.downstream import Downstream
+from gateway.relay.fast_path import FastPath
 
 _EVENTS_A_STEP = 128  # translating a long turn at once would hold the loop
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-class Outlet:
-    def __init__(self, client: Client, writer: Writer, keepalive_s: float | None) -> None:
+class ReplyWriter:
+    def __init__(self, client: Downstream, writer: Translator, keepalive_s: float | None) -> None:
         """With `keepalive_s`, a stream is held back until its turn is complete."""
         self.holds = keepalive_s is not None
         self.seen = False  # whether any of the turn has gone out, after which it cannot be redone
@@ -37,7 +37,7 @@ class Outlet:
     def shortcut(self, shown: ReplyFilter, received: list[bytes]) -> Callable[[list[bytes]], bool] | None:
         """For the rest of a stream, once it has begun."""
         reply = self._client.scope["state"]["cycle"]
-        return Shortcut(reply, shown, self._writer, received).take if reply.chunked_encoding else None
+        return FastPath(reply, shown, self._writer, received).take if reply.chunked_encoding else None
 
     async def end_stream(self, headers: Headers) -> None:
         self.close()

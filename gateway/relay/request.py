@@ -4,24 +4,24 @@ import time
 
 from gateway.dialects.routes import COUNT_TOKENS, MODEL_ROUTES
 from gateway.engines.splice import skim, skim_chat
-from gateway.fleet.session import Session
+from gateway.fleet.session import LiveSession
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import BodyRead, CountTokens, ReadBody
 from gateway.relay.access import SessionKey
 from gateway.relay.context import Relay
-from gateway.relay.downstream import JSON, Client
+from gateway.relay.downstream import JSON, Downstream
 from gateway.relay.exact import session_of_unnamed
 from gateway.relay.exchange import Exchange
-from gateway.relay.harness_headers import marks_of, session_named_by
+from gateway.relay.harness_headers import agent_headers_of, session_named_by
 from gateway.relay.model_call import ModelCall
 
 SKIM_LIMIT_BYTES = 2 << 20  # skimming more than this would hold the loop for over 2 ms
 
 
 async def relay_model_call(
-    relay: Relay, client: Client, route: str, session_id: str | None, key: SessionKey | None
+    relay: Relay, client: Downstream, route: str, session_id: str | None, key: SessionKey | None
 ) -> None:
-    await relay.intake.wait_for_recorder()
+    await relay.backpressure.wait_for_recorder()
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
     named, parent_id = session_named_by(client)
@@ -29,7 +29,7 @@ async def relay_model_call(
     if route == COUNT_TOKENS:
         await _count_tokens(relay, client, body, read.asked.model)
         return
-    call = ModelCall(*MODEL_ROUTES[route], body, read, marks_of(client), arrived)
+    call = ModelCall(*MODEL_ROUTES[route], body, read, agent_headers_of(client), arrived)
     if key:  # it may have been revoked while the body arrived
         await relay.sessions.confined_to(key, session_id)
     if session_id is None and named:
@@ -41,7 +41,7 @@ async def relay_model_call(
 
 
 async def _skimmed(
-    relay: Relay, client: Client, body: bytes, route: str, session: Session | None
+    relay: Relay, client: Downstream, body: bytes, route: str, session: LiveSession | None
 ) -> tuple[bytes, BodyRead]:
     dialect, upstream = MODEL_ROUTES[route]
     encoding = client.header(b"content-encoding")
@@ -60,7 +60,7 @@ async def _skimmed(
     return changed or body, read
 
 
-async def _count_tokens(relay: Relay, client: Client, body: bytes, model: str | None) -> None:
+async def _count_tokens(relay: Relay, client: Downstream, body: bytes, model: str | None) -> None:
     healthy = [worker for worker in relay.fleet.workers.values() if worker.healthy]
     if not healthy:
         raise Refusal(503, "no_healthy_worker", "No healthy worker can count the tokens.")

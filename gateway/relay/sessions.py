@@ -7,7 +7,7 @@ import time
 from collections import OrderedDict
 
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.session import Session
+from gateway.fleet.session import LiveSession
 from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
 from gateway.ipc.calls import (
@@ -44,7 +44,7 @@ class Sessions:
         self._recorder = recorder
         self._known = known
         self._idle_s = idle_s
-        self._live: dict[str, Session] = {}
+        self._live: dict[str, LiveSession] = {}
         self._roots: OrderedDict[str, str] = OrderedDict()
         # Turns that the harness has seen finish and that are not yet on their way to the recorder.
         self._finishing: dict[asyncio.Future[None], str] = {}
@@ -54,28 +54,28 @@ class Sessions:
 
     def restore(self, open_sessions: list[SessionFacts]) -> None:
         for facts in open_sessions:
-            session = self._live[facts.session_id] = Session(facts)
+            session = self._live[facts.session_id] = LiveSession(facts)
             session.last_seen -= time.time() - (facts.last_turn_at or time.time())
             if worker := self._fleet.workers.get(facts.worker_id or ""):
                 session.sit_on(worker)
                 session.set_claim(facts.context_tokens)
                 session.salt = worker.state.salt
 
-    def in_mind(self, session_id: str) -> Session | None:
+    def in_mind(self, session_id: str) -> LiveSession | None:
         return self._live.get(session_id)
 
-    async def find(self, session_id: str) -> Session | None:
+    async def find(self, session_id: str) -> LiveSession | None:
         if session_id not in self._live and self._known.may_hold(checked_id(session_id)):
             call = FindSession(session_id=session_id)
             if facts := await self._recorder.ask(call, SessionFacts | None):
-                self._live.setdefault(session_id, Session(facts))
+                self._live.setdefault(session_id, LiveSession(facts))
         return self._live.get(session_id)
 
-    async def open(self, session_id: str) -> Session:
+    async def open(self, session_id: str) -> LiveSession:
         """The session of that id, new if there is none."""
         if (session := self._live.get(session_id) or await self.find(session_id)) is None:
             self._known.add(session_id)
-            session = self._live[session_id] = Session(SessionFacts(session_id, created_at=time.time()))
+            session = self._live[session_id] = LiveSession(SessionFacts(session_id, created_at=time.time()))
         session.last_seen = time.monotonic()
         return session
 
@@ -110,7 +110,7 @@ class Sessions:
             self._roots.popitem(last=False)
         return root
 
-    def adopt(self, session: Session, parent_id: str) -> None:
+    def adopt(self, session: LiveSession, parent_id: str) -> None:
         """A subagent with a session of its own names its parent in a header, or has an id below the parent's."""
         if session.parent is None and session.seat is None:
             parent = self._live.get(parent_id or session.id.rpartition("/")[0])

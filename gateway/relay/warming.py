@@ -8,7 +8,7 @@ import msgspec
 from gateway.engines.client import EngineError
 from gateway.engines.vllm.weights import joined_salt
 from gateway.fleet.placement import Need
-from gateway.fleet.session import Session
+from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Slot
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import LastTokens
@@ -18,7 +18,7 @@ AT_ONCE = 4  # real turns share those workers
 PREFILL_TIMEOUT_S = 120.0
 
 
-async def warm(relay: Relay, sessions: list[Session]) -> None:
+async def warm(relay: Relay, sessions: list[LiveSession]) -> None:
     waiting = iter(sorted(sessions, key=lambda session: session.last_seen))
 
     async def work() -> None:
@@ -30,7 +30,7 @@ async def warm(relay: Relay, sessions: list[Session]) -> None:
     await asyncio.gather(*(work() for _ in range(AT_ONCE)))
 
 
-async def _warm_one(relay: Relay, session: Session) -> None:
+async def _warm_one(relay: Relay, session: LiveSession) -> None:
     model, ids = await relay.recorder.ask_with_blob(LastTokens(session_id=session.id), str | None)
     if not ids or session.seat or session.closed or session.open_requests:
         return

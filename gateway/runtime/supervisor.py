@@ -21,7 +21,7 @@ from gateway.runtime.errors import UsageError
 from gateway.runtime.launch import BACKLOG, CHILDREN, Launch
 from gateway.runtime.logs import configure_logging
 from gateway.runtime.settings import Settings
-from probes.board import Board, Slot, create_memory
+from probes.board import Board, ProcessSlot, create_memory
 from probes.stacks import Dumper
 from probes.stalls import StallHistory, history_path
 from probes.watcher import Watcher
@@ -41,7 +41,7 @@ _CHILD_ENVIRONMENT = {
 
 
 class Child:
-    def __init__(self, launch: Launch, slot: Slot, watcher: Watcher) -> None:
+    def __init__(self, launch: Launch, slot: ProcessSlot, watcher: Watcher) -> None:
         self.name = launch.name
         self._launch = launch
         self._slot = slot

@@ -132,20 +132,20 @@ def continuation_key(setting: int, context: int, reply: dict[str, Any]) -> int:
     return (setting ^ follow(context, said_by(reply, with_text=False))) - (1 << 63)
 
 
-class ToolCall(NamedTuple):
+class EchoedCall(NamedTuple):
     id: str
     name: str
     arguments: Any
 
 
-def calls_of(message: dict[str, Any]) -> list[ToolCall]:
+def calls_of(message: dict[str, Any]) -> list[EchoedCall]:
     listed = message.get("tool_calls")
     calls = []
     for call in listed if isinstance(listed, list) else ():
         function = call.get("function") if isinstance(call, dict) else None
         if isinstance(function, dict):
             calls.append(
-                ToolCall(str(call.get("id") or ""), str(function.get("name")), function.get("arguments"))
+                EchoedCall(str(call.get("id") or ""), str(function.get("name")), function.get("arguments"))
             )
     return calls
 

@@ -9,7 +9,7 @@ from typing import Any
 from gateway.simulator.cache import PrefixCache
 from gateway.simulator.options import Options
 from gateway.simulator.policy import Scorer, Step
-from gateway.simulator.protocol import Json, ModelCall, Script
+from gateway.simulator.protocol import GenerationRequest, Json, Script
 from gateway.simulator.tokenizer import Tokenizer
 
 _COUNTERS = ("requests", "cancelled", "prompt_tokens", "cached_tokens", "stale_hits")
@@ -20,7 +20,7 @@ _FIXED_OPTIONS = frozenset(
 
 
 @dataclass
-class Choice:
+class SimulatedChoice:
     index: int
     prompt: list[int]
     plan: list[Step]
@@ -42,10 +42,10 @@ class Choice:
 
 @dataclass(eq=False)
 class Generation:
-    call: ModelCall
+    call: GenerationRequest
     script: Script
     prompts: list[list[int]]
-    choices: list[Choice]
+    choices: list[SimulatedChoice]
     weights: str
     weight_version: str
     rank: int
@@ -57,7 +57,7 @@ class Generation:
     cache_resets: int = 0  # how many there had been at its prefill
 
 
-class Engine:
+class SimulatedEngine:
     def __init__(self, options: Options) -> None:
         self.options = self._first_options = options
         self.tokenizer = Tokenizer(
@@ -121,7 +121,7 @@ class Engine:
         if script.hold is not None:
             self._released.discard(script.hold)
 
-    def take_script(self, call: ModelCall, prompts: list[list[int]]) -> Script:
+    def take_script(self, call: GenerationRequest, prompts: list[list[int]]) -> Script:
         if call.sim is not None:
             return call.sim
         if self.scripts and call.token_limit != 1:
@@ -179,7 +179,7 @@ class Engine:
         for generation in (*self.running, *self.waiting):
             generation.aborted = True
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Choice, None]:
+    async def generate(self, generation: Generation) -> AsyncGenerator[SimulatedChoice, None]:
         """Takes one step of each unfinished choice in turn. Closing it frees the generation's place."""
         script = generation.script
         scorers = [Scorer(choice.prompt) for choice in generation.choices]
@@ -265,7 +265,7 @@ class Engine:
         finally:
             self._held[name] -= 1
 
-    def _sample(self, choice: Choice, scorer: Scorer, stale: bool) -> Step:
+    def _sample(self, choice: SimulatedChoice, scorer: Scorer, stale: bool) -> Step:
         position, version = len(choice.steps), self.options.weight_version
         step = choice.plan[position]
         assert step.token is not None

@@ -10,17 +10,19 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from gateway.simulator import prompts
-from gateway.simulator.engine import Choice, Engine, Generation
+from gateway.simulator.engine import Generation, SimulatedChoice, SimulatedEngine
 from gateway.simulator.policy import plan_reply
-from gateway.simulator.protocol import ApiError, Json, ModelCall, parse
-from gateway.simulator.replies import ChatReply, CompletionReply, Reply
+from gateway.simulator.protocol import ApiError, GenerationRequest, Json, parse
+from gateway.simulator.replies import ChatReply, CompletionReply, SimulatedReply
 
 ResetConnection = Callable[[Scope], Awaitable[None]]
 _ENGINE_DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
 
 
-class Exchange:
-    def __init__(self, engine: Engine, request: Request, body: bytes, reset: ResetConnection) -> None:
+class SimulatedExchange:
+    def __init__(
+        self, engine: SimulatedEngine, request: Request, body: bytes, reset: ResetConnection
+    ) -> None:
         self._engine, self._body, self._reset_connection = engine, body, reset
         self._path, self._headers = request.scope["path"], dict(request.headers)
         rank = self._headers.get("x-data-parallel-rank", "")
@@ -92,7 +94,7 @@ class Exchange:
     def _accept(self) -> Generation:
         engine = self._engine
         options, tokenizer = engine.options, engine.tokenizer
-        call = parse(self._body, ModelCall)
+        call = parse(self._body, GenerationRequest)
         prompts.check_call(options, call, self._chat)
         if self._chat:
             self._pretokenized = bool(prompts.given_ids(options, call))
@@ -110,7 +112,7 @@ class Exchange:
             kind = "InternalServerError" if script.status >= 500 else "BadRequestError"
             raise ApiError("The script asked for this error.", script.status, kind)
         choices = [
-            Choice(index, prompt, plan_reply(options, tokenizer, call, script, prompt, index))
+            SimulatedChoice(index, prompt, plan_reply(options, tokenizer, call, script, prompt, index))
             for index, prompt in enumerate(prompt for prompt in ids for _ in range(call.n or 1))
         ]
         call.messages = call.kv_transfer_params = None  # the tap keeps the raw body, and needs no second copy
@@ -118,7 +120,7 @@ class Exchange:
             call, script, ids, choices, options.weights, options.weight_version, self._rank or 0
         )
 
-    async def _whole(self, reply: Reply, scope: Scope, send: Send) -> None:
+    async def _whole(self, reply: SimulatedReply, scope: Scope, send: Send) -> None:
         async with aclosing(self._engine.generate(reply.generation)) as steps:
             async for _ in steps:
                 pass
@@ -134,7 +136,7 @@ class Exchange:
             return await self._reset(scope)
         return await _write(send, body, last=True)
 
-    async def _stream(self, reply: Reply, scope: Scope, send: Send) -> None:
+    async def _stream(self, reply: SimulatedReply, scope: Scope, send: Send) -> None:
         script = reply.generation.script
         cuts = {"reset_after_headers": 0, "reset_after_events": script.after, "early_end": script.after}
         cut_at, sent = cuts.get(script.fault or ""), 0
@@ -181,7 +183,7 @@ async def _write(send: Send, body: bytes, last: bool = False) -> None:
     await send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
-def _tapped_choice(choice: Choice) -> Json:
+def _tapped_choice(choice: SimulatedChoice) -> Json:
     return {
         "index": choice.index,
         "prompt_token_ids": choice.prompt,

@@ -8,7 +8,7 @@ from contextlib import suppress
 import uvicorn
 from starlette.types import Scope
 
-from gateway.simulator.engine import Engine
+from gateway.simulator.engine import SimulatedEngine
 from gateway.simulator.options import Options
 from gateway.simulator.routes import Routes
 from gateway.simulator.template import compile_template
@@ -25,7 +25,7 @@ def _abort(transport: asyncio.Transport) -> None:
 class Listener:
     def __init__(self, options: Options) -> None:
         compile_template(options.chat_template)  # a broken template fails here, not in the first request
-        self.routes = Routes(Engine(options), self._reset_connection)
+        self.routes = Routes(SimulatedEngine(options), self._reset_connection)
         config = uvicorn.Config(
             self.routes,
             interface="asgi3",

@@ -11,7 +11,7 @@ from typing import Any
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from gateway.simulator.options import Options
-from gateway.simulator.protocol import Json, ModelCall, Script
+from gateway.simulator.protocol import GenerationRequest, Json, Script
 from gateway.simulator.tokenizer import WORDS, Tokenizer
 
 
@@ -67,7 +67,7 @@ def _value(schema: Any, random: Random) -> Any:
     return random.choice(WORDS)
 
 
-def _tool_to_call(options: Options, call: ModelCall, random: Random) -> Json | None:
+def _tool_to_call(options: Options, call: GenerationRequest, random: Random) -> Json | None:
     if not call.uses_tools:
         return None
     functions: list[Json] = [tool["function"] for tool in call.tools or ()]
@@ -78,7 +78,7 @@ def _tool_to_call(options: Options, call: ModelCall, random: Random) -> Json | N
     return random.choice(functions) if turns < options.tool_turns or call.tool_choice == "required" else None
 
 
-def _compose(options: Options, call: ModelCall, random: Random) -> str:
+def _compose(options: Options, call: GenerationRequest, random: Random) -> str:
     thought = f"<think>{_sentence(random, options.reply_words)}</think>" if options.thinking else ""
     function = _tool_to_call(options, call, random)
     if function is None:
@@ -98,7 +98,12 @@ def _tokens(options: Options, tokenizer: Tokenizer, text: str, random: Random) -
 
 
 def plan_reply(
-    options: Options, tokenizer: Tokenizer, call: ModelCall, script: Script, prompt: list[int], index: int
+    options: Options,
+    tokenizer: Tokenizer,
+    call: GenerationRequest,
+    script: Script,
+    prompt: list[int],
+    index: int,
 ) -> list[Step]:
     """Every step of one choice, up to its finish reason. Logprobs are added as the steps are taken."""
     random = Random(f"{xxh3_64_intdigest(array('I', prompt).tobytes())} {call.seed} {index}")

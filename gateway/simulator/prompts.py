@@ -5,9 +5,9 @@ from typing import Any
 from gateway.simulator.options import Options
 from gateway.simulator.protocol import (
     ApiError,
-    Conversation,
+    GenerationRequest,
     Json,
-    ModelCall,
+    RenderRequest,
     bad_parameter,
     validation_error,
 )
@@ -21,7 +21,7 @@ def check_model(options: Options, name: str | None) -> None:
         raise ApiError(message, 404, "NotFoundError", "model")
 
 
-def check_call(options: Options, call: ModelCall, chat: bool) -> None:
+def check_call(options: Options, call: GenerationRequest, chat: bool) -> None:
     if call.stream_options and not call.stream:
         raise bad_parameter("Stream options can only be defined when `stream=True`.", "stream_options")
     if not (call.messages if chat else call.prompt):
@@ -55,7 +55,7 @@ def _encode(options: Options, tokenizer: Tokenizer, text: str, add_bos: bool) ->
         raise ApiError(str(error)) from error
 
 
-def tokenize(options: Options, tokenizer: Tokenizer, body: Conversation, route_arguments: Json) -> list[int]:
+def tokenize(options: Options, tokenizer: Tokenizer, body: RenderRequest, route_arguments: Json) -> list[int]:
     if body.messages is not None:
         text = render(options, body, route_arguments)
         return _encode(options, tokenizer, text, bool(body.add_special_tokens))
@@ -93,14 +93,14 @@ def _check_engine_length(options: Options, length: int) -> None:
         raise ApiError("The decoder prompt cannot be empty")
 
 
-def given_ids(options: Options, call: ModelCall) -> Any:
+def given_ids(options: Options, call: GenerationRequest) -> Any:
     """The ids that replace a chat request's template, if any."""
     ids = (call.kv_transfer_params or {}).get("prompt_token_ids")
     ignored = not ids or not options.accept_prompt_token_ids or call.echo or has_media(call.messages or [])
     return None if ignored else ids
 
 
-def chat_prompt(options: Options, tokenizer: Tokenizer, call: ModelCall) -> list[int]:
+def chat_prompt(options: Options, tokenizer: Tokenizer, call: GenerationRequest) -> list[int]:
     if given := given_ids(options, call):
         ids = checked_ids(tokenizer, given)
         _check_engine_length(options, len(ids))
@@ -116,7 +116,7 @@ def chat_prompt(options: Options, tokenizer: Tokenizer, call: ModelCall) -> list
     return ids
 
 
-def completion_prompts(options: Options, tokenizer: Tokenizer, call: ModelCall) -> list[list[int]]:
+def completion_prompts(options: Options, tokenizer: Tokenizer, call: GenerationRequest) -> list[list[int]]:
     several = isinstance(call.prompt, list) and not isinstance(call.prompt[0], int)
     prompts = [
         _encode(options, tokenizer, prompt, call.add_special_tokens is not False)

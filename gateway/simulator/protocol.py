@@ -56,7 +56,7 @@ class Script(Struct, forbid_unknown_fields=True):
     times: Positive = 1
 
 
-class Conversation(Struct, kw_only=True):
+class RenderRequest(Struct, kw_only=True):
     """The body of /tokenize, and the part of a model call that makes its prompt."""
 
     model: str | None = None
@@ -74,7 +74,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = False
 
 
-class ModelCall(Conversation, kw_only=True):
+class GenerationRequest(RenderRequest, kw_only=True):
     """The body of /v1/chat/completions or /v1/completions."""
 
     n: Positive | None = 1

@@ -4,7 +4,7 @@ import secrets
 import time
 from dataclasses import replace
 
-from gateway.simulator.engine import Choice, Engine, Generation
+from gateway.simulator.engine import Generation, SimulatedChoice, SimulatedEngine
 from gateway.simulator.parsers import StreamParser, split_reasoning, split_tool_calls, starts_in_thought
 from gateway.simulator.policy import Scorer, Step
 from gateway.simulator.protocol import Json
@@ -17,13 +17,13 @@ _BAD_LOGPROBS = {"floored_logprob": -9999.0, "null_logprob": None, "positive_log
 Reported = list[tuple[Step, float | None]]
 
 
-class Reply:
+class SimulatedReply:
     """What chat and text completions share."""
 
     id_prefix: str
     event_object: str
 
-    def __init__(self, engine: Engine, generation: Generation, request_id: str | None) -> None:
+    def __init__(self, engine: SimulatedEngine, generation: Generation, request_id: str | None) -> None:
         self.generation, self.call, self.fault = generation, generation.call, generation.script.fault
         self.tokenizer, self.options = engine.tokenizer, engine.options
         self.id = f"{self.id_prefix}-{request_id or secrets.token_hex(8)}"
@@ -37,7 +37,7 @@ class Reply:
     def whole(self) -> Json:
         raise NotImplementedError
 
-    def events(self, choice: Choice) -> list[Json]:
+    def events(self, choice: SimulatedChoice) -> list[Json]:
         """The events that are due now that `choice` has taken a step. The first and the last never wait."""
         start, end = self._sent[choice.index], len(choice.steps)
         if start and not choice.finish_reason and end - start < (self.call.stream_interval or 1):
@@ -45,7 +45,7 @@ class Reply:
         self._sent[choice.index] = end
         return self._events_from(choice, start)
 
-    def _events_from(self, choice: Choice, start: int) -> list[Json]:
+    def _events_from(self, choice: SimulatedChoice, start: int) -> list[Json]:
         raise NotImplementedError
 
     def usage_event(self) -> Json:
@@ -55,7 +55,7 @@ class Reply:
         model = self.options.model
         return {"id": self.id, "object": kind, "created": self.created, "model": model, "choices": choices}
 
-    def _event(self, choice: Choice, entry: Json) -> Json:
+    def _event(self, choice: SimulatedChoice, entry: Json) -> Json:
         if not choice.finish_reason:
             return self._head(self.event_object, [entry])
         event = self._head(self.event_object, [entry | self._weight_versions(choice)])
@@ -79,11 +79,11 @@ class Reply:
     def _cache_details(self) -> Json:
         return {"cached_tokens": self.generation.cached_tokens}
 
-    def _weight_versions(self, choice: Choice) -> Json:
+    def _weight_versions(self, choice: SimulatedChoice) -> Json:
         shown = self.options.return_weight_versions and self.call.return_weight_versions
         return {"weight_versions": choice.weight_versions} if shown else {}
 
-    def _reported(self, choice: Choice, start: int) -> Reported:
+    def _reported(self, choice: SimulatedChoice, start: int) -> Reported:
         """The tokens from `start` on, with their logprobs, as the fault leaves them."""
         end = self.generation.script.after if self.fault == "drop_ids" else None
         spoiled = min(1, len(choice.plan) - 1)
@@ -113,11 +113,11 @@ class Reply:
         return [None, *scored]
 
 
-class ChatReply(Reply):
+class ChatReply(SimulatedReply):
     id_prefix = "chatcmpl"
     event_object = "chat.completion.chunk"
 
-    def __init__(self, engine: Engine, generation: Generation, request_id: str | None) -> None:
+    def __init__(self, engine: SimulatedEngine, generation: Generation, request_id: str | None) -> None:
         super().__init__(engine, generation, request_id)
         self._prompt_ids = generation.prompts[0] if self.shows_ids else None
         self.shows_ids = self.shows_ids and self.call.include_reasoning
@@ -128,7 +128,7 @@ class ChatReply(Reply):
         body["prompt_logprobs"] = self._prompt_logprobs(self.generation.prompts[0])
         return body | {"prompt_token_ids": self._prompt_ids, "prompt_text": None} | _TRAILER
 
-    def _events_from(self, choice: Choice, start: int) -> list[Json]:
+    def _events_from(self, choice: SimulatedChoice, start: int) -> list[Json]:
         events = [] if self._parsers else [self._open(each) for each in self.choices.values()]
         parser = self._parsers[choice.index]
         step, text = choice.steps[-1], "".join(step.text for step in choice.steps[start:])
@@ -142,7 +142,7 @@ class ChatReply(Reply):
         entry |= self._ending(step, parser.calls > 0) if step.finish_reason else {"finish_reason": None}
         return [*events, self._event(choice, entry | {"token_ids": self._ids(reported)})]
 
-    def _open(self, choice: Choice) -> Json:
+    def _open(self, choice: SimulatedChoice) -> Json:
         in_thought = starts_in_thought("".join(step.text for step in choice.plan))
         self._parsers[choice.index] = StreamParser(
             self._call_id if self.call.uses_tools else None, in_thought
@@ -152,7 +152,7 @@ class ChatReply(Reply):
         prompt = {"prompt_token_ids": self._prompt_ids, "prompt_text": None}
         return self._head(self.event_object, [entry]) | prompt
 
-    def _whole_choice(self, choice: Choice) -> Json:
+    def _whole_choice(self, choice: SimulatedChoice) -> Json:
         reasoning, content = split_reasoning(choice.text)
         content, functions = split_tool_calls(content) if content and self.call.uses_tools else (content, [])
         message: Json = {"role": "assistant", "content": content}
@@ -203,11 +203,11 @@ class ChatReply(Reply):
         }
 
 
-class CompletionReply(Reply):
+class CompletionReply(SimulatedReply):
     id_prefix = "cmpl"
     event_object = "text_completion"
 
-    def __init__(self, engine: Engine, generation: Generation, request_id: str | None) -> None:
+    def __init__(self, engine: SimulatedEngine, generation: Generation, request_id: str | None) -> None:
         super().__init__(engine, generation, request_id)
         self._text_offsets = dict.fromkeys(self.choices, 0)
 
@@ -225,12 +225,12 @@ class CompletionReply(Reply):
         ]
         return self._body("text_completion", choices) | _TRAILER
 
-    def _events_from(self, choice: Choice, start: int) -> list[Json]:
+    def _events_from(self, choice: SimulatedChoice, start: int) -> list[Json]:
         entry = self._entry(choice, start)
         entry["prompt_token_ids"] = choice.prompt if self.shows_ids and start == 0 else None
         return [self._event(choice, entry | {"token_ids": self._ids(self._reported(choice, start))})]
 
-    def _entry(self, choice: Choice, start: int) -> Json:
+    def _entry(self, choice: SimulatedChoice, start: int) -> Json:
         last = choice.steps[-1]
         text, reported = "".join(step.text for step in choice.steps[start:]), self._reported(choice, start)
         if self.call.token_limit == 0:
@@ -251,7 +251,7 @@ class CompletionReply(Reply):
     def _cache_details(self) -> Json:
         return super()._cache_details() | ({} if self.call.stream else {"created_cache_tokens": None})
 
-    def _logprobs(self, choice: Choice, reported: Reported) -> Json | None:
+    def _logprobs(self, choice: SimulatedChoice, reported: Reported) -> Json | None:
         if self.call.logprobs is None or self.fault == "no_logprobs":
             return None
         offsets = []

@@ -10,9 +10,9 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.simulator import prompts
-from gateway.simulator.engine import Engine
-from gateway.simulator.exchange import Exchange, ResetConnection
-from gateway.simulator.protocol import ApiError, Conversation, Json, parse
+from gateway.simulator.engine import SimulatedEngine
+from gateway.simulator.exchange import ResetConnection, SimulatedExchange
+from gateway.simulator.protocol import ApiError, Json, RenderRequest, parse
 from gateway.simulator.replies import VERSION
 
 Handler = Callable[[Request], Awaitable[ASGIApp]]
@@ -31,9 +31,9 @@ def _flag(request: Request, name: str, default: bool) -> bool:
 
 
 class Routes:
-    def __init__(self, engine: Engine, reset_connection: ResetConnection) -> None:
+    def __init__(self, engine: SimulatedEngine, reset_connection: ResetConnection) -> None:
         self.engine = engine
-        self.tap: list[Exchange] = []
+        self.tap: list[SimulatedExchange] = []
         self._reset_connection = reset_connection
         self._started_at = round(time.time(), 2)
         self._routes: dict[str, tuple[str, Handler]] = {
@@ -79,8 +79,8 @@ class Routes:
             return _json({"detail": "Method Not Allowed"}, 405)
         return await handler(request)
 
-    async def _model_call(self, request: Request) -> Exchange:
-        exchange = Exchange(self.engine, request, await request.body(), self._reset_connection)
+    async def _model_call(self, request: Request) -> SimulatedExchange:
+        exchange = SimulatedExchange(self.engine, request, await request.body(), self._reset_connection)
         if self.engine.options.tap:
             self.tap.append(exchange)
         return exchange
@@ -93,7 +93,7 @@ class Routes:
 
     async def _tokenize(self, request: Request) -> Response:
         options, tokenizer = self.engine.options, self.engine.tokenizer
-        body = parse(await request.body(), Conversation)
+        body = parse(await request.body(), RenderRequest)
         prompts.check_model(options, body.model)
         ids = prompts.tokenize(options, tokenizer, body, {})
         names = [tokenizer.decode([id_]) for id_ in ids] if body.return_token_strs else None

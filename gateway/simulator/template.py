@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gateway.simulator.options import Options
-from gateway.simulator.protocol import ApiError, Conversation, Json
+from gateway.simulator.protocol import ApiError, Json, RenderRequest
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 
@@ -80,7 +80,7 @@ def _prepare(message: Json) -> Json:
     return prepared | {key: message[key] for key in ("tool_call_id", "name") if key in message}
 
 
-def render(options: Options, conversation: Conversation, route_arguments: Json) -> str:
+def render(options: Options, conversation: RenderRequest, route_arguments: Json) -> str:
     """`route_arguments` are the template variables that the chat route passes on and /tokenize does not."""
     try:
         text = compile_template(options.chat_template).render(

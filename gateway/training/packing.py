@@ -9,11 +9,11 @@ from gateway.training.labels import LABELS, roles_of
 from gateway.training.sample import NO_VERSION, Layout, Run, Sample, TokenSource, id_of, turns_of
 from gateway.training.selection import SampleOptions, choose
 from gateway.training.trie import as_tree
-from storage.rows import Session, Turn
+from storage.rows import StoredSession, Turn
 
 
 class Packer:
-    def __init__(self, session: Session, source: TokenSource) -> None:
+    def __init__(self, session: StoredSession, source: TokenSource) -> None:
         self.left_out: Counter[str] = Counter()  # turns, by reason; complete once `samples` has returned
         self.turns = source.turns
         self._session = session

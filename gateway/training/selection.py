@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from gateway.http.bounds import Natural, Positive
-from storage.rows import Session, Turn
+from storage.rows import StoredSession, Turn
 
 
 class SampleOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -23,7 +23,7 @@ class SampleOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def choose(
-    session: Session, turns: Mapping[str, Turn], options: SampleOptions, latest_version: int
+    session: StoredSession, turns: Mapping[str, Turn], options: SampleOptions, latest_version: int
 ) -> tuple[list[Turn], Counter[str]]:
     """The turns to train, and how many are left out for which reason."""
     abandoned = set() if options.include_superseded else superseded(turns.values())

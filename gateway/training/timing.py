@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from storage.rows import Session, Turn
+from storage.rows import StoredSession, Turn
 
 Span = tuple[float, float]
 
@@ -20,7 +20,7 @@ class Timing(NamedTuple):
     environment_s: float
 
 
-def timing_of(session: Session, turns: Sequence[Turn]) -> Timing:
+def timing_of(session: StoredSession, turns: Sequence[Turn]) -> Timing:
     """From its creation to its finish, or to its last turn. Whatever no model call covers is the environment's."""
     calls = [(turn.timestamp, turn.timestamp + turn.latency_ms / 1000) for turn in turns]
     running = [

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gateway.training.timing import summary_of, timing_of
-from storage.rows import Session, Turn
+from storage.rows import StoredSession, Turn
 from tests.sessions.test_lineage import user
 from tests.support.gateway import eventually
 
@@ -18,7 +18,7 @@ def call(start, held, model):
 
 
 def test_overlapping_calls_count_once_and_prices_become_shares():
-    session = Session(session_id="s", created_at=0, finished_at=3600)
+    session = StoredSession(session_id="s", created_at=0, finished_at=3600)
     timing = timing_of(session, [call(100, 200, 600), call(500, 100, 600), call(2000, 0, 100)])
     assert timing == ((0, 3600), 1000, 200, 2400)
     summary = summary_of([timing] * 3, gpus=2, gpu_hour=3, env_hour=6)

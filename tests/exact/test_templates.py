@@ -18,10 +18,10 @@ from gateway.engines.client import EngineError
 from gateway.engines.request import read_request
 from gateway.exact import bridge
 from gateway.exact.probe_messages import MARKER
-from gateway.exact.self_test import Template
+from gateway.exact.self_test import TemplateProofs
 from gateway.exact.turn_boundary import Declined
 from gateway.simulator import Options, prompts, special_tokens_in
-from gateway.simulator.protocol import ApiError, Conversation, ModelCall, parse
+from gateway.simulator.protocol import ApiError, GenerationRequest, RenderRequest, parse
 from gateway.simulator.template import render
 from gateway.simulator.tokenizer import Tokenizer
 
@@ -131,9 +131,11 @@ class Worker:
             if path == "/detokenize":
                 answer = {"prompt": tokenizer.decode(body["tokens"])}
             elif path == "/tokenize":
-                answer = {"tokens": prompts.tokenize(options, tokenizer, parse(raw, Conversation), {})}
+                answer = {"tokens": prompts.tokenize(options, tokenizer, parse(raw, RenderRequest), {})}
             else:
-                answer = {"prompt_token_ids": prompts.chat_prompt(options, tokenizer, parse(raw, ModelCall))}
+                answer = {
+                    "prompt_token_ids": prompts.chat_prompt(options, tokenizer, parse(raw, GenerationRequest))
+                }
         except ApiError as error:
             raise EngineError(str(error), error.status) from error
         return msgspec.json.encode(answer)
@@ -144,14 +146,14 @@ class Worker:
         for history in ([SYSTEM, *WORK], WORK, [SYSTEM, *TALK], TALK)[0 if tools else 2 :]:
             body = {"messages": [*history, say("user", "Three?"), case.turn, *case.new], "tools": tools}
             try:
-                return body, render(self.options, Conversation(**body), {})
+                return body, render(self.options, RenderRequest(**body), {})
             except ApiError:
                 pass
         return body, ""
 
     def alone(self, case):
         body = {"messages": [say("user", "Three?"), case.turn], "add_generation_prompt": False}
-        return render(self.options, Conversation(**body), {}) + self.whole(case)[1]
+        return render(self.options, RenderRequest(**body), {}) + self.whole(case)[1]
 
 
 def right_bridge(text, case, written_stop):
@@ -174,7 +176,7 @@ async def try_cases(name):
     pairs = [[(stop, stop) if isinstance(stop, str) else stop for stop in stops] for stops in family]
     tokens = sorted({token for stops in pairs for pair in stops for token in pair})
     worker = Worker((FOLDER / f"{name}.jinja").read_text(), tokens)
-    template, outcomes = Template(worker), {}
+    template, outcomes = TemplateProofs(worker), {}
     for label, case in cases(" ".join(tokens)).items():
         body, text = worker.whole(case)
         request = read_request(json.dumps(body).encode(), {})

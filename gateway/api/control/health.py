@@ -17,7 +17,7 @@ SCRAPE_TIMEOUT_S = 2.0
 
 async def health(request: Request) -> Response:
     relay = relay_of(request)
-    fault = relay.intake.fault if relay.recorder.connected else "the recorder is not running"
+    fault = relay.backpressure.fault if relay.recorder.connected else "the recorder is not running"
     fleet = relay.fleet
     state = {
         "status": "failing" if fault else "ok",
@@ -26,7 +26,7 @@ async def health(request: Request) -> Response:
         "paused": fleet.paused_s != 0,
         "paused_s": round(fleet.paused_s, 3),
         "pause_alarm": fleet.paused_s > relay.settings.pause_alarm_s,
-        "held_requests": fleet.gate.held + relay.intake.waiting,
+        "held_requests": fleet.gate.held + relay.backpressure.waiting,
     }
     return json_reply(state, 503 if fault else 200)
 

@@ -19,7 +19,7 @@ from gateway.training.selection import SampleOptions, choose
 from gateway.training.timing import timing_of
 from storage import reading
 from storage.history import History
-from storage.rows import Session, Turn
+from storage.rows import StoredSession, Turn
 
 
 class SearchQuery(msgspec.Struct):
@@ -124,7 +124,7 @@ def _turn(history: History, trace_id: str) -> Turn:
     return history.turns[trace_id]
 
 
-def _packing(session: Session, turns: dict[str, Turn]) -> dict[str, Any]:
+def _packing(session: StoredSession, turns: dict[str, Turn]) -> dict[str, Any]:
     chosen, left_out = choose(session, turns, SampleOptions(), 0)
     paths = paths_through(turns, chosen)
     return {

@@ -29,7 +29,7 @@ class Wanted(msgspec.Struct):
     ids: Annotated[list[int], msgspec.Meta(max_length=4096)]
 
 
-class Speller:
+class TokenTexts:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._known: dict[tuple[str, int], str] = {}  # by model and id

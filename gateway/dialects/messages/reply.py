@@ -8,12 +8,12 @@ import msgspec
 from gateway.dialects.chat import (
     CUT_MARK,
     UNFINISHED,
-    Call,
-    Choice,
+    ChatChoice,
+    ChatEvent,
+    ChatUsage,
+    Delta,
     Failure,
-    Reply,
-    Said,
-    Usage,
+    ToolCall,
     read_error,
     read_events,
     read_whole,
@@ -64,7 +64,7 @@ def _input(arguments: str) -> str:
     return arguments
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: ChatUsage) -> Json:
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,
@@ -73,7 +73,7 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-def _stop(choice: Choice, has_calls: bool) -> Json:
+def _stop(choice: ChatChoice, has_calls: bool) -> Json:
     if choice.finish_reason == "length":
         return {"stop_reason": "max_tokens", "stop_sequence": None}
     if has_calls:
@@ -83,7 +83,7 @@ def _stop(choice: Choice, has_calls: bool) -> Json:
     return {"stop_reason": "end_turn", "stop_sequence": None}
 
 
-def _tool_use(call: Call, tool_input: object) -> Json:
+def _tool_use(call: ToolCall, tool_input: object) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": tool_input}
 
 
@@ -97,9 +97,9 @@ class MessageWriter:
         self._blank = True  # harnesses leave a blank turn out, so it gets an empty thinking block
         self._index = -1
         self._open = b""  # the type of the open block
-        self._calls: dict[int, Call] = defaultdict(Call)
-        self._finish = Choice()
-        self._usage = Usage()
+        self._calls: dict[int, ToolCall] = defaultdict(ToolCall)
+        self._finish = ChatChoice()
+        self._usage = ChatUsage()
 
     def keepalive(self) -> bytes:
         return frame("ping")
@@ -132,7 +132,7 @@ class MessageWriter:
                 self._take(event, out)
         return b"".join(out)
 
-    def _message(self, reply: Reply) -> Json:
+    def _message(self, reply: ChatEvent) -> Json:
         return {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -141,10 +141,10 @@ class MessageWriter:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": _usage(reply.usage or Usage()),
+            "usage": _usage(reply.usage or ChatUsage()),
         }
 
-    def _take(self, event: Reply, out: list[bytes]) -> None:
+    def _take(self, event: ChatEvent, out: list[bytes]) -> None:
         if not self._started:
             self._started = True
             out.append(frame("message_start", message=self._message(event)))
@@ -161,11 +161,11 @@ class MessageWriter:
             if choice.finish_reason:
                 self._finish = choice
 
-    def _take_calls(self, said: Said) -> None:
+    def _take_calls(self, said: Delta) -> None:
         for piece in said.tool_calls or ():
             self._calls[piece.index or 0].add(piece)
 
-    def _inputs(self, finish: Choice) -> list[tuple[Call, str]]:
+    def _inputs(self, finish: ChatChoice) -> list[tuple[ToolCall, str]]:
         calls = list(self._calls.values())
         if calls and finish.finish_reason == "length":
             calls[-1].arguments.append(CUT_MARK)

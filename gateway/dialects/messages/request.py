@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from gateway.dialects.dialect import Translation, read_as
-from gateway.dialects.message_builder import Conversation, Json, Part, image, tool_call
+from gateway.dialects.message_builder import Json, MessageBuilder, Part, image, tool_call
 from gateway.http.refusal import Refusal
 
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -89,7 +89,7 @@ class _Request(msgspec.Struct):
 
 def to_chat(body: Json) -> Translation:
     request = read_as(body, _Request, "request")
-    conversation = Conversation()
+    conversation = MessageBuilder()
     for name, value in body.items():
         if value and name in _HOSTED_FIELDS:
             raise Refusal(400, "not_supported", f"{name} needs Anthropic's servers.")
@@ -124,7 +124,7 @@ def to_chat(body: Json) -> Translation:
     return Translation(chat, conversation.notes(), {"model": request.model, "max_tokens": request.max_tokens})
 
 
-def _blocks(conversation: Conversation, content: str | list[_Block]) -> list[_Block]:
+def _blocks(conversation: MessageBuilder, content: str | list[_Block]) -> list[_Block]:
     if isinstance(content, str):
         return [_Block("text", content)]
     if any(block.cache_control for block in content):
@@ -140,7 +140,7 @@ def _text(block: _Block, where: str) -> str:
     return block.text
 
 
-def _add_system(conversation: Conversation, blocks: list[_Block], where: str = "system") -> None:
+def _add_system(conversation: MessageBuilder, blocks: list[_Block], where: str = "system") -> None:
     for block in blocks:
         text = _text(block, where)
         if text.startswith(_BILLING_LINE):
@@ -149,7 +149,7 @@ def _add_system(conversation: Conversation, blocks: list[_Block], where: str = "
         conversation.system(text)
 
 
-def _add_message(conversation: Conversation, message: _Message, where: str) -> None:
+def _add_message(conversation: MessageBuilder, message: _Message, where: str) -> None:
     blocks = _blocks(conversation, message.content or "")
     if message.role == "system":
         _add_system(conversation, blocks, where)
@@ -163,7 +163,7 @@ def _add_message(conversation: Conversation, message: _Message, where: str) -> N
             conversation.user([_part(conversation, block, where)])
 
 
-def _add_said(conversation: Conversation, block: _Block, where: str) -> None:
+def _add_said(conversation: MessageBuilder, block: _Block, where: str) -> None:
     if block.type == "thinking":
         conversation.assistant(reasoning=block.thinking)
     elif block.type == "redacted_thinking":
@@ -178,7 +178,7 @@ def _add_said(conversation: Conversation, block: _Block, where: str) -> None:
         conversation.assistant(text=_text(block, where))
 
 
-def _result(conversation: Conversation, block: _Block, where: str) -> list[Part]:
+def _result(conversation: MessageBuilder, block: _Block, where: str) -> list[Part]:
     content = "" if block.content is None else block.content
     if not isinstance(content, str):
         content = read_as(content, list[_Block], f"{where}: tool_result content")
@@ -189,7 +189,7 @@ def _result(conversation: Conversation, block: _Block, where: str) -> list[Part]
     return parts
 
 
-def _part(conversation: Conversation, block: _Block, where: str) -> Part:
+def _part(conversation: MessageBuilder, block: _Block, where: str) -> Part:
     if block.type == "tool_reference":
         conversation.note("edited: a tool_reference is sent as text")
         return f"The tool {block.tool_name} is available."
@@ -213,7 +213,7 @@ def _part(conversation: Conversation, block: _Block, where: str) -> Part:
     )
 
 
-def _function(conversation: Conversation, tool: _Tool, where: str) -> Json | None:
+def _function(conversation: MessageBuilder, tool: _Tool, where: str) -> Json | None:
     if tool.type not in (None, "custom"):
         if not str(tool.type).startswith(_HOSTED_TOOLS):
             raise Refusal(
@@ -231,7 +231,7 @@ def _function(conversation: Conversation, tool: _Tool, where: str) -> Json | Non
     return {"name": tool.name} | {name: value for name, value in fields.items() if value is not None}
 
 
-def _tool_settings(conversation: Conversation, request: _Request) -> Json:
+def _tool_settings(conversation: MessageBuilder, request: _Request) -> Json:
     listed = (_function(conversation, tool, f"tools.{at}") for at, tool in enumerate(request.tools or ()))
     functions = [function for function in listed if function]
     choice = request.tool_choice
@@ -250,7 +250,7 @@ def _tool_settings(conversation: Conversation, request: _Request) -> Json:
     return settings
 
 
-def _response_format(conversation: Conversation, request: _Request) -> Json | None:
+def _response_format(conversation: MessageBuilder, request: _Request) -> Json | None:
     config = dict(request.output_config or {})
     asked = config.pop("format", None) or request.output_format
     for name in config:

@@ -15,10 +15,10 @@ import msgspec
 from gateway.dialects.chat import (
     CUT_MARK,
     UNFINISHED,
-    Call,
-    Choice,
+    ChatChoice,
+    ChatUsage,
     Failure,
-    Usage,
+    ToolCall,
     read_error,
     read_events,
     read_whole,
@@ -79,9 +79,9 @@ class ResponseWriter:
             "incomplete_details": None,
         }
         self._items: dict[str | int, _Item] = {}  # calls by their index, the others by their kind
-        self._calls: dict[int, Call] = defaultdict(Call)
-        self._finish = Choice()
-        self._usage: Usage | None = None
+        self._calls: dict[int, ToolCall] = defaultdict(ToolCall)
+        self._finish = ChatChoice()
+        self._usage: ChatUsage | None = None
         self._sequence = 0
         self._pending: list[bytes] = []
         self._ended = False
@@ -126,7 +126,7 @@ class ResponseWriter:
             self._emit("response.created", response=self._response("in_progress"))
             self._emit("response.in_progress", response=self._response("in_progress"))
 
-    def _take(self, choice: Choice) -> None:
+    def _take(self, choice: ChatChoice) -> None:
         said = choice.said
         if thought := said.thought:
             item = self._text_item("reasoning")
@@ -251,7 +251,7 @@ class ResponseWriter:
         return events
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: ChatUsage) -> Json:
     return {
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

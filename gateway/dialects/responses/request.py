@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from gateway.dialects.dialect import Translation, read_as
-from gateway.dialects.message_builder import Conversation, Json, Part, image, tool_call
+from gateway.dialects.message_builder import Json, MessageBuilder, Part, image, tool_call
 from gateway.dialects.responses.tools import Toolbox, custom_arguments, function_name
 from gateway.http.refusal import Refusal
 
@@ -157,8 +157,8 @@ def _response_format(wanted: _Format | None) -> Json | None:
     return {"type": described.pop("type"), "json_schema": described}
 
 
-def _conversation_of(request: _Request) -> Conversation:
-    conversation = Conversation()
+def _conversation_of(request: _Request) -> MessageBuilder:
+    conversation = MessageBuilder()
     conversation.system(request.instructions or "")
     if isinstance(request.input, str):
         conversation.user([request.input])
@@ -168,7 +168,7 @@ def _conversation_of(request: _Request) -> Conversation:
     return conversation
 
 
-def _add_item(conversation: Conversation, item: Json, field: str) -> None:
+def _add_item(conversation: MessageBuilder, item: Json, field: str) -> None:
     if ours := _OUR_ITEM_ID.fullmatch(str(item.get("id"))):
         conversation.from_reply(ours[1])
     match kind := item.get("type") or "message":
@@ -199,11 +199,11 @@ def _add_item(conversation: Conversation, item: Json, field: str) -> None:
             raise Refusal(400, "not_supported", f"{field}: items of type {kind!r} are not supported")
 
 
-def _add_call(conversation: Conversation, call: _FunctionCall | _CustomCall, arguments: str) -> None:
+def _add_call(conversation: MessageBuilder, call: _FunctionCall | _CustomCall, arguments: str) -> None:
     conversation.assistant(call=tool_call(call.call_id, function_name(call.namespace, call.name), arguments))
 
 
-def _renderable(arguments: str, conversation: Conversation) -> str:
+def _renderable(arguments: str, conversation: MessageBuilder) -> str:
     """Chat templates take only objects, and one broken call must not fail every later turn."""
     try:
         _decode_object(arguments or "{}")

@@ -16,7 +16,7 @@ _WANTED = re.compile(
 )
 
 
-class Report(msgspec.Struct):
+class WorkerReport(msgspec.Struct):
     models: dict[str, int | None] = {}  # each name, with its context length
     kv_tokens: int | None = None
     queued: int = 0
@@ -32,13 +32,13 @@ class _Models(msgspec.Struct):
     data: list[Model]
 
 
-async def report_of(engine: Engine, rank: int | None) -> Report:
-    report = Report()
+async def report_of(engine: Engine, rank: int | None) -> WorkerReport:
+    report = WorkerReport()
     await asyncio.gather(_read_models(engine, report), _read_metrics(engine, rank, report))
     return report
 
 
-async def _read_models(engine: Engine, report: Report) -> None:
+async def _read_models(engine: Engine, report: WorkerReport) -> None:
     with contextlib.suppress(EngineError, ValueError):
         raw = await engine.fetch("GET", f"{engine.api_path}/models", timeout_s=TIMEOUT_S)
         report.models = {
@@ -46,7 +46,7 @@ async def _read_models(engine: Engine, report: Report) -> None:
         }
 
 
-async def _read_metrics(engine: Engine, rank: int | None, report: Report) -> None:
+async def _read_metrics(engine: Engine, rank: int | None, report: WorkerReport) -> None:
     """A server that is addressed as a whole counts with all its ranks."""
     with contextlib.suppress(EngineError, ValueError, OverflowError):
         text = await engine.fetch("GET", "/metrics", timeout_s=TIMEOUT_S)
