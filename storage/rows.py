@@ -4,19 +4,16 @@ Field names are part of the stored format, and so are defaults, since a value th
 Add fields; never rename one or change its default.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from storage.vocabulary import BreakKind, Problem, Route, Status, cause_of
+
 Ids = NDArray[np.int32]
 Logprobs = NDArray[np.float64]
-Route = Literal["chat", "completions"]
-Status = Literal["complete", "truncated", "aborted", "failed", "client_gone"]
-BreakKind = Literal["template", "tokenization", "harness_edit", "tools_changed", "compaction", "unexplained"]
-
-MIXED = "mixed_versions"  # the one problem that leaves tokens and logprobs beyond doubt
 
 
 class PrefixBreak(msgspec.Struct):
@@ -97,7 +94,7 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     @property
     def is_exact(self) -> bool:
         """Whether its tokens and logprobs are proved, even if its versions are not."""
-        return all(problem.startswith(MIXED) for problem in self.problems)
+        return all(cause_of(problem) == Problem.MIXED_VERSIONS for problem in self.problems)
 
     @property
     def oldest_version(self) -> int:

@@ -13,7 +13,7 @@ from gateway.api import control, routes
 from gateway.commands.cli import COMMANDS
 from gateway.dialects.routes import MODEL_ROUTES
 from gateway.runtime.settings import Settings, flag_of, is_key
-from storage.rows import Status
+from storage.vocabulary import Status
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted((ROOT / "docs").rglob("*.md"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gateway.http.refusal import Refusal
+from storage.vocabulary import Note
 
 Json = dict[str, Any]
 Part = str | Json  # text, or a chat content part such as `image(url)`
@@ -61,7 +62,7 @@ class MessageBuilder:
         if len(self._turns) == 1 and not self._turns[0].user:
             self._system.append(text)
         else:
-            self.note("edited: a system message in mid-conversation is sent as user text")
+            self.note(Note.EDITED.because("a system message in mid-conversation is sent as user text"))
             self.user([text])
 
     def user(self, parts: list[Part]) -> None:
@@ -99,7 +100,7 @@ class MessageBuilder:
         text = "\n".join(part for part in parts if isinstance(part, str))
         turn.results.append({"role": "tool", "tool_call_id": call_id, "content": text})
         if media := [part for part in parts if not isinstance(part, str)]:
-            self.note("edited: images in a tool result follow it in a user message")
+            self.note(Note.EDITED.because("images in a tool result follow it in a user message"))
             turn.user.extend(media)
 
     def messages(self) -> list[Json]:

@@ -19,6 +19,7 @@ from gateway.runtime.settings import Settings
 from gateway.sessions import id_text, lineage
 from gateway.sessions.conversation import Conversation, echo_of
 from gateway.sessions.tree import Node, Tree
+from storage.vocabulary import Problem, cause_of
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +28,12 @@ AUDIT_FULL_RATE_TOKENS = 8192
 FIRST_AUDIT_WAIT_S = 30.0  # after this long without a verdict, another bridge of that shape is audited
 # These leave the stored ids in doubt. A bad logprob or a change of weights does not.
 _DOUBTFUL_IDS = (
-    "prompt_ids_missing",
-    "ids_missing",
-    "bad_id",
-    "usage_missing",
-    "usage_mismatch",
-    "audit_failed",
+    Problem.PROMPT_IDS_MISSING,
+    Problem.IDS_MISSING,
+    Problem.BAD_ID,
+    Problem.USAGE_MISSING,
+    Problem.USAGE_MISMATCH,
+    Problem.AUDIT_FAILED,
 )
 
 
@@ -106,7 +107,7 @@ def _check(request: Request, conversation: Conversation, match: lineage.Match) -
     if reason := rendering.why_ids_do_not_apply(request):
         raise Declined(reason)
     if turn.status not in ("complete", "truncated") or any(
-        problem.startswith(_DOUBTFUL_IDS) for problem in turn.problems
+        cause_of(problem) in _DOUBTFUL_IDS for problem in turn.problems
     ):
         raise Declined("the tokens of the turn that it continues are not proved")
 

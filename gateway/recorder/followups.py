@@ -20,12 +20,11 @@ from gateway.http.body import as_strict_json
 from gateway.ipc.calls import Record, SentPrompt
 from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.tree_cache import TreeCache
-from gateway.recorder.verdict import AUDIT_FAILED, INHERITED_AUDIT_FAILURE
-from gateway.sessions.deltas import ECHO_ALTERED
 from gateway.sessions.tree import Node
 from storage import writing
 from storage.codec import to_json
 from storage.rows import Turn
+from storage.vocabulary import INHERITED_AUDIT_FAILURE, Note, Problem
 from storage.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -91,14 +90,14 @@ class Followups:
 
         def taint(turn: Turn) -> bool:
             if turn.exchange_id == record.exchange_id:
-                turn.problems.append(f"{AUDIT_FAILED}: {fault}")
+                turn.problems.append(Problem.AUDIT_FAILED.because(fault))
             elif turn.parent_id in tainted or turn.extends_id in tainted:
                 turn.problems.append(INHERITED_AUDIT_FAILURE)
             else:
                 return False
             tainted.add(turn.trace_id)
             if len(turn.problems) == 1:
-                self._metrics.count_untrainable(AUDIT_FAILED)
+                self._metrics.count_untrainable(Problem.AUDIT_FAILED)
             return True
 
         self._amend(record.session_id, taint)
@@ -120,7 +119,7 @@ class Followups:
             if longer.startswith(shorter):
                 broken.kind = "tokenization"
             else:
-                broken.kind = "harness_edit" if ECHO_ALTERED in node.turn.notes else "template"
+                broken.kind = "harness_edit" if Note.ECHO_ALTERED.among(node.turn.notes) else "template"
         self._metrics.count_break(broken.kind)
 
         def explain(turn: Turn) -> bool:
@@ -142,7 +141,7 @@ class Followups:
 
 def _note_audit(turn: Turn, exchange_id: str) -> bool:
     if turn.exchange_id == exchange_id:
-        turn.notes.append("audited")
+        turn.notes.append(Note.AUDITED)
     return turn.exchange_id == exchange_id
 
 

@@ -5,7 +5,8 @@ from typing import get_args
 
 from probes.metrics import Metrics
 from storage.retention import Rule
-from storage.rows import BreakKind, Status, Turn
+from storage.rows import Turn
+from storage.vocabulary import BreakKind, Status, cause_of
 
 _DISK_WAITS_S = (0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 30)
 
@@ -47,7 +48,7 @@ class RecorderMetrics(Metrics):
             self._packed.inc(turn.total_tokens - (extended.total_tokens if extended else 0))
 
     def count_untrainable(self, problem: str) -> None:
-        self._untrainable.labels(problem.partition(":")[0]).inc()
+        self._untrainable.labels(cause_of(problem)).inc()
 
     def count_break(self, kind: BreakKind) -> None:
         self._breaks.labels(kind).inc()

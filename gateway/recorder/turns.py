@@ -23,6 +23,7 @@ from gateway.sessions.rereading import read_conversation
 from gateway.sessions.tree import Node, Tree, text_mark
 from storage.codec import EncodedTurn, NewTokens, encode_turn
 from storage.rows import Text, Turn
+from storage.vocabulary import Note, Problem
 
 MAX_MISSING_CHOICES = 1024
 
@@ -97,21 +98,27 @@ class TraceMaker:
             marked_by=record.marked_by,
         )
         if request.has_grammar:
-            turn.notes.append("constrained: its logprobs are those among the tokens that a grammar allowed")
+            turn.notes.append(
+                Note.CONSTRAINED.because("its logprobs are those among the tokens that a grammar allowed")
+            )
         if record.not_bridged:
-            turn.notes.append(f"not_bridged: {record.not_bridged}")
+            turn.notes.append(Note.NOT_BRIDGED.because(record.not_bridged))
         if record.sent_prompt and choice and choice.prompt_ids:
             turn.bridged = choice.prompt_ids.digest() == record.sent_prompt.digest
             if not turn.bridged:
-                turn.notes.append("not_bridged: the engine echoed other prompt ids than it was sent")
+                turn.notes.append(
+                    Note.NOT_BRIDGED.because("the engine echoed other prompt ids than it was sent")
+                )
         if reply.model and reply.model != turn.model:
             turn.served_model = reply.model
         if record.logprobs_mode:
             turn.sampling["logprobs_mode"] = record.logprobs_mode
         if cause is not None:
-            turn.problems.append(f"{status}: {cause}")
+            turn.problems.append(Problem(status).because(cause))
         elif choice is None:
-            turn.problems.append(f"choice_missing: the reply holds no choice {index} of {record.choices}")
+            turn.problems.append(
+                Problem.CHOICE_MISSING.because(f"the reply holds no choice {index} of {record.choices}")
+            )
         turn.version_spans, mixed = verdict.versions_of(record, choice)
         turn.problems += mixed
         if choice is not None:

@@ -4,10 +4,8 @@ import json
 
 from gateway.engines.vllm.reply import Choice, Reply
 from gateway.ipc.calls import Record
-from storage.rows import MIXED, Status, VersionSpan
-
-AUDIT_FAILED = "audit_failed"
-INHERITED_AUDIT_FAILURE = f"{AUDIT_FAILED}: it descends from a turn whose bridge was wrong"
+from storage.rows import VersionSpan
+from storage.vocabulary import Problem, Status
 
 _STATUS_BY_ENDING: dict[str, Status] = {
     "client_gone": "client_gone",
@@ -49,23 +47,27 @@ def usage_problems(reply: Reply, prompt_tokens: int) -> list[str]:
     """Usage is counted for the whole call, so a disagreement taints every choice."""
     usage = reply.usage
     if usage is None:
-        return ["usage_missing: nothing confirms the number of tokens"]
+        return [Problem.USAGE_MISSING.because("nothing confirms the number of tokens")]
     problems = []
     arrived = sum(len(choice.token_ids) for choice in reply.choices.values())
     if arrived != usage.completion_tokens:
         problems.append(
-            f"usage_mismatch: {arrived} completion ids arrived, usage says {usage.completion_tokens}"
+            Problem.USAGE_MISMATCH.because(
+                f"{arrived} completion ids arrived, usage says {usage.completion_tokens}"
+            )
         )
     if prompt_tokens != usage.prompt_tokens:
         problems.append(
-            f"usage_mismatch: {prompt_tokens} prompt ids arrived, usage says {usage.prompt_tokens}"
+            Problem.USAGE_MISMATCH.because(
+                f"{prompt_tokens} prompt ids arrived, usage says {usage.prompt_tokens}"
+            )
         )
     return problems
 
 
 def mode_problems(logprobs_mode: str | None) -> list[str]:
     if logprobs_mode and logprobs_mode.endswith("logits"):
-        return [f"not_logprobs: the worker is declared to return {logprobs_mode}"]
+        return [Problem.NOT_LOGPROBS.because(f"the worker is declared to return {logprobs_mode}")]
     return []
 
 
@@ -73,11 +75,19 @@ def versions_of(record: Record, choice: Choice | None) -> tuple[list[VersionSpan
     """Which weights sampled which tokens, if they changed under the turn; or the problem that nobody knows."""
     reported = (choice and choice.weight_versions) or []
     if record.ended_frozen and record.ending == "answered":
-        return [], [f"{MIXED}: from {record.weight_version} to unknown, as the engine ran on during a pause"]
+        return [], [
+            Problem.MIXED_VERSIONS.because(
+                f"from {record.weight_version} to unknown, as the engine ran on during a pause"
+            )
+        ]
     if record.final_version is None:
         relabelled = len({str(span.get("version")) for span in reported}) > 1
         if relabelled and not record.version_labels:
-            return [], [f"{MIXED}: from {record.weight_version} to unknown, as the engine reports a change"]
+            return [], [
+                Problem.MIXED_VERSIONS.because(
+                    f"from {record.weight_version} to unknown, as the engine reports a change"
+                )
+            ]
         return [], []
     spans, position = [], 0
     for span in reported:
@@ -90,4 +100,4 @@ def versions_of(record: Record, choice: Choice | None) -> tuple[list[VersionSpan
     labelled = {record.weight_version, record.final_version} <= set(record.version_labels.values())
     if choice and spans and labelled and position == len(choice.token_ids):
         return spans, []
-    return [], [f"{MIXED}: from {record.weight_version} to {record.final_version}"]
+    return [], [Problem.MIXED_VERSIONS.because(f"from {record.weight_version} to {record.final_version}")]

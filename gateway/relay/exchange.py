@@ -18,9 +18,9 @@ from gateway.ipc.calls import Ending, Record
 from gateway.relay.context import Relay
 from gateway.relay.downstream import ClientGone, Downstream, reply_headers
 from gateway.relay.exact import exact_prompt
-from gateway.relay.harness_headers import MAIN
 from gateway.relay.model_call import ModelCall
 from gateway.relay.reply_writer import ReplyWriter
+from storage.vocabulary import MAIN, Note
 
 TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
 CUTS_PER_ATTEMPT = 8  # a cut is Pane's own doing, so it uses up less of max_attempts than a failure
@@ -116,7 +116,7 @@ class Exchange:
                 tries_left -= 1
             if self._outlet.seen or tries_left <= 0:
                 break
-            record.notes.append(f"redone: {record.error}")
+            record.notes.append(Note.REDONE.because(record.error))
             self._relay.metrics.redone.inc()
         await self._outlet.refuse(Refusal(503, "turn_lost", f"The turn was lost, try again: {record.error}."))
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from gateway.http.refusal import Refusal
 from gateway.relay.downstream import Downstream
+from storage.vocabulary import MAIN
 
 MAX_AGENT_CHARS = 200
-MAIN = "main"
 _KINDS = {
     "main": "turn",
     "turn": "turn",

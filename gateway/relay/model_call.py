@@ -7,6 +7,7 @@ from gateway.engines.splice import Route
 from gateway.fleet.worker import Worker
 from gateway.ipc.calls import BodyRead
 from gateway.relay.harness_headers import AgentHeaders
+from storage.vocabulary import Note
 
 
 class ModelCall(NamedTuple):
@@ -29,9 +30,9 @@ class ModelCall(NamedTuple):
         if not worker.serves(model) and "model" not in fitted:
             model = fitted["model"] = worker.served_model
         if model != self.read.asked.model:
-            notes.append(f"model_mapped: {str(self.read.asked.model)[:200]} to {model}")
+            notes.append(Note.MODEL_MAPPED.because(f"{str(self.read.asked.model)[:200]} to {model}"))
         length = worker.report.models.get(model or "") or worker.report.models.get(worker.served_model or "")
         if length and "max_tokens" not in fitted and (self.read.max_tokens or 0) > length:
             fitted["max_tokens"] = length  # vLLM lowers it further to what the prompt leaves
-            notes.append(f"max_tokens_clamped: {self.read.max_tokens} to {length}")
+            notes.append(Note.MAX_TOKENS_CLAMPED.because(f"{self.read.max_tokens} to {length}"))
         return fitted, notes

@@ -6,14 +6,16 @@ import msgspec
 from xxhash import xxh3_64_intdigest as digest_of
 
 from gateway.engines.prompt_ids import PromptIds
-from gateway.recorder.verdict import AUDIT_FAILED, INHERITED_AUDIT_FAILURE
 from gateway.sessions import id_text, lineage
 from gateway.sessions.conversation import Conversation, echo_of
 from gateway.sessions.tree import Node, Tree
-from storage.rows import BreakKind, PrefixBreak, Turn
+from storage.rows import PrefixBreak, Turn
+from storage.vocabulary import INHERITED_AUDIT_FAILURE, BreakKind, Note, Problem
 
 WINDOW_BEFORE, WINDOW_AFTER = 8, 24  # tokens shown around a break
-ECHO_ALTERED = "echo_altered: the harness changed the arguments or the reasoning of the turn before"
+ECHO_ALTERED = Note.ECHO_ALTERED.because(
+    "the harness changed the arguments or the reasoning of the turn before"
+)
 
 
 def link(
@@ -25,7 +27,7 @@ def link(
     parent = next((node for node in candidates if node.opens(prompt)), None)
     extended = parent
     if len(candidates) > 1 and not turn.bridged:
-        turn.notes.append("ambiguous_parent")
+        turn.notes.append(Note.AMBIGUOUS_PARENT)
     edited = lineage.find_edited(tree, conversation, match)
     summary = None if match else lineage.find_summary(tree, conversation, turn.agent)
     if summary and not (edited and edited[0].follows(summary)):
@@ -47,12 +49,7 @@ def link(
         turn.notes.append(ECHO_ALTERED)
     if parent is None:
         turn.opening = lineage.opening_of(tree, conversation) if turn.route == "chat" else 0
-    if any(
-        problem.startswith(AUDIT_FAILED)
-        for node in (parent, extended)
-        if node
-        for problem in node.turn.problems
-    ):
+    if any(node and Problem.AUDIT_FAILED.among(node.turn.problems) for node in (parent, extended)):
         turn.problems.append(INHERITED_AUDIT_FAILURE)
 
 

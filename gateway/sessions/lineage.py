@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gateway.engines.prompt_ids import PromptIds
 from gateway.sessions.conversation import Conversation, calls_of, echo_of, text_of
 from gateway.sessions.tree import Node, Tree, text_mark
-from storage.rows import BreakKind
+from storage.vocabulary import BreakKind
 
 _RECENT_TURNS = 32
 _MIN_EXCERPT_CHARS = 12

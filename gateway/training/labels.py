@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from storage.rows import Turn
+from storage.vocabulary import MAIN
 
 Label = Literal["main", "summary", "subagent", "subagent_summary"]
 LABELS: tuple[Label, ...] = ("main", "summary", "subagent", "subagent_summary")
-MAIN = "main"
 
 
 class Role(NamedTuple):

@@ -8,6 +8,7 @@ import msgspec
 
 from gateway.http.bounds import Natural, Positive
 from storage.rows import StoredSession, Turn
+from storage.vocabulary import Note
 
 
 class SampleOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -60,7 +61,7 @@ def superseded(turns: Collection[Turn]) -> set[str]:
         by_id[trace_id].exchange_id
         for turn in turns
         if turn.prompt_tokens  # a refused request changes nothing
-        and "ambiguous_parent" not in turn.notes
+        and not Note.AMBIGUOUS_PARENT.among(turn.notes)
         for trace_id in (turn.parent_id, turn.prefix_break and turn.prefix_break.against)
         if trace_id
     }

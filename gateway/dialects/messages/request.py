@@ -8,6 +8,7 @@ import msgspec
 from gateway.dialects.dialect import Translation, read_as
 from gateway.dialects.message_builder import Json, MessageBuilder, Part, image, tool_call
 from gateway.http.refusal import Refusal
+from storage.vocabulary import Note
 
 _BILLING_LINE = "x-anthropic-billing-header:"
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -94,7 +95,7 @@ def to_chat(body: Json) -> Translation:
         if value and name in _HOSTED_FIELDS:
             raise Refusal(400, "not_supported", f"{name} needs Anthropic's servers.")
         if value is not None and name not in _Request.__struct_fields__:
-            conversation.note(f"left_out: {name[:64]}")
+            conversation.note(Note.LEFT_OUT.because(name[:64]))
     _add_system(conversation, _blocks(conversation, request.system or []))
     for position, message in enumerate(request.messages):
         _add_message(conversation, message, f"messages.{position}")
@@ -120,7 +121,9 @@ def to_chat(body: Json) -> Translation:
             raise Refusal(400, "bad_request", "messages ends with a tool_use that has no tool_result.")
         chat |= {"continue_final_message": True, "add_generation_prompt": False}
     if request.thinking:
-        conversation.note("left_out: thinking (the chat template decides whether the model reasons)")
+        conversation.note(
+            Note.LEFT_OUT.because("thinking (the chat template decides whether the model reasons)")
+        )
     return Translation(chat, conversation.notes(), {"model": request.model, "max_tokens": request.max_tokens})
 
 
@@ -128,7 +131,7 @@ def _blocks(conversation: MessageBuilder, content: str | list[_Block]) -> list[_
     if isinstance(content, str):
         return [_Block("text", content)]
     if any(block.cache_control for block in content):
-        conversation.note("left_out: cache_control")
+        conversation.note(Note.LEFT_OUT.because("cache_control"))
     return content
 
 
@@ -144,7 +147,7 @@ def _add_system(conversation: MessageBuilder, blocks: list[_Block], where: str =
     for block in blocks:
         text = _text(block, where)
         if text.startswith(_BILLING_LINE):
-            conversation.note("left_out: the billing line")
+            conversation.note(Note.LEFT_OUT.because("the billing line"))
             text = text.partition("\n")[2]
         conversation.system(text)
 
@@ -167,7 +170,7 @@ def _add_said(conversation: MessageBuilder, block: _Block, where: str) -> None:
     if block.type == "thinking":
         conversation.assistant(reasoning=block.thinking)
     elif block.type == "redacted_thinking":
-        conversation.note("left_out: redacted_thinking")
+        conversation.note(Note.LEFT_OUT.because("redacted_thinking"))
         conversation.assistant()
     elif block.type == "tool_use":
         if not block.id or block.input is None:
@@ -184,14 +187,14 @@ def _result(conversation: MessageBuilder, block: _Block, where: str) -> list[Par
         content = read_as(content, list[_Block], f"{where}: tool_result content")
     parts = [_part(conversation, inner, where) for inner in _blocks(conversation, content)]
     if block.is_error:
-        conversation.note("edited: is_error is sent as a first line, 'Error:'")
+        conversation.note(Note.EDITED.because("is_error is sent as a first line, 'Error:'"))
         return ["Error:", *parts]
     return parts
 
 
 def _part(conversation: MessageBuilder, block: _Block, where: str) -> Part:
     if block.type == "tool_reference":
-        conversation.note("edited: a tool_reference is sent as text")
+        conversation.note(Note.EDITED.because("a tool_reference is sent as text"))
         return f"The tool {block.tool_name} is available."
     if block.type not in ("image", "document"):
         return _text(block, where)
@@ -206,7 +209,7 @@ def _part(conversation: MessageBuilder, block: _Block, where: str) -> Part:
         case "image", "base64" | "url":
             raise Refusal(400, "bad_request", f"{where}: the image's source is incomplete.")
         case "document", "text":
-            conversation.note("edited: a document is sent as text, without citations")
+            conversation.note(Note.EDITED.because("a document is sent as text, without citations"))
             return "\n".join(filter(None, (block.title, block.context, source.data)))
     raise Refusal(
         400, "not_supported", f"{where}: {block.type} sources of type {source.type!r} cannot be served."
@@ -219,14 +222,14 @@ def _function(conversation: MessageBuilder, tool: _Tool, where: str) -> Json | N
             raise Refusal(
                 400, "not_supported", f"{where}: {tool.type} has no schema; send it as a custom tool."
             )
-        conversation.note(f"left_out: hosted tool {tool.type}")
+        conversation.note(Note.LEFT_OUT.because(f"hosted tool {tool.type}"))
         return None
     if not tool.name or tool.input_schema is None:
         raise Refusal(400, "bad_request", f"{where} needs name and input_schema.")
     if tool.defer_loading:
-        conversation.note("edited: deferred tools are loaded at once")
+        conversation.note(Note.EDITED.because("deferred tools are loaded at once"))
     if tool.input_examples:
-        conversation.note("left_out: input_examples")
+        conversation.note(Note.LEFT_OUT.because("input_examples"))
     fields = {"description": tool.description, "parameters": tool.input_schema, "strict": tool.strict}
     return {"name": tool.name} | {name: value for name, value in fields.items() if value is not None}
 
@@ -254,7 +257,7 @@ def _response_format(conversation: MessageBuilder, request: _Request) -> Json | 
     config = dict(request.output_config or {})
     asked = config.pop("format", None) or request.output_format
     for name in config:
-        conversation.note(f"left_out: output_config.{name[:64]}")
+        conversation.note(Note.LEFT_OUT.because(f"output_config.{name[:64]}"))
     if asked is None:
         return None
     schema = read_as(asked, _Format, "output_config.format").schema

@@ -9,6 +9,7 @@ from gateway.dialects.dialect import Translation, read_as
 from gateway.dialects.message_builder import Json, MessageBuilder, Part, image, tool_call
 from gateway.dialects.responses.tools import Toolbox, custom_arguments, function_name
 from gateway.http.refusal import Refusal
+from storage.vocabulary import Note
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 # The same in chat. All but the first three are vLLM's, which a client sends as `extra_body`.
@@ -143,7 +144,7 @@ def _left_out(request: _Request, body: Json) -> list[str]:
         names.append("truncation")
     # Reasoning goes out in the clear, so it needs no encrypted copy to come back.
     names += [f"include {name}" for name in request.include or () if name != "reasoning.encrypted_content"]
-    return [f"left_out: {name}" for name in names]
+    return [Note.LEFT_OUT.because(name) for name in names]
 
 
 def _response_format(wanted: _Format | None) -> Json | None:
@@ -185,7 +186,7 @@ def _add_item(conversation: MessageBuilder, item: Json, field: str) -> None:
             if thought.content:
                 conversation.assistant(reasoning="".join(_texts(thought.content, field)))
             elif thought.summary or thought.encrypted_content:
-                conversation.note("left_out: reasoning that is only summarised or encrypted")
+                conversation.note(Note.LEFT_OUT.because("reasoning that is only summarised or encrypted"))
         case "function_call":
             call = read_as(item, _FunctionCall, field)
             _add_call(conversation, call, _renderable(call.arguments, conversation))
@@ -208,7 +209,7 @@ def _renderable(arguments: str, conversation: MessageBuilder) -> str:
     try:
         _decode_object(arguments or "{}")
     except (ValueError, RecursionError):
-        conversation.note("edited: a call's malformed arguments are wrapped in an object")
+        conversation.note(Note.EDITED.because("a call's malformed arguments are wrapped in an object"))
         return msgspec.json.encode({"malformed_arguments": arguments}).decode()
     return arguments or "{}"
 

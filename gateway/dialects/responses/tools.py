@@ -6,6 +6,7 @@ import msgspec
 
 from gateway.dialects.dialect import read_as
 from gateway.http.refusal import Refusal
+from storage.vocabulary import Note
 
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -77,7 +78,7 @@ class Toolbox:
 
     def _add(self, tool: _Tool, namespace: _Tool | None, field: str) -> None:
         if tool.type not in ("function", "custom", "namespace"):
-            self._notes.append(f"left_out: tool of type {tool.type}")
+            self._notes.append(Note.LEFT_OUT.because(f"tool of type {tool.type}"))
         elif not tool.name:
             raise Refusal(400, "bad_request", f"{field}.name: a name is required")
         elif tool.type != "namespace":
@@ -85,7 +86,7 @@ class Toolbox:
         elif namespace:
             raise Refusal(400, "bad_request", f"{field}: namespaces cannot be nested")
         else:
-            self._notes.append("edited: namespaced tools are named NAMESPACE__NAME")
+            self._notes.append(Note.EDITED.because("namespaced tools are named NAMESPACE__NAME"))
             for at, member in enumerate(tool.tools):
                 self._add(read_as(member, _Tool, f"{field}.tools[{at}]"), tool, f"{field}.tools[{at}]")
 
@@ -100,15 +101,15 @@ class Toolbox:
         if namespace:
             alias = {"name": tool.name, "namespace": namespace.name}
         if tool.type == "custom":
-            self._notes.append("edited: custom tools are functions of one string")
+            self._notes.append(Note.EDITED.because("custom tools are functions of one string"))
             parameters, alias = _CUSTOM_PARAMETERS, alias | {"type": "custom_tool_call"}
             if tool.format and tool.format.definition:
-                self._notes.append("edited: a custom tool's grammar is described, not enforced")
+                self._notes.append(Note.EDITED.because("a custom tool's grammar is described, not enforced"))
                 paragraphs.append(
                     f"`input` follows this {tool.format.syntax} grammar:\n{tool.format.definition}"
                 )
         if tool.defer_loading:
-            self._notes.append("edited: deferred tools are loaded at once")
+            self._notes.append(Note.EDITED.because("deferred tools are loaded at once"))
         function = {
             "name": name,
             "description": "\n\n".join(filter(None, paragraphs)) or None,

@@ -1,0 +1,70 @@
+"""The fixed words that stored turns use. They are part of the stored format: add to them, and never rename one.
+
+This module touches no database, so every process may import it.
+"""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Literal
+
+Route = Literal["chat", "completions"]
+Status = Literal["complete", "truncated", "aborted", "failed", "client_gone"]
+BreakKind = Literal["template", "tokenization", "harness_edit", "tools_changed", "compaction", "unexplained"]
+
+MAIN = "main"  # the name of a rollout's main agent
+
+
+class Cause(StrEnum):
+    """A problem or a note is stored as "cause: detail". Logic reads the cause, and people read the detail."""
+
+    def because(self, detail: object) -> str:
+        return f"{self}: {detail}"
+
+    def among(self, remarks: Iterable[str]) -> bool:
+        return any(cause_of(remark) == self for remark in remarks)
+
+
+def cause_of(remark: str) -> str:
+    return remark.partition(":")[0]
+
+
+class Problem(Cause):
+    """Why a turn cannot be trained on."""
+
+    # The turn did not run to its end. Each of these is named after the status that goes with it.
+    ABORTED = "aborted"
+    FAILED = "failed"
+    CLIENT_GONE = "client_gone"
+
+    CHOICE_MISSING = "choice_missing"
+    PROMPT_IDS_MISSING = "prompt_ids_missing"
+    IDS_MISSING = "ids_missing"
+    BAD_ID = "bad_id"
+    USAGE_MISSING = "usage_missing"
+    USAGE_MISMATCH = "usage_mismatch"
+    AUDIT_FAILED = "audit_failed"
+
+    LOGPROBS_MISSING = "logprobs_missing"
+    LOGPROBS_MISMATCH = "logprobs_mismatch"
+    BAD_LOGPROB = "bad_logprob"
+    NOT_LOGPROBS = "not_logprobs"
+
+    MIXED_VERSIONS = "mixed_versions"  # the one problem that leaves tokens and logprobs beyond doubt
+
+
+class Note(Cause):
+    """What a reader should know of a turn, though it can be trained on."""
+
+    AMBIGUOUS_PARENT = "ambiguous_parent"
+    AUDITED = "audited"
+    CONSTRAINED = "constrained"
+    ECHO_ALTERED = "echo_altered"
+    EDITED = "edited"
+    LEFT_OUT = "left_out"
+    MAX_TOKENS_CLAMPED = "max_tokens_clamped"
+    MODEL_MAPPED = "model_mapped"
+    NOT_BRIDGED = "not_bridged"
+    REDONE = "redone"
+
+
+INHERITED_AUDIT_FAILURE = Problem.AUDIT_FAILED.because("it descends from a turn whose bridge was wrong")
