@@ -1,14 +1,17 @@
-"""Limits on client connections that uvicorn lacks: their number, their headers and their patience."""
+"""Client connections: limits on their number, header size and waiting time, and a direct way to write to one.
+
+uvicorn offers none of this, so this module and `server.py` use its internals, and its version is capped.
+"""
 
 import asyncio
 import weakref
 from http import HTTPStatus
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from gateway.http.refusal import Refusal
-from gateway.runtime.settings import Settings
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 16
@@ -16,16 +19,40 @@ UNREAD_TIMEOUTS = 10  # a reply may go unread for this many request timeouts: a 
 _LINGER_S = 1.0
 
 
+class ChunkWriter:
+    """Writes a streamed reply straight to its socket, without the task switch that ASGI's `send` needs."""
+
+    __slots__ = ("_flow", "_transport")
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._flow, self._transport = cycle.flow, cycle.transport
+
+    def ready(self) -> bool:
+        """False if the client is behind with its reading, or gone."""
+        return not (self._flow.write_paused or self._transport.is_closing())
+
+    def write(self, data: bytes) -> None:
+        """Sends one HTTP chunk. `data` must not be empty, since an empty chunk ends the reply."""
+        self._transport.write(b"%x\r\n%s\r\n" % (len(data), data))
+
+
+def chunk_writer(scope: Scope) -> ChunkWriter | None:
+    """The writer for this request's reply, or None unless the reply has begun in chunks."""
+    cycle = scope["state"]["cycle"]
+    return ChunkWriter(cycle) if cycle.chunked_encoding else None
+
+
 class Connections:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, max_connections: int, receive_timeout_s: float) -> None:
+        self._max_connections = max_connections
+        self._receive_timeout_s = receive_timeout_s
         self.open: set[_Connection] = set()
 
     def accept(self, **arguments: Any) -> asyncio.Protocol:
         return _Connection(self, **arguments)
 
     def make_room(self) -> bool:
-        if len(self.open) < self.settings.max_connections:
+        if len(self.open) < self._max_connections:
             return True
         if idle := next((connection for connection in self.open if connection.idle), None):
             self.open.remove(idle)
@@ -33,8 +60,8 @@ class Connections:
         return idle is not None
 
     async def keep_closing_slow(self) -> None:
-        """One sweep for all costs less than a timer for each request."""
-        timeout_s = self.settings.receive_timeout_s
+        """Closes connections that send or read too slowly. One sweep costs less than a timer for each request."""
+        timeout_s = self._receive_timeout_s
         step_s = min(timeout_s / 4, 2.0)
         while True:
             await asyncio.sleep(step_s)
@@ -48,7 +75,7 @@ class _Connection(HttpToolsProtocol):
     def __init__(self, connections: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._all = connections
-        self._head_bytes = 0  # since the last byte of a body, so trailers count too
+        self._head_bytes = 0  # counted from the last byte of a body, so that trailers are limited too
         self._in_body = self._sized = False
         self._arriving_s: float | None = 0.0  # None between requests
         self._unread_s = 0.0
@@ -99,13 +126,13 @@ class _Connection(HttpToolsProtocol):
         else:
             self._head_bytes, self._in_body = 0, True
             super().on_headers_complete()
-            # For the shortcut. Weak, since the cycle holds the scope.
+            # For `chunk_writer`. The cycle holds the scope, so a strong reference would keep both alive.
             self.scope["state"]["cycle"] = weakref.proxy(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        # uvicorn adds each piece to a bytearray and copies it out again, while adding to b"" copies nothing.
-        # Not for a chunked body, whose many small pieces would each copy all before them.
+        # uvicorn appends each piece to a bytearray and copies it out again. Appending to b"" copies nothing.
+        # A chunked body keeps the bytearray: with bytes, each of its many small pieces would copy all before it.
         if self._sized and not self.cycle.body:
             self.cycle.body = b""  # type: ignore[assignment]
         super().on_body(body)

@@ -10,8 +10,6 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from gateway.runtime.launch import BACKLOG
-
 # Longer than any client keeps an idle connection, so that the client is the one to close it.
 KEEP_ALIVE_S = 3600
 
@@ -20,7 +18,7 @@ class _Server(uvicorn.Server):
     stop: asyncio.Event
 
     async def main_loop(self) -> None:
-        await self.stop.wait()  # uvicorn's own wakes ten times a second to look
+        await self.stop.wait()  # uvicorn's own loop would wake ten times a second to check a flag
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -28,7 +26,13 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    app: ASGIApp, listener: socket.socket, stop: asyncio.Event, drain_s: float, protocol: Any = "httptools"
+    app: ASGIApp,
+    listener: socket.socket,
+    stop: asyncio.Event,
+    *,
+    backlog: int,
+    drain_s: float,
+    protocol: Any = "httptools",
 ) -> None:
     """Serves until `stop`, then gives running requests `drain_s` to finish."""
     config = uvicorn.Config(
@@ -42,17 +46,17 @@ async def serve(
         proxy_headers=False,
         server_header=False,
         date_header=False,
-        backlog=BACKLOG,
+        backlog=backlog,
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=drain_s,  # type: ignore[arg-type]
     )
     logger = logging.getLogger("uvicorn.error")
     logger.setLevel(logging.WARNING)
-    # Leaving a reply unfinished is how a broken stream is passed on.
+    # The relay passes on a broken stream by leaving its reply unfinished, so that is no error to log.
     logger.addFilter(lambda entry: "without completing response" not in str(entry.msg))
     server = _Server(config)
     server.stop = stop
     await server.serve([listener])
-    # uvicorn cancels what overran the deadline but does not wait for it, and each still owes a record.
+    # uvicorn cancels the requests that overran the deadline without waiting for them. Each must still be recorded.
     if server.server_state.tasks:
         await asyncio.wait(server.server_state.tasks)
