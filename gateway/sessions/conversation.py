@@ -1,7 +1,13 @@
 """What makes two conversations the same, as digests that are cheap to compare.
 
-Harnesses reformat what they send back, so messages are compared by meaning. Each prefix of a conversation has a
-digest of its raw bytes and one of its meaning. The second is cached by the first, so only new messages are parsed.
+Harnesses reformat what they send back, so messages are compared by meaning:
+
+    {"role": "user", "content": "Hi"}                                raw 1, meaning 7
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}]}    raw 2, meaning 7
+    {"role": "user", "content": "Hi!"}                               raw 3, meaning 8
+
+Each prefix of a conversation has both digests. Parents are found by meaning, and stored messages are shared by raw
+bytes. A cache leads from the raw digest to the meaning, so only new messages are parsed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,20 +25,23 @@ _CACHE_ENTRIES = 250_000
 
 
 class Prefix(NamedTuple):
-    """The messages up to and including one."""
+    """The digests of a conversation's first messages."""
 
     raw: int
     meaning: int
-    said: int | None  # what the last message says, if it is the assistant's
+    said: int | None  # `said_by` of the last message, or None if that message is not the assistant's
     has_media: bool
-    echoes: int  # the reasoning and arguments that came back, which `meaning` leaves out
+    echoes: int  # covers the assistant's reasoning and tool arguments, which `meaning` leaves out
 
 
 EMPTY = Prefix(0, 0, None, False, 0)
 
 
 class _Cache(dict[int, Any]):
-    """Keeps what was used since the last turnover but one: nearly an LRU, at the price of a dict."""
+    """A cache in two generations, which acts much like an LRU cache and is as fast as a dict.
+
+    When it is full, its entries become the older generation. Those that are not read before it fills again are lost.
+    """
 
     def __init__(self) -> None:
         self._older: dict[int, Any] = {}
@@ -56,14 +65,14 @@ _prefixes, _tool_digests = _Cache(), _Cache()
 class Conversation:
     messages: Sequence[msgspec.Raw]
     prefixes: list[Prefix]  # prefixes[i] covers messages[:i]
-    setting: int  # model, tools and template arguments
+    setting: int  # a digest of the model, the tools and the template arguments
 
     @property
     def whole(self) -> Prefix:
         return self.prefixes[-1]
 
     def reply_positions(self) -> Iterator[int]:
-        """Where the assistant speaks, last first."""
+        """The positions of the assistant's messages, from last to first."""
         return (at - 1 for at in range(len(self.messages), 0, -1) if self.prefixes[at].said is not None)
 
     def message(self, position: int) -> dict[str, Any]:
@@ -118,17 +127,21 @@ def _read_prefix(before: Prefix, raw: int, message: Any) -> Prefix:
 
 
 def follow(context: int, message: int) -> int:
+    """The digest of a conversation with one more message."""
     return digest_of(message.to_bytes(8), context)
 
 
 def said_by(message: dict[str, Any], *, with_text: bool = True) -> int:
-    """An assistant turn's identity: its call ids and its text. Arguments and reasoning do not come back intact."""
+    """A digest of an assistant message's call ids and text.
+
+    It leaves out tool arguments and reasoning, because harnesses often rewrite or drop them.
+    """
     calls = [call.id or call.name for call in calls_of(message)]
     return digest_of(canonical((calls, text_of(message) if with_text or not calls else "")))
 
 
 def continuation_key(setting: int, context: int, reply: dict[str, Any]) -> int:
-    """Finds a turn across sessions. Signed, as SQLite's integers are."""
+    """The key by which the store finds a turn when its session is unknown. It fits SQLite's signed integers."""
     return (setting ^ follow(context, said_by(reply, with_text=False))) - (1 << 63)
 
 
@@ -151,12 +164,12 @@ def calls_of(message: dict[str, Any]) -> list[EchoedCall]:
 
 
 def text_of(message: dict[str, Any]) -> str:
-    """What the message says, less any reasoning written into it."""
+    """The message's text, without any reasoning that is written inline."""
     return str(_content(message)).split("</think>", 1)[-1].strip()
 
 
 class Echo(NamedTuple):
-    """What tells siblings apart if the harness sends it back. Zero stands for absent."""
+    """Digests of a reply's reasoning and tool arguments, or 0 if it has none. They tell like replies apart."""
 
     reasoning: int
     arguments: int

@@ -1,7 +1,7 @@
 """Token ids as text, each followed by a comma: b"1,2,3,".
 
 vLLM writes and reads ids as JSON, and comparing 100k of them as text costs a fiftieth of parsing them.
-The trailing comma makes a prefix of the text a prefix of the ids.
+The last comma keeps such a comparison right: b"1,23," begins with b"1,2", but not with b"1,2,".
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def to_ids(text: bytes) -> list[int]:
 
 
 def shared_bytes(one: bytes, other: bytes) -> int:
-    """The length of the text of the ids with which both begin."""
+    """The length in bytes of the ids that both texts begin with. For b"1,23," and b"1,24," it is 2."""
     if other.startswith(one):
         return len(one)
     length = min(len(one), len(other))
@@ -31,14 +31,14 @@ def shared_bytes(one: bytes, other: bytes) -> int:
 
 
 def ids_around(text: bytes, offset: int, before: int, after: int) -> list[int]:
-    """The ids on either side of a byte offset that falls between two."""
-    widest = 12
-    earlier = text[max(0, offset - widest * (before + 1)) : offset].split(b",")[:-1][-before:]
-    later = text[offset : offset + widest * (after + 1)].split(b",")[:-1][:after]
+    """Up to `before` ids that precede a byte offset and `after` ids that follow it. The offset starts an id."""
+    max_id_bytes = 12
+    earlier = text[max(0, offset - max_id_bytes * (before + 1)) : offset].split(b",")[:-1][-before:]
+    later = text[offset : offset + max_id_bytes * (after + 1)].split(b",")[:-1][:after]
     return [int(token) for token in (*earlier, *later)]
 
 
 def offset_of(text: bytes, count: int) -> int:
-    """The length of the text of the first `count` ids."""
+    """The length in bytes of the first `count` ids."""
     commas = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(","))
     return int(commas[count - 1]) + 1 if count else 0

@@ -1,4 +1,17 @@
-"""Which earlier turn a request continues, and which it would have continued but for an edit."""
+"""The searches that find which earlier turn a request continues. `parents.link` weighs their results.
+
+A harness sends each reply back in its next request. That copy is the reply's echo.
+
+    turn A    user "Hi"                                 -> "Hello"
+    turn B    user "Hi"                                 -> "Hey"
+    request   user "Hi", assistant "Hey", user "Go on"
+
+The request echoes B's reply after B's own messages, so it continues B. Had the harness also changed "Hi", no turn
+would match, and `find_edited` would name B as the turn that was edited.
+
+Siblings, like A and B, are turns that answer the same messages. When their replies read the same too, the
+reasoning and the tool arguments in the echo tell them apart.
+"""
 
 from typing import NamedTuple
 
@@ -18,12 +31,12 @@ class Match(NamedTuple):
 
 
 def match_messages(tree: Tree, conversation: Conversation) -> Match | None:
-    """The latest recorded turn that the conversation holds, with everything before it unchanged."""
+    """Finds the last assistant message that echoes a recorded turn, with every message before it unchanged."""
     for position in conversation.reply_positions():
         candidates = narrowed(echoed_at(tree, conversation, position), conversation, position)
         candidates = [node for node in candidates if not _echoes_a_sibling(tree, conversation, node)]
         if len(candidates) > 1:
-            # Of twins, take the last: if one is a retry, that is the one whose reply arrived.
+            # Among turns with identical tokens, keep the latest. After a retry, that is the reply the harness got.
             candidates = list({node.sequence(): node for node in candidates}.values())
         if candidates:
             return Match(candidates, position)
@@ -31,7 +44,7 @@ def match_messages(tree: Tree, conversation: Conversation) -> Match | None:
 
 
 def _echoes_a_sibling(tree: Tree, conversation: Conversation, node: Node) -> bool:
-    """Whether an earlier reply in the conversation is not this turn's ancestor but a look-alike of it."""
+    """Whether the conversation is on another branch: it echoes a sibling of one of this turn's ancestors."""
     if node.context.echoes == conversation.prefixes[node.message_count].echoes:
         return False
     while ancestor := tree.nodes.get(node.turn.parent_id or ""):
@@ -47,12 +60,16 @@ def _echoes_a_sibling(tree: Tree, conversation: Conversation, node: Node) -> boo
 
 
 def echoed_at(tree: Tree, conversation: Conversation, position: int) -> list[Node]:
+    """The turns whose request and reply mean the same as the messages up to and including `position`."""
     echoed = tree.by_continuation.get(conversation.prefixes[position + 1].meaning, ())
     return [node for node in echoed if node.setting == conversation.setting]
 
 
 def narrowed(candidates: list[Node], conversation: Conversation, position: int) -> list[Node]:
-    """Siblings can share text, and some parsers repeat call ids, so whatever else came back is used too."""
+    """Tells apart siblings that have the same text and call ids, which some tool parsers repeat.
+
+    The tests are tried in order. A test that no candidate passes is skipped.
+    """
     if len(candidates) <= 1:
         return candidates
     echo, before = echo_of(conversation.message(position)), conversation.prefixes[position]
@@ -81,7 +98,7 @@ def match_text(tree: Tree, prompt: str) -> Node | None:
 
 
 def find_edited(tree: Tree, conversation: Conversation, match: Match | None) -> tuple[Node, BreakKind] | None:
-    """The turn that this request follows on from without continuing it, and how the harness changed it."""
+    """If the last assistant message matches no turn exactly, finds the turn it came from and what was changed."""
     last = next(conversation.reply_positions(), None)
     if last is None or (match is not None and match.position == last):
         return None
@@ -99,7 +116,7 @@ def find_edited(tree: Tree, conversation: Conversation, match: Match | None) -> 
 
 
 def find_summary(tree: Tree, conversation: Conversation, agent: str | None) -> Node | None:
-    """The recent reply that this conversation opens by quoting, in place of the history that led to it."""
+    """Detects compaction: finds a recent reply that the first messages quote in place of the earlier history."""
     recent = [
         node
         for node in tree.recent(_RECENT_TURNS)
@@ -116,7 +133,7 @@ def find_summary(tree: Tree, conversation: Conversation, agent: str | None) -> N
     known_start = conversation.prefixes[:2][-1].raw in tree.message_owners
     for node in recent:
         shrinks = node.message_count > len(conversation.messages)
-        # If the message was there first, it is the reply that quotes.
+        # The message must be newer than the reply. Otherwise the model was only repeating its prompt.
         quoted = any(node.excerpt in text and (owner is None or owner.follows(node)) for text, owner in texts)
         if quoted and (shrinks or known_start or node.turn.kind == "summary"):
             return node
@@ -124,7 +141,11 @@ def find_summary(tree: Tree, conversation: Conversation, agent: str | None) -> N
 
 
 def opening_of(tree: Tree, conversation: Conversation) -> int:
-    """What names a root's conversation. A harness that leaves a bad first reply out is still in the same one."""
+    """A digest that identifies the conversation of a turn without a parent.
+
+    A harness may drop a bad first reply and ask again with more messages. Such a request begins with the whole of
+    an earlier request, and gets that request's digest.
+    """
     for prefix in conversation.prefixes[1:]:
         if (asked := tree.by_context.get(prefix.meaning)) and asked[0].turn.opening:
             return asked[0].turn.opening

@@ -1,4 +1,12 @@
-"""A session's turns in memory: enough to tell which one a request continues, and its exact tokens."""
+"""A session's turns in memory, indexed to find the turn that a request continues and to rebuild its tokens.
+
+A node holds only the ids that its base lacks, as text (see `id_text`):
+
+    node   base   shared_bytes   own_text   sequence()
+    A      none   0              1,2,3,     1,2,3,
+    B      A      6              4,5,       1,2,3,4,5,
+    C      B      8              9,         1,2,3,4,9,
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -19,17 +27,18 @@ _ENDING_BYTES = 32
 @dataclass(slots=True, eq=False)
 class Node:
     turn: Turn
-    setting: int
-    context: Prefix
+    setting: int  # a digest of the model, the tools and the template arguments
+    context: Prefix  # the digests of all the request's messages
     message_count: int
     calls: list[tuple[str, str]]  # id and name
     echo: Echo
-    excerpt: str  # of the reply, by which a summary is recognised when it opens a new conversation
-    # The ids of prompt and completion as text: so many bytes of the base's, then its own.
+    excerpt: str  # The end of the reply. A new conversation that quotes it may start from a summary.
+    # The prompt and completion ids are the first `shared_bytes` of the base's sequence, then `own_text`.
     base: "Node | None"
     shared_bytes: int
     own_text: bytes
-    digest: bytes | None = None  # as PromptIds gives it; a turn read from the store gets it when needed
+    # The sequence's digest, as PromptIds.digest computes it. For a turn loaded from the store, `opens` fills it in.
+    digest: bytes | None = None
     text_mark: tuple[int, int] | None = None  # length and digest of a completions prompt plus its reply
 
     @property
@@ -37,9 +46,11 @@ class Node:
         return self.shared_bytes + len(self.own_text)
 
     def follows(self, other: "Node") -> bool:
+        """Whether this turn's request came later than the other's."""
         return self.turn.timestamp > other.turn.timestamp
 
     def pieces(self) -> list[memoryview]:
+        """The parts of the sequence in order, gathered along the chain of bases without copying."""
         pieces, missing = [], self.total_bytes
         node: Node | None = self
         while node is not None and missing:
@@ -71,10 +82,12 @@ class Tree:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.size_bytes = _NODE_OVERHEAD_BYTES
+        # Chat turns by three digests: of the request's messages and the reply, of the messages, and of the reply.
         self.by_continuation: defaultdict[int, list[Node]] = defaultdict(list)
         self.by_context: defaultdict[int, list[Node]] = defaultdict(list)
         self.by_reply: defaultdict[int, list[Node]] = defaultdict(list)
-        self.message_owners: dict[int, Node] = {}  # by raw prefix: a turn whose request began so
+        # By the digest of a prefix's raw bytes: the turn that stores the prefix's last message.
+        self.message_owners: dict[int, Node] = {}
         self.preamble_owners: dict[int, str] = {}
         self.last_read: LastRead | None = None
 
