@@ -12,7 +12,7 @@ from gateway.engines.vllm.reply import Choice, Reply, error_message, read_reply
 from gateway.http.body import canonical
 from gateway.ipc.calls import Record
 from gateway.recorder import verdict
-from gateway.sessions import deltas, id_text
+from gateway.sessions import deltas, id_text, parents
 from gateway.sessions.conversation import (
     Conversation,
     continuation_key,
@@ -151,7 +151,7 @@ def _prompt_tokens(turn: Turn, reply: Reply, per_prompt: int) -> int:
 def _place(tree: Tree, draft: _Draft, request: Request) -> tuple[NewTokens, Text, int]:
     turn, choice, conversation = draft.turn, draft.choice, draft.conversation
     prompt = choice.prompt_ids
-    deltas.link(tree, turn, conversation, prompt, draft.prompt_text)
+    parents.link(tree, turn, conversation, prompt, draft.prompt_text)
     new_messages = deltas.share_messages(tree, turn, conversation)
     shared_bytes = deltas.share_tokens(tree, turn, conversation, prompt)
     tokens = NewTokens(id_text.to_ids(prompt[shared_bytes:]), choice.token_ids, choice.logprobs)

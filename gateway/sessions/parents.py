@@ -1,0 +1,77 @@
+"""Placing a turn in its session's tree: its parent, and any prefix break.
+
+    turn A   prompt 1 2 3          completion 4 5
+    turn B   prompt 1 2 3 4 5 6    the messages echo A's reply
+    turn C   prompt 1 2 3 9 5 6    the messages echo A's reply
+
+A turn's parent is the turn whose reply its messages echo, so A is the parent of both B and C. B also extends A: its
+prompt begins with all of A's tokens, so one sample can hold both turns. C does not, and gets a prefix break at
+position 3. If the messages echo no turn, the parent is the longest turn that the prompt's tokens extend, if any.
+"""
+
+from gateway.engines.prompt_ids import PromptIds
+from gateway.sessions import id_text, lineage
+from gateway.sessions.conversation import Conversation, echo_of
+from gateway.sessions.tree import Node, Tree
+from storage.rows import PrefixBreak, Turn
+from storage.vocabulary import INHERITED_AUDIT_FAILURE, BreakKind, Note, Problem
+
+WINDOW_BEFORE, WINDOW_AFTER = 8, 24  # tokens shown around a break
+ECHO_ALTERED = Note.ECHO_ALTERED.because(
+    "the harness changed the arguments or the reasoning of the turn before"
+)
+
+
+def link(
+    tree: Tree, turn: Turn, conversation: Conversation, prompt: PromptIds, prompt_text: str | None
+) -> None:
+    """Sets the turn's parent, the turn that its tokens extend, and its prefix break."""
+    match = lineage.match_messages(tree, conversation)
+    candidates = match.candidates if match else []
+    parent = next((node for node in candidates if node.opens(prompt)), None)
+    extended = parent
+    if len(candidates) > 1 and not turn.bridged:
+        turn.notes.append(Note.AMBIGUOUS_PARENT)
+
+    # The harness may have edited the history, or replaced it with a summary. If both fit, the later turn counts.
+    edited = lineage.find_edited(tree, conversation, match)
+    summary = None if match else lineage.find_summary(tree, conversation, turn.agent)
+    if summary and not (edited and edited[0].follows(summary)):
+        turn.summary_id, edited = summary.turn.trace_id, (summary, "compaction")
+
+    # Where the messages leave doubt, the tokens decide, unless the messages point to a longer turn.
+    if parent is None or edited:
+        extended = lineage.match_tokens(tree, prompt)
+        parent = parent or (candidates[-1] if candidates else None)
+        if prompt_text:
+            parent = lineage.match_text(tree, prompt_text)
+        if extended and (parent is None or extended.total_bytes >= parent.total_bytes):
+            parent = extended
+    turn.parent_id = parent.turn.trace_id if parent else None
+    turn.extends_id = extended.turn.trace_id if extended else None
+
+    if edited and not edited[0].opens(prompt):
+        turn.prefix_break = _break_against(*edited, prompt.text)
+    elif parent and parent is not extended:
+        turn.prefix_break = _break_against(parent, "unexplained", prompt.text)
+    if match and parent and echo_of(conversation.message(match.position)) != parent.echo:
+        turn.notes.append(ECHO_ALTERED)
+    if parent is None:
+        turn.opening = lineage.opening_of(tree, conversation) if turn.route == "chat" else 0
+    if any(node and Problem.AUDIT_FAILED.among(node.turn.problems) for node in (parent, extended)):
+        turn.problems.append(INHERITED_AUDIT_FAILURE)
+
+
+def _break_against(node: Node, kind: BreakKind, prompt: bytes) -> PrefixBreak | None:
+    """Where the prompt first differs from the node's tokens. None if it holds them all, or has no ids."""
+    expected = node.sequence()
+    offset = id_text.shared_bytes(expected, prompt)
+    if not prompt or offset == len(expected):
+        return None
+    return PrefixBreak(
+        kind,
+        against=node.turn.trace_id,
+        position=prompt.count(b",", 0, offset),
+        expected_ids=id_text.ids_around(expected, offset, WINDOW_BEFORE, WINDOW_AFTER),
+        found_ids=id_text.ids_around(prompt, offset, WINDOW_BEFORE, WINDOW_AFTER),
+    )
