@@ -1,4 +1,8 @@
-"""Turns to blobs and back."""
+"""Turns to blobs and back.
+
+A turn's token blob is, before compression: three counts (new prompt ids, completion ids, logprobs), then all
+the ids, then the logprobs.
+"""
 
 import math
 import struct
@@ -11,9 +15,12 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from gateway.columns import COLUMNS
 from storage.rows import Text, Tokens, Turn
 
 _COUNTS = struct.Struct("<III")
+_ID = np.dtype(COLUMNS["token_ids"].dtype).newbyteorder("<")
+_LOGPROB = np.dtype(COLUMNS["logprobs"].dtype).newbyteorder("<")
 _turn_decoder = msgspec.json.Decoder(Turn)
 _text_decoder = msgspec.json.Decoder(Text)
 
@@ -48,7 +55,7 @@ class NewTokens(NamedTuple):
 def encode_turn(turn: Turn, tokens: NewTokens, text: Text, continuation: int | None) -> EncodedTurn:
     ids = [*tokens.new_prompt_ids, *tokens.completion_ids]
     logprobs = [math.nan if logprob is None else logprob for logprob in tokens.logprobs]
-    numbers = _COUNTS.pack(*map(len, tokens)) + _to_planes(ids, "i") + _to_planes(logprobs, "d")
+    numbers = _COUNTS.pack(*map(len, tokens)) + _to_planes(ids, _ID) + _to_planes(logprobs, _LOGPROB)
     return EncodedTurn(
         turn, continuation, to_json(turn), _zstd.compress(numbers), _zstd.compress(msgspec.json.encode(text))
     )
@@ -61,9 +68,9 @@ def decode_facts(facts: str) -> Turn:
 def decode_tokens(blob: bytes) -> Tokens:
     numbers = np.frombuffer(_zstd.decompress(blob), np.uint8)
     new, sampled, _ = _COUNTS.unpack_from(numbers.data)
-    ids_end = _COUNTS.size + 4 * (new + sampled)
-    ids = _from_planes(numbers[_COUNTS.size : ids_end], "<i4")
-    return Tokens(ids[:new], ids[new:], _from_planes(numbers[ids_end:], "<f8"))
+    ids_end = _COUNTS.size + _ID.itemsize * (new + sampled)
+    ids = _from_planes(numbers[_COUNTS.size : ids_end], _ID)
+    return Tokens(ids[:new], ids[new:], _from_planes(numbers[ids_end:], _LOGPROB))
 
 
 def decode_text(blob: bytes) -> Text:
@@ -74,13 +81,13 @@ def to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def _to_planes(values: Sequence[float], kind: str) -> bytes:
+def _to_planes(values: Sequence[float], dtype: np.dtype[Any]) -> bytes:
     """All first bytes, then all second bytes, and so on: the high bytes are alike and compress away."""
-    packed, width = struct.pack(f"<{len(values)}{kind}", *values), struct.calcsize(kind)
+    packed, width = struct.pack(f"<{len(values)}{dtype.char}", *values), dtype.itemsize
     return b"".join([packed[byte::width] for byte in range(width)])
 
 
-def _from_planes(planes: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
+def _from_planes(planes: NDArray[np.uint8], dtype: np.dtype[Any]) -> NDArray[Any]:
     interleaved = np.empty(len(planes), np.uint8)
     values = interleaved.view(dtype)
     width, count = values.itemsize, len(values)

@@ -1,28 +1,30 @@
 """Samples as an Arrow IPC stream. This module needs the `arrow` extra."""
 
-import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
+from numpy.typing import ArrayLike
 
+from gateway.columns import COLUMNS, Column
 from gateway.training.sample import Sample
 
+
+def _type_of(column: Column) -> Any:
+    kind = pa.from_numpy_dtype(column.dtype)
+    for _ in range(column.dimensions):
+        kind = pa.list_(kind)
+    return kind
+
+
 _SEGMENT = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("parent", pa.int64())])
-_PER_TOKEN = {
-    "token_ids": pa.int32(),
-    "loss_mask": pa.uint8(),
-    "logprobs": pa.float64(),
-    "weight_versions": pa.int64(),
-    "loss_weights": pa.float64(),
-    "position_ids": pa.int32(),
-}
 _TYPES = {
     **dict.fromkeys(("sample_id", "session_id", "group", "label"), pa.string()),
-    **{name: pa.list_(item) for name, item in _PER_TOKEN.items()},
+    **{name: _type_of(column) for name, column in COLUMNS.items()},
     "trace_ids": pa.list_(pa.string()),
     "reward": pa.float64(),
     "turn_rewards": pa.list_(pa.float64()),
@@ -76,14 +78,23 @@ def _batch_of(samples: list[Sample]) -> Any:
     columns = []
     for name in SCHEMA.names:
         values = [getattr(sample, name) for sample in samples]
-        if name in _PER_TOKEN and values and values[0] is not None:
-            columns.append(_lists_of(values, _TYPES[name]))
+        if name in COLUMNS and any(value is not None for value in values):
+            columns.append(_lists_of(values, COLUMNS[name]))
         else:
             columns.append(pa.array(msgspec.to_builtins(values), _TYPES[name]))
     return pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
 
 
-def _lists_of(arrays: list[Any], kind: Any) -> Any:
-    offsets = pa.array([0, *itertools.accumulate(map(len, arrays))], pa.int32())
-    values = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-    return pa.ListArray.from_arrays(offsets, pa.array(values), kind)
+def _lists_of(arrays: list[Any], column: Column) -> Any:
+    """One list for each sample, or a null if it lacks the column. Each further dimension nests lists in it."""
+    present = [array for array in arrays if array is not None]
+    values = pa.array(present[0].ravel() if len(present) == 1 else np.concatenate(present, axis=None))
+    for axis in reversed(range(1, column.dimensions)):  # the innermost lists first
+        lengths = [np.full(math.prod(array.shape[:axis]), array.shape[axis]) for array in present]
+        values = pa.ListArray.from_arrays(_offsets(np.concatenate(lengths)), values)
+    offsets = _offsets([0 if array is None else len(array) for array in arrays])
+    return pa.ListArray.from_arrays(offsets, values, mask=pa.array([array is None for array in arrays]))
+
+
+def _offsets(lengths: ArrayLike) -> Any:
+    return pa.array(np.append(0, np.cumsum(lengths)), pa.int32())

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gateway.client.sample import DTYPES
+from gateway.client.sample import FIELD_NAMES
+from gateway.columns import COLUMNS, Column
 
 _MARKER = b"\xff\xff\xff\xff"  # opens each message, and the length of its header follows
 _PREFIX_BYTES = 8
@@ -90,17 +92,24 @@ def _message_length(start: bytes) -> int:
 
 
 def _rows(batch: Any) -> list[dict[str, Any]]:
-    columns = {
-        name: _arrays(column, DTYPES[name]) if name in DTYPES else column.to_pylist()
-        for name, column in zip(batch.schema.names, batch.columns, strict=True)
+    """Fields that only a newer gateway knows are not decoded, since they may be large."""
+    fields = {
+        name: [_array(cell, COLUMNS[name]) for cell in cells] if name in COLUMNS else cells.to_pylist()
+        for name, cells in zip(batch.schema.names, batch.columns, strict=True)
+        if name in FIELD_NAMES
     }
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
 
 
-def _arrays(column: Any, dtype: type[np.generic]) -> list[Any]:
-    """Views of the decompressed buffer. `to_numpy` would make them read-only, at which torch warns."""
-    values = np.frombuffer(column.values.buffers()[1] or b"", dtype, len(column.values))
-    if not values.flags.writeable:
-        values = values.copy()
-    offsets = column.offsets.to_pylist()
-    return [values[offsets[at] : offsets[at + 1]] if row.is_valid else None for at, row in enumerate(column)]
+def _array(cell: Any, column: Column) -> NDArray[Any] | None:
+    """A view of the decompressed buffer. `to_numpy` would make it read-only, at which torch warns."""
+    if not cell.is_valid:
+        return None
+    values = cell.values
+    shape = [len(values)]
+    for _ in range(column.dimensions - 1):
+        shape.append(len(values[0]) if len(values) else 0)
+        values = values.flatten()
+    end = values.offset + len(values)
+    array = np.frombuffer(values.buffers()[1] or b"", column.dtype, end)[values.offset :].reshape(shape)
+    return array if array.flags.writeable else array.copy()

@@ -53,7 +53,7 @@ def _as_json(url: str, session_ids: list[str], options: dict[str, Any]) -> Steps
     for session_id in session_ids:
         reply = yield HttpRequest(url + path_of(session_id, "samples"), query=options)
         with decoding("samples"):
-            samples.extend(map(sample_from, msgspec.json.decode(reply.content)))
+            samples.extend(map(sample_from, msgspec.json.decode(reply.content, type=list[dict[str, Any]])))
             left_out += json.loads(reply.headers["x-pane-left-out"])
     return Samples(samples, left_out)
 

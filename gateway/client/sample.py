@@ -8,14 +8,8 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-DTYPES: dict[str, type[np.generic]] = {
-    "token_ids": np.int32,
-    "loss_mask": np.uint8,
-    "logprobs": np.float64,
-    "weight_versions": np.int64,
-    "loss_weights": np.float64,
-    "position_ids": np.int32,
-}
+from gateway.columns import COLUMNS, SampleFields
+
 _ABSURD = 1e30  # a dtype's minimum stands in for minus infinity; the gateway draws the same line
 
 
@@ -40,24 +34,10 @@ class Segment(NamedTuple):
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class Sample:
+class Sample(SampleFields):
     """Position i of every array describes token i; nothing is shifted."""
 
-    sample_id: str
-    session_id: str
-    group: str | None
-    label: str
-    trace_ids: list[str]  # the turns whose sampled tokens are unmasked here
-    reward: float | None
-    turn_rewards: list[float | None]  # one for each of those turns
-    may_lack_turns: bool
-    token_ids: NDArray[np.int32]
-    loss_mask: NDArray[np.uint8]
-    logprobs: NDArray[np.float64]
-    weight_versions: NDArray[np.int64]
-    loss_weights: NDArray[np.float64]
-    turn_spans: list[tuple[int, int, int]]  # start, end, and which of those turns sampled the tokens between
-    position_ids: NDArray[np.int32]
+    position_ids: NDArray[np.int32]  # never None here: outside the tree layout they are 0, 1, 2, ...
     segments: list[Segment] | None  # in the tree layout alone
 
     def attention_mask(self) -> NDArray[np.bool_]:
@@ -82,6 +62,9 @@ class Sample:
         return self.segments or [Segment(0, len(self.token_ids), -1)]
 
 
+FIELD_NAMES = frozenset(field.name for field in fields(Sample))
+
+
 class Samples(list[Sample]):
     """A list that also counts, by reason, the turns that it leaves out."""
 
@@ -92,12 +75,17 @@ class Samples(list[Sample]):
 
 
 def sample_from(row: Mapping[str, Any]) -> Sample:
-    """From a row of JSON or of Arrow. Fields that a newer gateway adds are passed over."""
-    values = {field.name: row[field.name] for field in fields(Sample)}
+    """From a row of JSON or of Arrow.
+
+    A field that only a newer gateway knows is ignored. A field that an older gateway lacks keeps its default.
+    """
+    values = {name: value for name, value in row.items() if name in FIELD_NAMES}
+    for name, column in COLUMNS.items():
+        if values.get(name) is not None:
+            values[name] = np.asarray(values[name], column.dtype)
     if values["position_ids"] is None:
-        values["position_ids"] = _counting(len(values["token_ids"]).bit_length())[: len(values["token_ids"])]
-    for name, dtype in DTYPES.items():
-        values[name] = np.asarray(values[name], dtype)
+        length = len(values["token_ids"])
+        values["position_ids"] = _counting(length.bit_length())[:length]
     values["turn_spans"] = [tuple(map(int, span)) for span in row["turn_spans"]]
     if row["segments"] is not None:
         values["segments"] = [Segment(each["start"], each["end"], each["parent"]) for each in row["segments"]]

@@ -1,12 +1,26 @@
-"""Packing a session's turns into masked sequences."""
+"""Packing a session's turns into masked sequences.
+
+Prompt tokens are in lower case here, and sampled tokens in upper case. Turns 2 and 3 both extend turn 1:
+
+    turn 1   a b C                sample 1   a b C d E    trains turns 1 and 2
+    turn 2   a b c d E            loss mask  0 0 1 0 1
+    turn 3   a b c f G            sample 2   a b c f G    trains turn 3
+                                  loss mask  0 0 0 0 1
+
+Each path of turns that extend one another becomes one sample, which has the tokens of the path's last turn.
+When two paths share a turn, the first sample trains it. The other sample holds the same tokens, masked.
+That is the `packed` layout. `turns` gives each turn a sample of its own, and `tree` is described in trie.py.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
+from gateway.columns import COLUMNS
 from gateway.training.labels import LABELS, roles_of
-from gateway.training.sample import NO_VERSION, Layout, Run, Sample, TokenSource, id_of, turns_of
+from gateway.training.sample import Layout, Run, Sample, TokenSource, id_of, turns_of
 from gateway.training.selection import SampleOptions, choose
 from gateway.training.trie import as_tree
 from storage.rows import StoredSession, Turn
@@ -22,7 +36,7 @@ class Packer:
         self._numbers = {trace_id: number for number, trace_id in enumerate(source.turns)}
 
     def samples(self, options: SampleOptions, latest_version: int) -> Iterator[Sample]:
-        """Chooses now, and packs each sample only when it is wanted."""
+        """Chooses the turns at once, but packs each sample only when the iterator reaches it."""
         turns = self.turns
         chosen, self.left_out = choose(self._session, turns, options, latest_version)
         paths = paths_through(turns, chosen)
@@ -42,7 +56,7 @@ class Packer:
         return (self._pack(trained, weights, is_tree) for trained in batches[options.layout] if trained)
 
     def sample(self, sample_id: str) -> Sample:
-        """One that was given out before, with uniform weights. Raises LookupError."""
+        """Packs the sample with this id again, with uniform loss weights. Raises LookupError."""
         trained, is_tree = turns_of(sample_id, self.turns)
         is_one_sample = is_tree or len(paths_through(self.turns, trained)) == 1
         if not (is_one_sample and all(turn.is_exact for turn in trained)):
@@ -50,7 +64,11 @@ class Packer:
         return self._pack(trained, {turn.trace_id: 1.0 for turn in trained}, is_tree)
 
     def _by_importance(self, paths: list[list[Turn]]) -> list[list[Turn]]:
-        """A path ranks by the best that it adds: one that ends in a summary may hold the main agent's work."""
+        """The main agent's paths first, in the order of `LABELS`; among equals, the longest first.
+
+        A path ranks by the best label among the turns that it would train. Its last turn is not enough to go
+        by, because a path that ends in a summary may be the only one to hold some of the main agent's turns.
+        """
         paths = sorted(paths, key=lambda path: (self._rank(path[-1:]), -len(path)))
         ranks = [self._rank(owned) for owned in each_turn_once(paths)]
         return [paths[index] for index in sorted(range(len(paths)), key=ranks.__getitem__)]
@@ -65,7 +83,11 @@ class Packer:
         else:
             runs = [Run(turn, turn.prompt_tokens, 0, turn.completion_tokens) for turn in trained]
             layout = Layout(source.sequence(last), runs)
-        length = len(layout.token_ids)
+        all_masked: dict[str, Any] = {
+            name: np.full(len(layout.token_ids), column.masked, column.dtype)
+            for name, column in COLUMNS.items()
+            if column.masked is not None
+        }
         order = {turn.trace_id: index for index, turn in enumerate(trained)}
         sample = Sample(
             sample_id=id_of([self._numbers[trace_id] for trace_id in order], last.trace_id, as_tree=is_tree),
@@ -77,13 +99,10 @@ class Packer:
             turn_rewards=[session.turn_rewards.get(trace_id) for trace_id in order],
             may_lack_turns=session.may_lack_turns,
             token_ids=layout.token_ids,
-            loss_mask=np.zeros(length, np.uint8),
-            logprobs=np.zeros(length),
-            weight_versions=np.full(length, NO_VERSION),
-            loss_weights=np.zeros(length),
             turn_spans=[],
             position_ids=layout.position_ids,
             segments=layout.segments,
+            **all_masked,
         )
         for turn, position, first, end in layout.runs:
             sampled = slice(position, position + end - first)
@@ -92,14 +111,17 @@ class Packer:
             sample.logprobs[sampled] = source.tokens(turn).logprobs[first:end]
             sample.loss_weights[sampled] = weights[turn.trace_id]
             sample.weight_versions[sampled] = turn.oldest_version
-            for span in turn.version_spans:
+            for span in turn.version_spans:  # these count from the completion's start, not the run's
                 covered = slice(max(0, span.start - first), max(0, span.end - first))
                 sample.weight_versions[sampled][covered] = span.version
         return sample
 
 
 def paths_through(turns: Mapping[str, Turn], chosen: Iterable[Turn]) -> list[list[Turn]]:
-    """Each longest run of chosen turns whose tokens extend one another. Runs may share their beginning."""
+    """Each longest chain of chosen turns whose tokens extend one another. Chains may share their first turns.
+
+    A chain passes over a turn that is not chosen: if 3 extends 2 and 2 extends 1, choosing 1 and 3 gives [1, 3].
+    """
     wanted = {turn.trace_id for turn in chosen}
     inner: set[str] = set()
     paths = []
@@ -119,7 +141,7 @@ def paths_through(turns: Mapping[str, Turn], chosen: Iterable[Turn]) -> list[lis
 
 
 def each_turn_once(paths: Iterable[list[Turn]]) -> list[list[Turn]]:
-    """A shared turn is trained in the first path that holds it, and is mere context in the others."""
+    """The turns that each path trains: [[1, 2], [1, 3]] gives [[1, 2], [3]]."""
     taken: set[str] = set()
     owned = []
     for path in paths:

@@ -4,12 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from storage.rows import Ids, Logprobs, Tokens, Turn
-
-NO_VERSION = -1  # at masked positions
+from gateway.columns import SampleFields
+from storage.rows import Ids, Tokens, Turn
 
 
 class TokenSource(Protocol):
@@ -19,9 +15,10 @@ class TokenSource(Protocol):
     def tokens(self, turn: Turn) -> Tokens: ...
 
 
+# The client's Segment is a tuple, which JSON would write as a list instead of an object.
 @dataclass(slots=True)
 class Segment:
-    """Its tokens attend to those before them in it, and to all of its parent and of that one's ancestors."""
+    """A stretch of a tree sample. A token attends to earlier tokens of its segment, and to all its ancestors."""
 
     start: int
     end: int
@@ -44,39 +41,28 @@ class Layout(NamedTuple):
     segments: list[Segment] | None = None
 
 
-@dataclass(slots=True)
-class Sample:
+@dataclass(slots=True, eq=False, kw_only=True)
+class Sample(SampleFields):
     """Position i of every array describes token i."""
 
-    sample_id: str
-    session_id: str
-    group: str | None
-    label: str
-    trace_ids: list[str]  # the turns whose sampled tokens are unmasked here
-    reward: float | None
-    turn_rewards: list[float | None]  # one for each of those turns
-    may_lack_turns: bool
-    token_ids: Ids
-    loss_mask: NDArray[np.uint8]
-    logprobs: Logprobs
-    weight_versions: NDArray[np.int64]
-    loss_weights: NDArray[np.float64]
-    turn_spans: list[tuple[int, int, int]]  # start, end, and which of those turns sampled the tokens between
-    position_ids: Ids | None  # these two in the tree layout alone
-    segments: list[Segment] | None
+    segments: list[Segment] | None  # in the tree layout alone
 
 
 def id_of(numbers: Sequence[int], last_trace_id: str, *, as_tree: bool) -> str:
-    """The last turn, and a bit for each turn trained, counted back from it in the order recorded.
+    """The last trained turn's trace id, then a bit mask of the trained turns in hexadecimal.
 
-    Turns are only ever added, so the id names the same sample whatever options made it and whatever comes later.
+        turns as recorded   A  B  C  D  E
+        trained             x     x  x        numbers = [0, 2, 3]
+        bits, ending at D   1  0  1  1        the id is "D.b", or "D.tb" in the tree layout
+
+    A session only ever gains turns, so an id names the same tokens whatever is recorded later.
     """
     last = max(numbers)
     return f"{last_trace_id}.{'t' * as_tree}{sum(1 << last - number for number in numbers):x}"
 
 
 def turns_of(sample_id: str, turns: dict[str, Turn]) -> tuple[list[Turn], bool]:
-    """The turns that the sample trains, and whether it is a tree. Raises LookupError."""
+    """Undoes `id_of`: the turns that the sample trains, and whether it is a tree. Raises LookupError."""
     last_trace_id, _, bits = sample_id.rpartition(".")
     try:
         earlier = list(turns.values())[: list(turns).index(last_trace_id) + 1]
