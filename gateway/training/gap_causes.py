@@ -26,7 +26,7 @@ def off_by_one(gaps: Gaps, part: Mask) -> Cause | None:
         moved = np.abs(np.roll(gaps.recomputed, -shift) - gaps.sampled)
         unmoved = np.abs(gaps.recomputed - gaps.sampled)
         pairs = part & (np.roll(gaps.span, -shift) == gaps.span) & ~np.isnan(moved + unmoved)
-        pairs[-1 if shift > 0 else 0] = False  # it has rolled around
+        pairs[-1 if shift > 0 else 0] = False  # np.roll paired this token with the array's other end
         if pairs.sum() >= _MIN_PAIRS and moved[pairs].mean() < unmoved[pairs].mean() / 4:
             return Cause("off_by_one", detail)
     return None
@@ -78,7 +78,7 @@ def _some_versions(gaps: Gaps, part: Mask, limits: Limits, trainer_version: int 
 
 
 def _temperature(sampled: Logprobs, recomputed: Logprobs) -> Cause | None:
-    """A temperature stretches logprobs, and moves every token that is likelier than not in one direction."""
+    """A temperature scales logprobs, and moves those of all tokens with a probability over 0.5 the same way."""
     if len(sampled) < MIN_TOKENS or min(sampled.std(), recomputed.std()) < 0.05:
         return None
     slope, offset = np.polyfit(sampled, recomputed, 1)

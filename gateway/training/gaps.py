@@ -16,8 +16,8 @@ Mask = NDArray[np.bool_]
 Numbers = NDArray[np.int64]
 _Limit = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
 
-MIN_TOKENS = 32  # the mean of fewer is allowed more noise, and is no evidence of agreement
-TURN_LEEWAY = 2.0  # among thousands of short turns, some honest one is noisier than the rest
+MIN_TOKENS = 32  # a mean over fewer tokens gets a wider limit, and cannot prove that the two sides agree
+TURN_LEEWAY = 2.0  # widens the limit for one turn: among thousands, some correct turn is noisy by chance
 _MAX_EXPONENT = 50.0  # keeps ratios finite, since JSON has no infinity
 _ABSURD = 1e30  # a dtype's minimum, standing in for minus infinity
 
@@ -44,7 +44,7 @@ class Figures(msgspec.Struct, kw_only=True):
     log_ratio: float = 0.0
 
     def within(self, limits: Limits) -> bool:
-        noisier = max(1.0, MIN_TOKENS / (self.tokens or 1)) ** 0.5  # as the mean of few tokens is
+        noisier = max(1.0, MIN_TOKENS / (self.tokens or 1)) ** 0.5  # noise grows as 1 / sqrt(tokens)
         return (
             not self.not_finite
             and (self.mean_gap or 0) <= limits.max_mean_gap * noisier
@@ -105,7 +105,7 @@ class Gaps:
         return dict(zip(names.tolist(), map(self.figures, np.split(order, starts[1:])), strict=False))
 
     def agree(self, part: Mask, limits: Limits) -> bool:
-        """Good tokens must not dilute a bad worker, version, sample or turn."""
+        """Each worker, version, sample and turn must agree by itself, since an overall mean can hide one."""
         per_turn = Limits(max_mean_gap=TURN_LEEWAY * limits.max_mean_gap, max_token_gap=limits.max_token_gap)
         groupings = (
             (self.worker, limits),

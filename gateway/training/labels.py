@@ -1,4 +1,4 @@
-"""Whose turn each is, and the paths through a session's tree."""
+"""Which agent made each turn, whether the turn is a summary, and the paths through a session's tree."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -17,11 +17,17 @@ class Role(NamedTuple):
 
 
 def roles_of(turns: Mapping[str, Turn]) -> dict[str, Role]:
-    """Headers decide where there are any. Otherwise a turn belongs with the one that it follows on from,
-    the first conversation is the main agent's, and a reply that opens a later conversation was a summary.
+    """Each turn's agent and label. A request's headers decide if it has any; else the session's shape does:
+
+        turn 1   "Fix the bug"                 main        the first conversation is the main agent's
+        turn 2   "Search the repository"       subagent    a conversation that opens differently
+        turn 3   turn 1, then "Summarise"      summary     turn 4 opens by quoting its reply
+        turn 4   "So far: <reply of turn 3>"   main        a turn has the agent of the turn that it follows
+
+    If turn 3's own conversation went on as well, its reply was a task for a subagent, and not a summary.
     """
     continued = {turn.parent_id for turn in turns.values() if turn.summary_id is None}
-    summaries = {turn.summary_id for turn in turns.values()} - continued  # else it was a task handed on
+    summaries = {turn.summary_id for turn in turns.values()} - continued
     agents_by_opening = {_main_opening(turns, summaries): MAIN}
     roles: dict[str, Role] = {}
     for turn in turns.values():
@@ -43,7 +49,9 @@ def roles_of(turns: Mapping[str, Turn]) -> dict[str, Role]:
 
 
 def _main_opening(turns: Mapping[str, Turn], summaries: set[str | None]) -> int | None:
-    """A harness may ask for a title first, so a conversation with tools goes before one without."""
+    """How the main agent's conversation opens. It need not be the earliest: a harness may first ask the model
+    for a title. So a conversation with tools is preferred to one without.
+    """
     roots = [
         turn
         for turn in turns.values()
@@ -65,7 +73,10 @@ def path_to(turns: Mapping[str, Turn], turn: Turn) -> list[Turn]:
 
 
 def conversation_paths(turns: Mapping[str, Turn]) -> list[list[Turn]]:
-    """From each root to each leaf. A path also ends where its agent went on only to be summarised."""
+    """The paths from each root to each leaf, the main agent's first.
+
+    A turn also counts as a leaf if all its children have another label, as when only a summary follows it.
+    """
     roles = roles_of(turns)
     continued = {
         turn.parent_id

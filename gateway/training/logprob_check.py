@@ -83,8 +83,8 @@ def check(scored: Sequence[Scored], gaps: Gaps, limits: Limits, trainer_version:
 
 
 def _verdict(gaps: Gaps, stale: Mask, limits: Limits, version: int | None) -> tuple[Mask, Cause | None]:
-    """The tokens that decide, and what is wrong with them."""
-    judged = ~stale | np.isnan(gaps.recomputed)  # age excuses no NaN
+    """The tokens on which the verdict rests, and the cause if they disagree."""
+    judged = ~stale | np.isnan(gaps.recomputed)  # older weights can explain a gap, but not a NaN
     if not gaps.agree(judged, limits):
         return judged, cause_of(gaps, judged, limits, version)
     if gaps.agree(stale, limits):

@@ -1,4 +1,4 @@
-"""Which turns count."""
+"""Which of a session's turns are trained, and why the others are left out."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -52,9 +52,14 @@ def choose(
 
 
 def superseded(turns: Collection[Turn]) -> set[str]:
-    """Attempts at a request that the harness sent again, and then went on from another attempt.
+    """The attempts at a request that the harness discarded in favour of another attempt.
 
-    Choices of one call stand or fall together. Nothing is superseded while no attempt has been continued.
+        turn 1   [user]                  -> reply A    superseded
+        turn 2   [user]                  -> reply B    the same request again
+        turn 3   [user, reply B, tool]   -> reply C    goes on from turn 2
+
+    Before turn 3 arrives nothing is superseded, because either reply may still be used. The choices of one
+    call (`n` > 1) count as one attempt: if the harness goes on from any of them, all are kept.
     """
     by_id = {turn.trace_id: turn for turn in turns}
     continued = {

@@ -1,4 +1,14 @@
-"""The tree layout: a session's paths with what they share written once, depth first."""
+"""The tree layout: all of a session's paths in one sample, with their shared tokens written once.
+
+Prompt tokens are in lower case here, and sampled tokens in upper case. Turns 2 and 3 both extend turn 1:
+
+    turn 1   a b C                token_ids      a b C   d E   f G
+    turn 2   a b c d E            position_ids   0 1 2   3 4   3 4
+    turn 3   a b c f G            segment        0       1     2
+                                  its parent     -1      0     0
+
+The turns go into a trie, which is then written depth first. A segment ends at each fork.
+"""
 
 from dataclasses import dataclass, field
 
@@ -11,15 +21,17 @@ from storage.rows import Ids, Turn
 @dataclass(slots=True, eq=False)
 class _Edge:
     ids: Ids
-    turn: Turn | None = None  # that sampled them, from token `first` of its completion on
-    first: int = 0
+    turn: Turn | None = None  # the turn that sampled these ids; None if they are prompt tokens
+    first: int = 0  # where these ids begin in that turn's completion
     children: list["_Edge"] = field(default_factory=list)
 
 
 def as_tree(trained: list[Turn], source: TokenSource) -> Layout:
-    """Context may lie along any tokens that equal it. Sampled tokens never merge: each has its own logprob."""
+    """A prompt reuses any equal tokens that the trie has. A completion always gets an edge of its own, even
+    if another turn sampled the same tokens, because each position can hold only one logprob.
+    """
     root = _Edge(np.empty(0, np.int32))
-    ends: dict[str | None, _Edge] = {}
+    ends: dict[str | None, _Edge] = {}  # by trace id, the edge at which the turn's completion ends
     for turn in trained:
         base = source.turns.get(turn.extends_id or "")
         while base and base.trace_id not in ends:
@@ -33,7 +45,7 @@ def as_tree(trained: list[Turn], source: TokenSource) -> Layout:
 
 
 def _follow(edge: _Edge, ids: Ids) -> _Edge:
-    """The edge that ends where `ids` do, after splitting and adding as needed."""
+    """Walks down from `edge` along `ids`, splitting and adding edges as needed. Returns the last edge."""
     while len(ids):
         shared, index = max(
             ((_shared(child.ids, ids), -at) for at, child in enumerate(edge.children)), default=(0, 0)
@@ -42,7 +54,7 @@ def _follow(edge: _Edge, ids: Ids) -> _Edge:
             edge.children.append(_Edge(ids.copy()))
             return edge.children[-1]
         child = edge.children[-index]
-        if shared < len(child.ids):  # the tail stays the same object, since a turn may end there
+        if shared < len(child.ids):  # split it; `child` becomes the tail, because `ends` may point to it
             edge.children[-index] = _Edge(child.ids[:shared], child.turn, child.first, [child])
             child.ids, child.first = child.ids[shared:], child.first + shared
         edge, ids = edge.children[-index], ids[shared:]
