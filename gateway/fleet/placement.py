@@ -1,4 +1,15 @@
-"""Which worker takes a request, if any does now. Nothing here waits."""
+"""Which worker takes a request, or why none can yet. The gate does the waiting.
+
+A session is open while it is seated on a worker, its home. There it claims as many tokens of the KV cache as its
+context is long. Take two workers with 100k tokens of cache each, where sessions claim 70k of A and 50k of B:
+
+    the next turn of a session on A    A      its prefix is cached there
+    a new session of 5k tokens         B      both have room, and B is less loaded
+    a new session of 40k tokens        waits  it would fill either cache beyond 80%
+
+So a session stays at home, and a new session goes to the least loaded worker with room. When the sessions on a
+worker outgrow its cache, the youngest step aside: they give up their claims and look for room as new sessions do.
+"""
 
 import enum
 import math
@@ -11,20 +22,22 @@ from gateway.fleet.session import LiveSession
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
 
-ADMIT_FILL = 0.8  # newcomers stop here, which leaves room for the others to grow
+ADMIT_FILL = 0.8  # new sessions may fill this share of a cache; the rest lets open sessions grow
 IDLE_S = 1.0  # a worker with nothing to do for this long takes the oldest waiter, full or not
-LEAST_SESSION_TOKENS = 1024  # what a session weighs before it has grown
-# Joining its group saves a session one prefill, while a busier worker slows its every turn. So a prompt of
-# this length is worth one more session or request there. A flat 16 made a light load 13% slower.
+LEAST_SESSION_TOKENS = 1024  # in comparing workers, a typical session counts for at least this many
+# Joining its group saves a session one prefill, but a busier worker slows all its turns. So the group's worker may
+# have one more session or request for each 8,192 tokens of prompt. A fixed allowance of 16 is 13% slower at light load.
 GROUP_TOKENS_PER_LOAD = 8192
-MOVE_SLACK = 4  # a move must gain this many, or sessions would swap places for nothing
+MOVE_SLACK = (
+    4  # the least difference in load that is worth a move, so that sessions do not swap back and forth
+)
 FAR_BEHIND_REQUESTS = 16  # a shorter queue is a burst, and is over before the next poll
-LEAST_PATIENCE_S = 1.0  # with a silent session, however quick the others are
+LEAST_PATIENCE_S = 1.0  # a silent session keeps its claim at least this long
 
 
 class Need(NamedTuple):
     model: str | None
-    tokens: int  # a guess, used until the session's first reply tells
+    tokens: int  # an estimate of the prompt's length, used until the session's first reply gives the real one
 
 
 class Hold(enum.Enum):
@@ -36,57 +49,60 @@ class Placement:
     def __init__(
         self, workers: Mapping[str, Worker], kv_share: float, all_paused: Callable[[], bool]
     ) -> None:
-        self._all_paused = all_paused  # workers may be replaced meanwhile
+        # While the whole fleet is paused its workers may be replaced, so having none is no error.
+        self._all_paused = all_paused
         self._workers = workers
         self._kv_share = kv_share
         self._gaps_s: deque[float] = deque(maxlen=256)  # between a session's turns
 
     def pool_key(self, model: str | None) -> str | None:
+        """Names the line in which a request waits. Models that no worker serves share the line None."""
         return model if any(worker.serves(model) for worker in self._workers.values()) else None
 
     def choose(
         self, session: LiveSession, need: Need, *, first_in_line: bool, overdue: bool
     ) -> Worker | Hold:
+        """Picks the worker for one request, or says why the request must wait.
+
+        `first_in_line` is whether no older session waits for room. `overdue` is whether the wait has reached its limit.
+        """
+        is_open = session.seat is not None
         home = session.seat or self._workers.get(session.facts.worker_id or "")
+
+        # 1. A call to another model leaves the session where it is.
         if home and home.in_service and self.is_side_call(home, need.model):
             return self._choose_side(session, need.model)
-        is_open = session.seat is not None
+
+        # 2. An open session waits out a pause at home. A session that is not open may start elsewhere.
         if home and (not home.in_service or (home.state.pause and not is_open)):
             home = None
-        parent_seat = session.parent.seat if session.parent else None
-        if home and (pause := home.state.pause):
-            if not pause.winding_down:
-                return Hold.CLOSED
-            choices = [home]
-        elif home and is_open and self._may_stay(session, home):
-            return self._stay_or_move(session, home, need)
-        elif not (choices := self._open_workers(need.model, bool(is_open or parent_seat))):
+        pause = home.state.pause if home else None
+        if pause and not pause.winding_down:
+            return Hold.CLOSED
+
+        # 3. An open session that still fits in its home's cache never waits for room.
+        if home and is_open and self._may_stay(session, home):
+            return home if pause else self._stay_or_move(session, home, need)
+
+        # 4. Any other session needs room. If it has outgrown its home, it first gives up its claim there.
+        is_under_way = is_open or _has_open_parent(session)
+        choices = [home] if home and pause else self._open_workers(need.model, is_under_way)
+        if not choices:
             return Hold.CLOSED
         if home and is_open:
-            if self._may_stay(session, home):
-                return home
             session.stepped_aside = True
             session.set_claim(0)
-        # Whoever an admitted session may be waiting for is never held, or both could wait for ever.
-        exempt = overdue or bool(parent_seat) or session.active_requests > 0
-        if not (first_in_line or exempt):
-            return Hold.FULL
-        tokens = session.facts.context_tokens or need.tokens
-        roomy = [worker for worker in choices if self._has_room(worker, tokens)]
-        roomy = roomy or [worker for worker in choices if exempt or _is_idle(worker)]
-        if not roomy:
-            return Hold.FULL
-        return home if home in roomy else self._with_group(session, roomy, tokens)
+        return self._find_room(session, need, choices, home, first_in_line=first_in_line, overdue=overdue)
 
     def is_side_call(self, home: Worker, model: str | None) -> bool:
-        """As when a rollout asks a judge: the call goes elsewhere, and the session stays."""
+        """Whether only other workers serve the model, as when a rollout calls a judge."""
         return not home.serves(model) and self.pool_key(model) is not None
 
     def note_gap(self, seconds: float) -> None:
         self._gaps_s.append(seconds)
 
     def drop_silent_claims(self) -> None:
-        """Harnesses need not say when they are done, so a session far quieter than the rest gives up its room."""
+        """Frees the room of sessions that have been silent far longer than usual. A harness may end without notice."""
         usual_s = sorted(self._gaps_s)[len(self._gaps_s) * 9 // 10] if self._gaps_s else 0.0
         since = time.monotonic() - max(LEAST_PATIENCE_S, 3 * usual_s)
         for worker in self._workers.values():
@@ -95,7 +111,10 @@ class Placement:
                     session.set_claim(0)
 
     def _open_workers(self, model: str | None, is_open: bool) -> list[Worker]:
-        """An open session must be able to finish while a pause waits for it."""
+        """The workers that may take the request. Raises a Refusal if there are none and waiting would not help.
+
+        A pause that is winding down waits for open sessions to finish, so it still lets their requests through.
+        """
         workers = list(self._workers.values())
         pool = [worker for worker in workers if worker.serves(model)] or workers
         choices = [
@@ -107,6 +126,28 @@ class Placement:
             faults = "; ".join(f"{w.id}: {w.fault or w.state.doubt or 'its engine is paused'}" for w in pool)
             raise Refusal(503, "no_healthy_worker", f"No healthy worker ({faults or 'none is registered'}).")
         return choices
+
+    def _find_room(
+        self,
+        session: LiveSession,
+        need: Need,
+        choices: list[Worker],
+        home: Worker | None,
+        *,
+        first_in_line: bool,
+        overdue: bool,
+    ) -> Worker | Hold:
+        # A running session may be waiting for this request, from its subagent or from itself. Holding the request
+        # until that session frees its room would be a deadlock.
+        must_pass = overdue or _has_open_parent(session) or session.active_requests > 0
+        if not (first_in_line or must_pass):
+            return Hold.FULL
+        tokens = session.facts.context_tokens or need.tokens
+        roomy = [worker for worker in choices if self._has_room(worker, tokens)]
+        roomy = roomy or [worker for worker in choices if must_pass or _is_idle(worker)]
+        if not roomy:
+            return Hold.FULL
+        return home if home in roomy else self._with_group(session, roomy, tokens)
 
     def _choose_side(self, session: LiveSession, model: str | None) -> Worker | Hold:
         used = self._workers.get(session.side_workers.get(model, ""))
@@ -125,7 +166,10 @@ class Placement:
         return not claimed or claimed + tokens <= ADMIT_FILL * self._budget(worker)
 
     def _may_stay(self, session: LiveSession, home: Worker) -> bool:
-        """Once sessions outgrow the cache the youngest step aside. Else each would evict the next, and all miss."""
+        """Whether the session fits in its home's cache, after the sessions that are older than it.
+
+        If all stayed in a cache that is too small, each would evict another's prefix and every turn would miss.
+        """
         if session.stepped_aside:
             return False
         room = self._budget(home) - session.facts.context_tokens
@@ -136,7 +180,7 @@ class Placement:
         return not elders or elders <= room
 
     def _stay_or_move(self, session: LiveSession, home: Worker, need: Need) -> Worker:
-        """A move costs a prefill, so it takes a cache that is lost anyway or a worker that is far behind."""
+        """A move costs a prefill. So a session moves only if its cached prefix is gone or its home has a long queue."""
         cache_lost = session.salt != home.state.salt
         if session.active_requests or not (cache_lost or home.report.queued >= FAR_BEHIND_REQUESTS):
             return home
@@ -146,7 +190,7 @@ class Placement:
         return best if _load(home) > (1.25 if cache_lost else 2) * _load(best) + MOVE_SLACK else home
 
     def _with_group(self, session: LiveSession, choices: list[Worker], tokens: int) -> Worker:
-        """Its group's prompt is cached where its group is, but that saves one prefill and no more."""
+        """Prefers a worker that has the group's prompt cached, unless it is much busier than the cheapest worker."""
         best = self._cheapest(choices)
         if (group := session.facts.group) is not None:
             for worker in choices:
@@ -157,7 +201,10 @@ class Placement:
         return best
 
     def _cheapest(self, choices: list[Worker]) -> Worker:
-        """By the share of its cache that is claimed, with each session and request counting for a typical one more."""
+        """The worker with the smallest share of its cache claimed.
+
+        Each session and request also adds a typical session's tokens, so that many short sessions count as load too.
+        """
         seated = sum(len(worker.seated) for worker in choices)
         typical = max(LEAST_SESSION_TOKENS, sum(worker.claimed_tokens for worker in choices) / (seated or 1))
         sized = all(worker.report.kv_tokens for worker in choices)
@@ -167,6 +214,10 @@ class Placement:
             return tokens / (worker.report.kv_tokens or 1) if sized else tokens
 
         return min(choices, key=cost)
+
+
+def _has_open_parent(session: LiveSession) -> bool:
+    return session.parent is not None and session.parent.seat is not None
 
 
 def _load(worker: Worker) -> float:
