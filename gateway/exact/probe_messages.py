@@ -1,7 +1,11 @@
-"""Short conversations that stand in for a long one.
+"""Probe messages: short messages that the engine renders in place of a long history, to show what its template adds.
 
-Their texts are a marker, so that the end of the assistant's words can be found among token ids with no tokenizer,
-and without searching the new messages, which may hold anything.
+    real       system, user, ... 200 more messages ..., assistant "It is sunny", user "Thanks"
+    rendered   user MARKER, assistant MARKER, user "Thanks"
+    ids        <user> MARKER <end> <assistant> MARKER | <end> <user> Thanks <end> <assistant>
+
+A probe message's text is a marker whose ids are known. So the end of the assistant's words, at the bar, can be found
+among the ids without a tokenizer, and without looking for the new messages, which may hold anything.
 """
 
 import itertools
@@ -12,7 +16,8 @@ from typing import Any
 Message = dict[str, Any]
 
 MARKER = "Pane mark 7 of 3 to 9 in 5 and end"
-MARKER_END = MARKER.partition("7")[2].encode()  # the part that is certain to be searched for
+# The marker's first tokens may merge with the text before them, so searches skip them. This part is always included.
+MARKER_END = MARKER.partition("7")[2].encode()
 CALLING = "calling"  # the pseudo-role of an assistant message that has tool calls
 PROBE_CALL = ("probe0001", "look")  # some templates insist on ids of nine letters and digits
 PROBE_TOOL = {
@@ -31,7 +36,10 @@ OPENING: Message = {"role": "user", "content": MARKER}
 
 
 def assistant(calls: Sequence[tuple[str, str]], words: str = MARKER) -> Message:
-    """A turn that ends in `words`. Ids and names are the real ones, because templates print them with the results."""
+    """An assistant message that ends in `words`: as its text, or as the argument of its last tool call.
+
+    The calls keep their real ids and names, because some templates print those beside the tool results.
+    """
     if not calls:
         return {"role": "assistant", "content": words}
     notes = ["first"] * (len(calls) - 1) + [words]
@@ -47,12 +55,13 @@ def assistant(calls: Sequence[tuple[str, str]], words: str = MARKER) -> Message:
 
 
 def roles_of(messages: Sequence[Message]) -> tuple[str, ...]:
-    """The run of roles, with repeats folded."""
+    """The messages' roles in order, with consecutive repeats listed once: tool, tool, user gives tool, user."""
     roles = (CALLING if message.get("tool_calls") else str(message.get("role")) for message in messages)
     return tuple(role for role, _ in itertools.groupby(roles))
 
 
 def marked(role: str) -> Message:
+    """A probe message of this role."""
     if role == CALLING:
         return assistant([PROBE_CALL])
     if role == "tool":
@@ -61,7 +70,7 @@ def marked(role: str) -> Message:
 
 
 def histories(with_calls: bool) -> list[list[Message]]:
-    """Earlier turns for a self-test, richest first, since not every template takes every role."""
+    """Histories for a self-test to try in order. Later ones use fewer roles, since some templates refuse a role."""
     system = {"role": "system", "content": "Be brief."}
     talk = [{"role": "user", "content": "Hello."}, assistant([], "Hello to you.")]
     call_id = "probe0000"

@@ -1,4 +1,15 @@
-"""Where to cut a stand-in's tokens so that the rest follows what the model really sampled."""
+"""Cutting a bridge: the ids that lead from a sampled turn, through the new messages, to the next reply.
+
+The engine renders a probe message in place of the sampled turn, followed by the real new messages. The tail is all
+that comes after the probe message's marker.
+
+    sampled   ... It is sunny <end>
+    tail                      <end> <newline> <user> Thanks <end> <newline> <assistant>
+    bridge                          <newline> <user> Thanks <end> <newline> <assistant>
+
+The bridge is the tail without what the model has already written. Here the model wrote <end>, so the cut falls after
+the tail's first <end>. Had max_tokens stopped it at "sunny", the bridge would be the whole tail, and close the turn.
+"""
 
 from dataclasses import dataclass
 
@@ -9,21 +20,21 @@ class Declined(Exception):
 
 @dataclass(frozen=True, slots=True)
 class TurnBoundary:
-    """How one template gets from an assistant's last word to the next message's first."""
+    """What a chat template writes between an assistant's last word and the next message's first word."""
 
     between: list[int]  # the ids between those two words
     if_last: list[int]  # the ids after the assistant's last word when nothing follows
-    closer: int | None  # the id that ends a user's message, unless it is mere white space
-    after_call: bool
+    closer: int | None  # the id that ends a user's message; None if that is only white space
+    after_call: bool  # whether the assistant's turn ends in a tool call
     answers_call: bool  # whether a tool result comes next
     needs_tools: bool  # whether what follows depends on the request's tools
-    keeps_reasoning: bool
+    keeps_reasoning: bool  # whether the template still shows the turn's reasoning once these messages follow
 
     def cut(self, tail: list[int], last_id: int, stopped_itself: bool) -> int:
-        """Where the bridge begins in `tail`, the real ids that follow the stand-in assistant's last word.
+        """The index in `tail` at which the bridge begins. `last_id` is the last id that the model sampled.
 
-        Only an id that is known to come before the new messages is searched for. One that occurs inside
-        them, such as end-of-turn text in a tool result, would cut the observation away.
+        It searches only for ids that the template writes before the new messages. Any other id might be found
+        inside them, for example in a tool result, and cutting there would drop part of that result.
         """
         if stopped_itself or self._ends_a_turn(last_id):
             return _index(tail, self._counterpart(last_id)) + 1
@@ -34,17 +45,21 @@ class TurnBoundary:
         raise Declined("the turn stops inside a tool call, and the template has no token that closes it")
 
     def check_requested_stop(self, last_id: int) -> None:
-        """Such a token may be the model's way to close a turn, or plain text that the template also writes."""
+        """Declines if the turn stopped on one of the request's stop_token_ids and the cut would be a guess.
+
+        If the template writes that token too, the model may have meant it to close the turn, or as plain text.
+        """
         if last_id in (*self.between, *self.if_last) and not self._ends_a_turn(last_id):
             raise Declined(f"the turn stops on token {last_id}, which may or may not close it")
 
     def _ends_a_turn(self, last_id: int) -> bool:
-        """A request may name the model's own stop token as a stop, and the bridge must not repeat it."""
+        """Whether this id closes a turn. If so the bridge must not repeat it, whatever stop reason the engine gave."""
         if last_id == self.closer:
             return True
         return not self.after_call and last_id in (*self.between[:1], *self.if_last[:1])
 
     def _counterpart(self, last_id: int) -> int:
+        """The id that the template writes where the model wrote `last_id`."""
         if last_id in self.between:
             return last_id
         # Some templates end the final turn with one token and earlier turns with another.
