@@ -90,16 +90,16 @@ class _Request(msgspec.Struct):
 
 def to_chat(body: Json) -> Translation:
     request = read_as(body, _Request, "request")
-    conversation = MessageBuilder()
+    builder = MessageBuilder()
     for name, value in body.items():
         if value and name in _HOSTED_FIELDS:
             raise Refusal(400, "not_supported", f"{name} needs Anthropic's servers.")
         if value is not None and name not in _Request.__struct_fields__:
-            conversation.note(Note.LEFT_OUT.because(name[:64]))
-    _add_system(conversation, _blocks(conversation, request.system or []))
+            builder.note(Note.LEFT_OUT.because(name[:64]))
+    _add_system(builder, _blocks(builder, request.system or []))
     for position, message in enumerate(request.messages):
-        _add_message(conversation, message, f"messages.{position}")
-    messages = conversation.messages()
+        _add_message(builder, message, f"messages.{position}")
+    messages = builder.messages()
     if not messages:
         raise Refusal(400, "bad_request", "messages has no content.")
     settings = {
@@ -112,26 +112,24 @@ def to_chat(body: Json) -> Translation:
         "seed": request.seed,
         "chat_template_kwargs": request.chat_template_kwargs,
         "stop": request.stop_sequences or None,
-        "response_format": _response_format(conversation, request),
+        "response_format": _response_format(builder, request),
     }
     chat: Json = {name: value for name, value in settings.items() if value is not None}
-    chat |= {"messages": messages, **_tool_settings(conversation, request)}
+    chat |= {"messages": messages, **_tool_settings(builder, request)}
     if request.messages[-1].role == "assistant":
         if "tool_calls" in messages[-1]:
             raise Refusal(400, "bad_request", "messages ends with a tool_use that has no tool_result.")
         chat |= {"continue_final_message": True, "add_generation_prompt": False}
     if request.thinking:
-        conversation.note(
-            Note.LEFT_OUT.because("thinking (the chat template decides whether the model reasons)")
-        )
-    return Translation(chat, conversation.notes(), {"model": request.model, "max_tokens": request.max_tokens})
+        builder.note(Note.LEFT_OUT.because("thinking (the chat template decides whether the model reasons)"))
+    return Translation(chat, builder.notes(), {"model": request.model, "max_tokens": request.max_tokens})
 
 
-def _blocks(conversation: MessageBuilder, content: str | list[_Block]) -> list[_Block]:
+def _blocks(builder: MessageBuilder, content: str | list[_Block]) -> list[_Block]:
     if isinstance(content, str):
         return [_Block("text", content)]
     if any(block.cache_control for block in content):
-        conversation.note(Note.LEFT_OUT.because("cache_control"))
+        builder.note(Note.LEFT_OUT.because("cache_control"))
     return content
 
 
@@ -143,58 +141,58 @@ def _text(block: _Block, where: str) -> str:
     return block.text
 
 
-def _add_system(conversation: MessageBuilder, blocks: list[_Block], where: str = "system") -> None:
+def _add_system(builder: MessageBuilder, blocks: list[_Block], where: str = "system") -> None:
     for block in blocks:
         text = _text(block, where)
         if text.startswith(_BILLING_LINE):
-            conversation.note(Note.LEFT_OUT.because("the billing line"))
+            builder.note(Note.LEFT_OUT.because("the billing line"))
             text = text.partition("\n")[2]
-        conversation.system(text)
+        builder.system(text)
 
 
-def _add_message(conversation: MessageBuilder, message: _Message, where: str) -> None:
-    blocks = _blocks(conversation, message.content or "")
+def _add_message(builder: MessageBuilder, message: _Message, where: str) -> None:
+    blocks = _blocks(builder, message.content or "")
     if message.role == "system":
-        _add_system(conversation, blocks, where)
+        _add_system(builder, blocks, where)
         return
     for block in blocks:
         if message.role == "assistant":
-            _add_said(conversation, block, where)
+            _add_said(builder, block, where)
         elif block.type == "tool_result":
-            conversation.tool_result(block.tool_use_id, _result(conversation, block, where))
+            builder.tool_result(block.tool_use_id, _result(builder, block, where))
         else:
-            conversation.user([_part(conversation, block, where)])
+            builder.user([_part(builder, block, where)])
 
 
-def _add_said(conversation: MessageBuilder, block: _Block, where: str) -> None:
+def _add_said(builder: MessageBuilder, block: _Block, where: str) -> None:
     if block.type == "thinking":
-        conversation.assistant(reasoning=block.thinking)
+        builder.assistant(reasoning=block.thinking)
     elif block.type == "redacted_thinking":
-        conversation.note(Note.LEFT_OUT.because("redacted_thinking"))
-        conversation.assistant()
+        builder.note(Note.LEFT_OUT.because("redacted_thinking"))
+        builder.assistant()
     elif block.type == "tool_use":
         if not block.id or block.input is None:
             raise Refusal(400, "bad_request", f"{where}: a tool_use block needs id and input.")
         arguments = json.dumps(block.input, ensure_ascii=False)
-        conversation.assistant(call=tool_call(block.id, block.name, arguments))
+        builder.assistant(call=tool_call(block.id, block.name, arguments))
     else:
-        conversation.assistant(text=_text(block, where))
+        builder.assistant(text=_text(block, where))
 
 
-def _result(conversation: MessageBuilder, block: _Block, where: str) -> list[Part]:
+def _result(builder: MessageBuilder, block: _Block, where: str) -> list[Part]:
     content = "" if block.content is None else block.content
     if not isinstance(content, str):
         content = read_as(content, list[_Block], f"{where}: tool_result content")
-    parts = [_part(conversation, inner, where) for inner in _blocks(conversation, content)]
+    parts = [_part(builder, inner, where) for inner in _blocks(builder, content)]
     if block.is_error:
-        conversation.note(Note.EDITED.because("is_error is sent as a first line, 'Error:'"))
+        builder.note(Note.EDITED.because("is_error is sent as a first line, 'Error:'"))
         return ["Error:", *parts]
     return parts
 
 
-def _part(conversation: MessageBuilder, block: _Block, where: str) -> Part:
+def _part(builder: MessageBuilder, block: _Block, where: str) -> Part:
     if block.type == "tool_reference":
-        conversation.note(Note.EDITED.because("a tool_reference is sent as text"))
+        builder.note(Note.EDITED.because("a tool_reference is sent as text"))
         return f"The tool {block.tool_name} is available."
     if block.type not in ("image", "document"):
         return _text(block, where)
@@ -209,33 +207,33 @@ def _part(conversation: MessageBuilder, block: _Block, where: str) -> Part:
         case "image", "base64" | "url":
             raise Refusal(400, "bad_request", f"{where}: the image's source is incomplete.")
         case "document", "text":
-            conversation.note(Note.EDITED.because("a document is sent as text, without citations"))
+            builder.note(Note.EDITED.because("a document is sent as text, without citations"))
             return "\n".join(filter(None, (block.title, block.context, source.data)))
     raise Refusal(
         400, "not_supported", f"{where}: {block.type} sources of type {source.type!r} cannot be served."
     )
 
 
-def _function(conversation: MessageBuilder, tool: _Tool, where: str) -> Json | None:
+def _function(builder: MessageBuilder, tool: _Tool, where: str) -> Json | None:
     if tool.type not in (None, "custom"):
         if not str(tool.type).startswith(_HOSTED_TOOLS):
             raise Refusal(
                 400, "not_supported", f"{where}: {tool.type} has no schema; send it as a custom tool."
             )
-        conversation.note(Note.LEFT_OUT.because(f"hosted tool {tool.type}"))
+        builder.note(Note.LEFT_OUT.because(f"hosted tool {tool.type}"))
         return None
     if not tool.name or tool.input_schema is None:
         raise Refusal(400, "bad_request", f"{where} needs name and input_schema.")
     if tool.defer_loading:
-        conversation.note(Note.EDITED.because("deferred tools are loaded at once"))
+        builder.note(Note.EDITED.because("deferred tools are loaded at once"))
     if tool.input_examples:
-        conversation.note(Note.LEFT_OUT.because("input_examples"))
+        builder.note(Note.LEFT_OUT.because("input_examples"))
     fields = {"description": tool.description, "parameters": tool.input_schema, "strict": tool.strict}
     return {"name": tool.name} | {name: value for name, value in fields.items() if value is not None}
 
 
-def _tool_settings(conversation: MessageBuilder, request: _Request) -> Json:
-    listed = (_function(conversation, tool, f"tools.{at}") for at, tool in enumerate(request.tools or ()))
+def _tool_settings(builder: MessageBuilder, request: _Request) -> Json:
+    listed = (_function(builder, tool, f"tools.{at}") for at, tool in enumerate(request.tools or ()))
     functions = [function for function in listed if function]
     choice = request.tool_choice
     if choice and choice.type == "tool" and all(function["name"] != choice.name for function in functions):
@@ -253,11 +251,11 @@ def _tool_settings(conversation: MessageBuilder, request: _Request) -> Json:
     return settings
 
 
-def _response_format(conversation: MessageBuilder, request: _Request) -> Json | None:
+def _response_format(builder: MessageBuilder, request: _Request) -> Json | None:
     config = dict(request.output_config or {})
     asked = config.pop("format", None) or request.output_format
     for name in config:
-        conversation.note(Note.LEFT_OUT.because(f"output_config.{name[:64]}"))
+        builder.note(Note.LEFT_OUT.because(f"output_config.{name[:64]}"))
     if asked is None:
         return None
     schema = read_as(asked, _Format, "output_config.format").schema

@@ -105,12 +105,12 @@ def to_chat(body: Json) -> Translation:
                 400, "not_supported", f"{key}: no responses are stored; send the whole input each time"
             )
     request = read_as(body, _Request, "request")
-    conversation = _conversation_of(request)
-    notes = conversation.notes() + _left_out(request, body)
+    builder = _builder_of(request)
+    notes = builder.notes() + _left_out(request, body)
     toolbox = Toolbox(request.tools or [], notes)
     choice = request.tool_choice and toolbox.choice(request.tool_choice)
     chat = {key: body.get(key) for key in _PASSED_ON} | {
-        "messages": conversation.messages(),
+        "messages": builder.messages(),
         "max_tokens": request.max_output_tokens,
         "stream": request.stream,
         "response_format": _response_format(request.text.format if request.text else None),
@@ -158,58 +158,58 @@ def _response_format(wanted: _Format | None) -> Json | None:
     return {"type": described.pop("type"), "json_schema": described}
 
 
-def _conversation_of(request: _Request) -> MessageBuilder:
-    conversation = MessageBuilder()
-    conversation.system(request.instructions or "")
+def _builder_of(request: _Request) -> MessageBuilder:
+    builder = MessageBuilder()
+    builder.system(request.instructions or "")
     if isinstance(request.input, str):
-        conversation.user([request.input])
+        builder.user([request.input])
     else:
         for at, item in enumerate(request.input):
-            _add_item(conversation, item, f"input[{at}]")
-    return conversation
+            _add_item(builder, item, f"input[{at}]")
+    return builder
 
 
-def _add_item(conversation: MessageBuilder, item: Json, field: str) -> None:
+def _add_item(builder: MessageBuilder, item: Json, field: str) -> None:
     if ours := _OUR_ITEM_ID.fullmatch(str(item.get("id"))):
-        conversation.from_reply(ours[1])
+        builder.from_reply(ours[1])
     match kind := item.get("type") or "message":
         case "message":
             message = read_as(item, _Message, field)
             if message.role == "user":
-                conversation.user(_parts(message.content, field))
+                builder.user(_parts(message.content, field))
             elif message.role == "assistant":
-                conversation.assistant(text="".join(_texts(message.content, field)))
+                builder.assistant(text="".join(_texts(message.content, field)))
             else:
-                conversation.system("\n\n".join(_texts(message.content, field)))
+                builder.system("\n\n".join(_texts(message.content, field)))
         case "reasoning":
             thought = read_as(item, _Thought, field)
             if thought.content:
-                conversation.assistant(reasoning="".join(_texts(thought.content, field)))
+                builder.assistant(reasoning="".join(_texts(thought.content, field)))
             elif thought.summary or thought.encrypted_content:
-                conversation.note(Note.LEFT_OUT.because("reasoning that is only summarised or encrypted"))
+                builder.note(Note.LEFT_OUT.because("reasoning that is only summarised or encrypted"))
         case "function_call":
             call = read_as(item, _FunctionCall, field)
-            _add_call(conversation, call, _renderable(call.arguments, conversation))
+            _add_call(builder, call, _renderable(call.arguments, builder))
         case "custom_tool_call":
             custom = read_as(item, _CustomCall, field)
-            _add_call(conversation, custom, custom_arguments(custom.input))
+            _add_call(builder, custom, custom_arguments(custom.input))
         case "function_call_output" | "custom_tool_call_output":
             output = read_as(item, _Output, field)
-            conversation.tool_result(output.call_id, _parts(output.output, field))
+            builder.tool_result(output.call_id, _parts(output.output, field))
         case _:
             raise Refusal(400, "not_supported", f"{field}: items of type {kind!r} are not supported")
 
 
-def _add_call(conversation: MessageBuilder, call: _FunctionCall | _CustomCall, arguments: str) -> None:
-    conversation.assistant(call=tool_call(call.call_id, function_name(call.namespace, call.name), arguments))
+def _add_call(builder: MessageBuilder, call: _FunctionCall | _CustomCall, arguments: str) -> None:
+    builder.assistant(call=tool_call(call.call_id, function_name(call.namespace, call.name), arguments))
 
 
-def _renderable(arguments: str, conversation: MessageBuilder) -> str:
+def _renderable(arguments: str, builder: MessageBuilder) -> str:
     """Chat templates take only objects, and one broken call must not fail every later turn."""
     try:
         _decode_object(arguments or "{}")
     except (ValueError, RecursionError):
-        conversation.note(Note.EDITED.because("a call's malformed arguments are wrapped in an object"))
+        builder.note(Note.EDITED.because("a call's malformed arguments are wrapped in an object"))
         return msgspec.json.encode({"malformed_arguments": arguments}).decode()
     return arguments or "{}"
 
