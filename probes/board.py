@@ -1,9 +1,9 @@
-"""The memory that the watched processes, their watcher and the reader of both share.
+"""Shared memory in which processes post their heartbeats, and the watcher posts the stalls that it has seen.
 
 Nobody takes a lock, since a stalled process could hold it. Instead, no field has two writers at once: the
 watcher clears a heartbeat's `due` only after its process has died. A number is one machine word, so it is read
 whole. Anything longer can be caught half written: a late beat is counted only once it is complete, the history
-has a checksum, and the reader of `load` must bear broken JSON.
+has a checksum, and the reader of `load` must tolerate broken JSON.
 Times are `time.monotonic()`, which all processes of a host share.
 """
 
@@ -40,11 +40,11 @@ class LateBeat(ctypes.Structure):
 
 
 class ProcessSlot(ctypes.Structure):
-    """One process's place. Its counts outlive the process."""
+    """One process's part of the board. Its counts carry on when the process is restarted."""
 
     _fields_ = [
         # Written by the heartbeat.
-        ("due", c_double),  # of the next beat; 0 while no loop is running
+        ("due", c_double),  # when the next beat is due; 0 while no loop is running
         ("load", c_char * MAX_LOAD_BYTES),  # JSON
         ("cpu_wait_total_s", c_double),
         ("lag_counts", c_int64 * len(LAG_BUCKETS_S)),
@@ -58,12 +58,12 @@ class ProcessSlot(ctypes.Structure):
     ]
 
 
-class _Notice(ctypes.Structure):
+class _HistoryHeader(ctypes.Structure):
     _fields_ = [("length", c_int64), ("checksum", c_int64)]
 
 
 def create_memory() -> int:
-    """A descriptor to hand to each process. On Linux no disk stands behind it."""
+    """The descriptor of the board's file, to hand to each process. On Linux the file lives only in memory."""
     if (descriptor := memory_file("pane-heartbeats")) is not None:
         return descriptor
     with tempfile.TemporaryFile() as file:
@@ -73,12 +73,12 @@ def create_memory() -> int:
 class Board:
     def __init__(self, fd: int, names: Sequence[str]) -> None:
         slots_end = ctypes.sizeof(ProcessSlot) * len(names)
-        self._history_at = slots_end + ctypes.sizeof(_Notice)
+        self._history_at = slots_end + ctypes.sizeof(_HistoryHeader)
         size = self._history_at + MAX_HISTORY_BYTES
         if os.fstat(fd).st_size < size:
             os.ftruncate(fd, size)
         self._memory = mmap.mmap(fd, size)
-        self._notice = _Notice.from_buffer(self._memory, slots_end)
+        self._header = _HistoryHeader.from_buffer(self._memory, slots_end)
         self.slots = {
             name: ProcessSlot.from_buffer(self._memory, ctypes.sizeof(ProcessSlot) * n)
             for n, name in enumerate(names)
@@ -86,9 +86,9 @@ class Board:
 
     def post_history(self, text: bytes) -> None:
         self._memory[self._history_at : self._history_at + len(text)] = text
-        self._notice.length, self._notice.checksum = len(text), zlib.crc32(text)
+        self._header.length, self._header.checksum = len(text), zlib.crc32(text)
 
     def history(self) -> bytes | None:
-        """None if it was caught while being rewritten."""
-        text = self._memory[self._history_at : self._history_at + self._notice.length]
-        return text if text and zlib.crc32(text) == self._notice.checksum else None
+        """The stall history as JSON, or None if the watcher was rewriting it during the read."""
+        text = self._memory[self._history_at : self._history_at + self._header.length]
+        return text if text and zlib.crc32(text) == self._header.checksum else None

@@ -13,7 +13,7 @@ import msgspec
 from probes.board import LAG_BUCKETS_S, LATE_BEATS_KEPT, LateBeat, ProcessSlot
 from probes.kernel import CpuWait
 
-BEAT_S = 0.1  # waking is nearly all of the probe's cost, so this sets it
+BEAT_S = 0.1  # waking the loop is nearly all of the probe's cost, so a shorter interval costs more
 
 Load = Callable[[], Mapping[str, float]]
 

@@ -33,7 +33,7 @@ def status_of(pid: int) -> Status | None:
 
 
 def identity_of(pid: int) -> str | None:
-    """Differs between any two processes, also with one pid on two hosts, in two containers or at two times."""
+    """A unique name for a process. A pid alone repeats across hosts, across containers and over time."""
     status = status_of(pid)
     boot = _read("/proc/sys/kernel/random/boot_id").decode().strip()
     return f"{boot}/{pid}/{status.start_ticks}" if status else None

@@ -10,7 +10,7 @@ def memory_file(name: str) -> int | None:
     """The descriptor of a file with no disk behind it, if the system has such files."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
-    # Conda's Pythons are built against a C library that is too old, but run on one that is not.
+    # Conda builds Python against an old C library, so it lacks os.memfd_create even where the system has the call.
     create = getattr(ctypes.CDLL(None), "memfd_create", None)
     descriptor: int = create(name.encode(), _CLOSE_ON_EXEC) if create else -1
     return descriptor if descriptor >= 0 else None

@@ -13,7 +13,8 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 
 class Metrics:
     def __init__(self) -> None:
-        self._registries: list[CollectorRegistry] = []  # many, so that `text` can yield between them
+        # Each metric has a registry of its own, so that `text` can yield to the event loop between metrics.
+        self._registries: list[CollectorRegistry] = []
 
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, registry=self._new_registry())

@@ -53,7 +53,7 @@ def is_denial(complaint: str) -> bool:
 
 
 class Dumper:
-    """For one dump at a time. Each watched process is given `pipe_fd`."""
+    """Takes one dump at a time. Each watched process is given `pipe_fd`, to which its faulthandler writes."""
 
     def __init__(self) -> None:
         self._reading_fd, self.pipe_fd = os.pipe()
@@ -89,7 +89,7 @@ class Dumper:
                 timeout=DUMP_DEADLINE_S,
             )
         except subprocess.TimeoutExpired:
-            _send(pid, signal.SIGCONT)  # it may have been killed between stopping its target and resuming it
+            _send(pid, signal.SIGCONT)  # py-spy may have been killed while it had the process stopped
             return "", f"py-spy was killed after {DUMP_DEADLINE_S:g} s"
         except OSError as error:
             return "", f"py-spy could not start: {error}"
@@ -107,13 +107,13 @@ class Dumper:
         return cause
 
     def _by_faulthandler(self, pid: int) -> str:
-        self._read_pipe(wait_s=0)  # what an earlier dump wrote too late
+        self._read_pipe(wait_s=0)  # discards what an earlier dump wrote too late
         _send(pid, _DUMP_SIGNAL)
         return self._read_pipe(wait_s=1).decode(errors="replace").strip()
 
     def _read_pipe(self, wait_s: float) -> bytes:
         text = b""
-        # Nothing marks the end of faulthandler's output but silence.
+        # faulthandler writes no end marker, so a short silence is taken as the end.
         while select.select([self._reading_fd], [], [], 0.05 if text else wait_s)[0]:
             text += os.read(self._reading_fd, 1 << 16)
         return text

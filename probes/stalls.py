@@ -34,7 +34,7 @@ class Stall(msgspec.Struct, kw_only=True):
     cpu_wait_s: float = 0.0
     stacks: str | None = None
     stacks_from: Literal["py-spy", "faulthandler"] | None = None
-    stacks_note: str | None = None  # why there are none, or what to know about them
+    stacks_note: str | None = None  # why there are no stacks, or a caveat about them
 
 
 def history_path(db: str) -> Path:
@@ -42,7 +42,7 @@ def history_path(db: str) -> Path:
 
 
 class StallHistory:
-    """Changes go to `post` at once, and to the file from a thread, so that a slow disk holds nobody up."""
+    """Changes go to `post` at once, and to the file from a thread, so that a slow disk cannot block the watcher."""
 
     def __init__(self, path: Path, post: Callable[[bytes], None]) -> None:
         self._path = path

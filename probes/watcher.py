@@ -24,9 +24,9 @@ _REFRESH_S = 1.0  # how often the length of a stall that goes on is published
 class _Watched:
     name: str
     slot: ProcessSlot
-    stall: Stall | None = None  # the one going on
-    stall_due: float = 0.0  # the beat that the latest stall made late
-    stopped_s: float = 0.0  # of that stall, by a signal or a debugger
+    stall: Stall | None = None  # the stall in progress
+    stall_due: float = 0.0  # when the beat that the latest stall delayed was due
+    stopped_s: float = 0.0  # how much of that stall the process spent stopped by a signal or a debugger
     late_seen: int = 0
     dumped: Stall | None = None
     dumped_at: float = -math.inf
@@ -45,12 +45,12 @@ class Watcher:
         self._dumping: tuple[Stall, Future[Dump]] | None = None
         self._next_look = math.inf
         self._absence = (0.0, 0.0)  # the last span in which the watcher itself did not run
-        self._was_absent = False  # just before this look
+        self._was_absent = False  # whether such a span ended just before the current `look`
         self._changed = False
         self._published_at = 0.0
 
     def look(self) -> float:
-        """Never waits. Returns how long to sleep, so as to wake just when a beat could turn into a stall."""
+        """Checks every process once, without blocking. Returns the seconds until a late beat could become a stall."""
         now = time.monotonic()
         self._was_absent = now - self._next_look > self._threshold_s / 2
         if self._was_absent:
@@ -81,7 +81,8 @@ class Watcher:
         self._history.close()
 
     def _look_at(self, watched: _Watched, now: float) -> None:
-        due = watched.slot.due  # read first: a heartbeat reports a stall before it moves this
+        # A heartbeat reports a late beat before it updates `due`. Reading in the opposite order misses no report.
+        due = watched.slot.due
         self._collect_late_beats(watched)
         if watched.stall and due != watched.stall_due:  # it ended with no report, as when the loop stops
             watched.stall.outcome = "recovered"
@@ -114,13 +115,14 @@ class Watcher:
         stall.lag_s = now - watched.stall_due
         self._changed |= now - self._published_at > _REFRESH_S
         if self._dumping and self._dumping[0].pid == stall.pid:
-            return  # if it is stopped now, py-spy stopped it
+            return  # py-spy stops the process for a dump, which must not count as being frozen
         with closing(CpuWait(stall.pid)) as cpu_wait:
             stall.cpu_wait_s = max(0.0, cpu_wait.total_s() - watched.slot.cpu_wait_total_s)
         if (status := status_of(stall.pid)) and status.stopped:
             watched.stopped_s += since_last_look_s
         self._classify(watched, stall)
-        if watched.dumped is stall or self._was_absent:  # if it thawed with the watcher, it is about to beat
+        # If the watcher was frozen too, the process has probably just resumed, and a dump would show nothing.
+        if watched.dumped is stall or self._was_absent:
             return
         if status and status.stopped:
             stall.stacks_note = "the process was stopped by a signal or a debugger"
@@ -163,7 +165,7 @@ class Watcher:
         watched.late_seen = count
 
     def _classify(self, watched: _Watched, stall: Stall) -> None:
-        """Whatever accounts for over half of the lag names it."""
+        """Sets the stall's kind to the cause that accounts for over half of the lag."""
         half_s, due = stall.lag_s / 2, watched.stall_due
         absent_s = min(self._absence[1], due + stall.lag_s) - max(self._absence[0], due)
         if watched.stopped_s > half_s:

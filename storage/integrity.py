@@ -25,7 +25,8 @@ def problems(db: sqlite3.Connection) -> Iterator[str]:
                 problem = _problem_of(turn, history, earlier)
             except Exception as error:  # damaged bytes can fail in any of the decoders
                 problem = f"cannot be decoded: {error}"
-                earlier[turn.trace_id] = 1 << 62  # its length is unknown, which is no fault of later turns
+                # Its message count is unknown. A huge count keeps the turns based on it from being reported too.
+                earlier[turn.trace_id] = 1 << 62
             if problem:
                 yield f"trace {turn.trace_id} of session {session_id!r} {problem}"
 

@@ -109,9 +109,9 @@ def explain(error: sqlite3.Error, path: Path | str) -> str:
 
 @contextlib.contextmanager
 def claimed(path: Path) -> Iterator[int]:
-    """Keeps a second gateway out: it could delete turns that the first one's next deltas lean on.
+    """Locks the database against a second gateway, which could delete turns that this one uses as delta bases.
 
-    The claim lasts while any process holds the descriptor that this gives.
+    Yields the lock's descriptor. The lock lasts while any process holds that descriptor.
     """
     if kind := network_file_system(path):
         raise StoreError(
@@ -137,7 +137,7 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
         raise StoreError(f"cannot open the database {path}: {error}") from error
     try:
         version = _version_of(db, path)
-        _probe(db, path)
+        _check_for_damage(db, path)
         if version == 0:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # takes effect only before the first table
         if db.execute("PRAGMA journal_mode = WAL").fetchone()[0] != "wal":
@@ -153,7 +153,7 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
 
 
 def open_for_inspection(path: Path) -> sqlite3.Connection:
-    """A read connection to a file that nothing has vouched for."""
+    """A read connection, after checking that the file exists and is a Pane database that this release can read."""
     if not path.is_file():
         raise StoreError(f"there is no database at {path}")
     with contextlib.ExitStack() as on_failure:
@@ -181,7 +181,7 @@ def _version_of(db: sqlite3.Connection, path: Path) -> int:
     return version
 
 
-def _probe(db: sqlite3.Connection, path: Path) -> None:
+def _check_for_damage(db: sqlite3.Connection, path: Path) -> None:
     """Finds gross damage in constant time. A full check would hold up every start."""
     if size_of(str(path)) % db.execute("PRAGMA page_size").fetchone()[0] and not _has_wal(path):
         raise StoreError(f"the database {path} is corrupt or cut short (it ends in the middle of a page)")
@@ -190,7 +190,7 @@ def _probe(db: sqlite3.Connection, path: Path) -> None:
 
 
 def _has_wal(path: Path) -> bool:
-    """A checkpoint that met a full disk leaves part of a page, and the WAL has the whole."""
+    """A checkpoint on a full disk can leave half a page in the file. That is harmless while the WAL holds the page."""
     return size_of(f"{path.resolve()}-wal") > 0
 
 

@@ -1,4 +1,4 @@
-"""Samples that failed a logprob check. They lean on no other row, and only their own deletion removes them."""
+"""Samples that failed a logprob check. Each is a full copy, so it outlives its session until it is deleted itself."""
 
 import time
 from sqlite3 import Connection
@@ -8,7 +8,7 @@ import zstandard
 
 from storage.writing import TooLarge
 
-MAX_BYTES = 256 << 20  # of all together, as stored
+MAX_BYTES = 256 << 20  # for all snapshots together, compressed
 
 
 class Heading(msgspec.Struct):
@@ -25,7 +25,7 @@ def pack(document: bytes) -> bytes:
 
 
 def pin(db: Connection, snapshot_id: str, sample_id: str, session_id: str, cause: str, packed: bytes) -> None:
-    """Refuses rather than evicts: the first failure is usually the one worth having."""
+    """Stores a snapshot. At the size limit it refuses, and evicts nothing: the first failure is usually most useful."""
     if db.execute("SELECT 1 FROM snapshots WHERE snapshot_id = ?", (snapshot_id,)).fetchone():
         return
     if totals(db)[1] + len(packed) > MAX_BYTES:
@@ -39,7 +39,7 @@ def delete(db: Connection, snapshot_id: str) -> int:
 
 
 def totals(db: Connection) -> tuple[int, int]:
-    """How many there are, and their bytes."""
+    """The number of snapshots, and their total size in bytes."""
     count, size_bytes = db.execute("SELECT count(*), total(size_bytes) FROM snapshots").fetchone()
     return count, int(size_bytes)
 

@@ -1,4 +1,8 @@
-"""Checkpoints and vacuum. The writer's thread runs them between its transactions."""
+"""Checkpoints and vacuum. The writer's thread runs them between its transactions.
+
+The larger the write-ahead log (WAL) grows, the longer a checkpoint may hold up writes to wait for readers:
+a passive checkpoint does not wait, a nudge waits briefly, and a forced checkpoint waits for a second.
+"""
 
 import contextlib
 import logging
@@ -12,18 +16,20 @@ log = logging.getLogger(__name__)
 
 # SQLite's own default of 1,000 pages: one sync serves many commits, and reads still search a short log.
 PASSIVE_BYTES = 4 << 20
-# A commit is synced only by a checkpoint, so this is what a power cut can cost.
+# Only a checkpoint syncs commits to the disk, so a power cut can lose this many seconds of them.
 PASSIVE_AFTER_S = 1.0
-# Readers that overlap never leave the gap in which the log starts over. Holding writes briefly makes one.
+# The log can start over only while no reader uses it. Holding writes briefly lets overlapping readers move off it.
 NUDGE_BYTES, NUDGE_WAIT_S, NUDGE_EVERY_S = 16 << 20, 0.05, 0.25
-# The last resort outwaits any of Pane's own reads, and leaves room under 64 MB for one more transaction.
+# This wait is longer than any of Pane's own reads. The size leaves room under 64 MB for one more transaction.
 FORCE_BYTES, FORCE_WAIT_S = 40 << 20, 1.0
-# A reader that outlasts that wait is another program's. Records matter more than the size of the log.
+# A reader that outlasts that wait belongs to another program. The log then grows, and the wait is repeated only
+# this often, because storing turns matters more than the log's size.
 FORCE_EVERY_S = 30.0
-# Far enough under 1.3 times the live data to absorb deletes that come while the vacuum runs.
+# A vacuum starts when this share of the pages is free. That keeps the file under 1.3 times its live data, even if
+# more is deleted while the vacuum runs.
 VACUUM_SHARE = 0.1
-VACUUM_MIN_PAGES = 16  # fewer are used again by the next few turns
-VACUUM_STEP_PAGES = 256  # a megabyte, which keeps a record waiting for milliseconds
+VACUUM_MIN_PAGES = 16  # fewer free pages than this are soon reused by new turns
+VACUUM_STEP_PAGES = 256  # one megabyte, so that a step delays a write by only milliseconds
 
 
 class Sizes(NamedTuple):
@@ -61,7 +67,9 @@ class Housekeeper:
         self._wal_path = f"{path_of(db)}-wal"
         self._page_bytes: int = pragma(db, "page_size")
         self._lock_wait_ms: int = pragma(db, "busy_timeout")
-        self._log_bytes = 0  # counted in frames: the file keeps its size until the log starts over
+        self._log_bytes = (
+            0  # from the count of frames, since the file does not shrink until the log starts over
+        )
         self._passive_at: float | None = None
         self._nudge_at = self._force_at = 0.0
         self._vacuuming = False
@@ -75,14 +83,15 @@ class Housekeeper:
             self._passive_at = time.monotonic() + PASSIVE_AFTER_S
 
     def rest_s(self) -> float | None:
-        """How long until `step` has work, if nothing is written. None is for ever."""
+        """How long until `step` has work, if nothing is written. None means never."""
         if self.vacuum_can_go_on:
             return 0
         return None if self._passive_at is None else max(0, self._passive_at - time.monotonic())
 
     @property
     def vacuum_can_go_on(self) -> bool:
-        return self._vacuuming and self._log_bytes < FORCE_BYTES  # it would only add to a log that is held
+        """A vacuum writes to the log, so it pauses while a reader keeps a large log from being truncated."""
+        return self._vacuuming and self._log_bytes < FORCE_BYTES
 
     def step(self, *, every_free_page: bool = False) -> None:
         free = pragma(self._db, "freelist_count")
@@ -115,10 +124,10 @@ class Housekeeper:
             self._nudge_at = 0.0 if truncated else now + NUDGE_EVERY_S
 
     def _checkpoint(self, mode: str, wait_s: float) -> bool:
-        """Whether all of the log reached the file. Until it has, another try stays due."""
+        """Returns whether the whole log was copied into the database. If not, another checkpoint is scheduled."""
         started = time.monotonic()
         self._passive_at = started + PASSIVE_AFTER_S
-        # SQLite's own wait is for one reader's slot, which a stream of new readers can keep taken.
+        # SQLite's busy handler waits on one reader slot, which new readers can keep occupied. So this polls instead.
         self._db.execute("PRAGMA busy_timeout = 0")
         try:
             while True:

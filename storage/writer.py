@@ -17,13 +17,14 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Job = tuple[Callable[[sqlite3.Connection], Any], "asyncio.Future[Any]"]
 
-LINGER_S = 0.08  # to share a commit. The relay keeps its copy meanwhile, and a read cuts this short
+# How long a change waits for others to share its commit. The relay keeps its copy meanwhile, and a read ends the wait.
+LINGER_S = 0.08
 RETRY_S = 0.25
 UPKEEP_RETRY_S = 1.0
 MAX_BATCH = 256
 
-# The disk's trouble, not the change's: waiting may mend it, and giving up would drop a turn.
-_PASSING_FAULTS = {
+# These errors come from the disk or a lock, and may pass. The batch is retried, since giving up would drop a turn.
+_TRANSIENT_ERRORS = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_CANTOPEN,
     sqlite3.SQLITE_FULL,
@@ -72,7 +73,7 @@ class Writer:
         await self.submit(lambda _: None, hurry=True)
 
     async def reclaim(self) -> bool:
-        """Gives every free page back. Returns whether readers let the WAL be truncated too."""
+        """Returns all free pages to the file system. The result is False if a reader kept the WAL from truncation."""
         await self.flush()
         done: asyncio.Future[bool] = self._loop.create_future()
         self._reclaims.append(done)
@@ -87,7 +88,7 @@ class Writer:
         await asyncio.to_thread(self._thread.join)
 
     def _run(self) -> None:
-        rest_s: float | None = 0  # the run before may have left free pages
+        rest_s: float | None = 0  # upkeep runs at once, since the last process may have left free pages
         while not self._closing:
             if self._has_jobs.wait(rest_s) and rest_s != 0:
                 self._hurried.wait(LINGER_S)
@@ -98,13 +99,13 @@ class Writer:
                 self._commit([self._jobs.popleft() for _ in range(min(len(self._jobs), MAX_BATCH))])
                 if self._db.total_changes != changes:
                     self._housekeeper.wrote()
-            rest_s = self._keep_house()
+            rest_s = self._run_upkeep()
             if self._jobs:
                 rest_s = 0
         self._db.close()
 
-    def _keep_house(self) -> float | None:
-        """One short step. Returns how long the next can wait."""
+    def _run_upkeep(self) -> float | None:
+        """Runs one short step of vacuum or checkpoint. Returns the seconds until the next, or None if none is due."""
         reclaims = len(self._reclaims)
         outcome: bool | sqlite3.Error = False
         try:
@@ -124,34 +125,35 @@ class Writer:
 
     def _commit(self, batch: list[Job]) -> None:
         try:
-            results = self._outlast_faults(batch)
+            results = self._commit_with_retries(batch)
         except Exception as error:
             if len(batch) == 1:
                 self._loop.call_soon_threadsafe(_settle, batch, [error])
                 return
-            for job in batch:  # one by one, so that a bad change takes no other with it
+            for job in batch:  # commit each alone, so that only the bad change fails
                 self._commit([job])
         else:
             self._loop.call_soon_threadsafe(_settle, batch, results)
 
-    def _outlast_faults(self, batch: list[Job]) -> list[Any]:
+    def _commit_with_retries(self, batch: list[Job]) -> list[Any]:
         while True:
             try:
                 with self._db:
                     self._db.execute("BEGIN IMMEDIATE")
                     results = [change(self._db) for change, _ in batch]
             except sqlite3.DatabaseError as error:
-                # Corruption does not pass, but holding on turns new requests away instead of losing them.
+                # Retrying cannot mend corruption. But as the backlog grows the relay refuses new requests,
+                # which is better than serving turns that will never be stored.
                 if is_corruption(error):
                     fault = explain(error, self._path)
-                elif getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING_FAULTS:
+                elif getattr(error, "sqlite_errorcode", 0) & 0xFF in _TRANSIENT_ERRORS:
                     fault = str(error)
                 else:
                     raise
                 if self._fault is None:
                     log.error("cannot write to the database, and will keep trying: %s", fault)
                 self._fault = fault
-                self._keep_house()  # on a full disk, a checkpoint may be what makes room
+                self._run_upkeep()  # on a full disk, a checkpoint may be what makes room
                 time.sleep(RETRY_S)
             else:
                 if self._fault is not None:

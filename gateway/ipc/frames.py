@@ -1,4 +1,8 @@
-"""Frames on a unix socket: a call number, a small head and two raw blobs."""
+"""Frames on a unix socket: a call number, a small head and two raw blobs.
+
+Large blobs go through a shared buffer, and the socket carries only their offset. The first frame in each direction
+tells the other end how to open that buffer.
+"""
 
 import asyncio
 import socket
@@ -9,10 +13,11 @@ from typing import NamedTuple, cast
 
 from gateway.ipc.shared_buffer import Incoming, Outgoing
 
-_SIZES = struct.Struct("<QIQQI")  # the number, three lengths, and where in the hatch the blobs lie, or 0
-_OVERHEAD_BYTES = 512  # of the objects that keep a frame
-_HATCH_FROM_BYTES = 16 << 10
-_SEND_BUFFER_BYTES = 4 << 20  # a long turn then crosses in one write, as far as the kernel allows
+# The call number, three lengths, and the blobs' offset in the shared buffer (0 if they follow on the socket).
+_SIZES = struct.Struct("<QIQQI")
+_OVERHEAD_BYTES = 512  # the memory of the Python objects that hold a frame
+_SHARED_BUFFER_FROM_BYTES = 16 << 10
+_SEND_BUFFER_BYTES = 4 << 20  # enough to send a long turn in one write, if the kernel grants it
 
 
 class Frame(NamedTuple):
@@ -38,7 +43,7 @@ class FrameSocket(asyncio.Protocol):
 
     @property
     def greeted(self) -> bool:
-        """A connection can be made while nobody is there to accept it."""
+        """Whether the other end has sent its first frame. Connecting succeeds even while that process is down."""
         return self._incoming is not None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -56,7 +61,7 @@ class FrameSocket(asyncio.Protocol):
             return
         number, head, first, second = frame
         size = len(first) + len(second)
-        start = self._outgoing.put((first, second), size) if size >= _HATCH_FROM_BYTES else 0
+        start = self._outgoing.put((first, second), size) if size >= _SHARED_BUFFER_FROM_BYTES else 0
         opening = _SIZES.pack(number, len(head), len(first), len(second), start) + head
         if start or not size:
             self._transport.write(opening)

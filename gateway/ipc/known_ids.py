@@ -1,4 +1,4 @@
-"""A Bloom filter of stored session ids, so that a new session's first request waits for no look-up."""
+"""A Bloom filter of stored session ids, so that a new session's first request need not wait for the database."""
 
 import xxhash
 

@@ -1,7 +1,8 @@
 """Shared memory for a link's large blobs. Copying a megabyte in and out costs a third of sending it down a socket.
 
-Each end of each connection has its own, so that a restarted process overwrites nothing unread. It is only a
-shortcut: whenever it is full, or the system has no such memory, blobs travel on the socket.
+Each end of each connection writes to a buffer of its own, so a restarted process cannot overwrite unread data.
+The sender appends, and starts again from the front once the receiver has acknowledged everything. If the buffer is
+full, or the system has no shared memory, blobs travel on the socket.
 """
 
 import contextlib
@@ -14,15 +15,16 @@ from probes.memory import memory_file
 
 SIZE_BYTES = 32 << 20  # only the pages that get used are resident
 _TOKEN_BYTES = 16
-_TAKEN = struct.Struct("<Q")  # after the token: one for opening the hatch, and one for each parcel read
+# The buffer begins with a random token and this counter. The receiver adds 1 on opening it, and 1 for each frame read.
+_TAKEN = struct.Struct("<Q")
 _START = _TOKEN_BYTES + _TAKEN.size
 
 
 class Outgoing:
     def __init__(self) -> None:
-        self.invitation = b""  # what the other end needs to open it
+        self.invitation = b""  # the token and the path, with which the other end opens the buffer
         self._memory: mmap.mmap | None = None
-        self._given = 1
+        self._given = 1  # what the receiver's counter will be once it has read everything
         self._end = _START
         with contextlib.suppress(OSError):
             if (descriptor := memory_file("pane-link")) is None:
@@ -34,7 +36,7 @@ class Outgoing:
             self.invitation = b"%s/proc/%d/fd/%d" % (token, os.getpid(), self._file.fileno())
 
     def put(self, pieces: Sequence[bytes | memoryview], size: int) -> int:
-        """Where the pieces now lie, or 0 if they must go by the socket."""
+        """Copies the pieces into the buffer and returns their offset. Returns 0 if they must go by the socket."""
         if self._memory is None or not (taken := _TAKEN.unpack_from(self._memory, _TOKEN_BYTES)[0]):
             return 0
         start = _START if taken == self._given else self._end
@@ -59,7 +61,8 @@ class Incoming:
         self._taken = 0
         with contextlib.suppress(OSError, ValueError), open(invitation[_TOKEN_BYTES:], "r+b") as file:
             self._memory = mmap.mmap(file.fileno(), SIZE_BYTES)
-            if self._memory[:_TOKEN_BYTES] == invitation[:_TOKEN_BYTES]:  # else the sender has died since
+            # If the token differs, the sender has died and the path leads to another process's file.
+            if self._memory[:_TOKEN_BYTES] == invitation[:_TOKEN_BYTES]:
                 self._acknowledge()
 
     def take(self, start: int, first: int, second: int) -> tuple[bytes, bytes]:

@@ -1,4 +1,4 @@
-"""How each of the supervisor's children starts, beats and stops."""
+"""How each of the supervisor's child processes starts, sends heartbeats and stops."""
 
 import asyncio
 import gc
@@ -21,7 +21,7 @@ _load: Callable[[], Mapping[str, float]] = dict
 
 
 def report_load(measure: Callable[[], Mapping[str, float]]) -> None:
-    """Has a few figures kept with each stall of this process. `measure` runs on the loop at every beat."""
+    """Sets the figures that are recorded with each stall of this process. `measure` runs at every heartbeat."""
     global _load
     _load = measure
 
@@ -51,4 +51,5 @@ def run_child(main: Callable[[Launch, asyncio.Event], Coroutine[Any, Any, None]]
 
     uvloop.run(run())
     logging.shutdown()
-    os._exit(0)  # all is closed, and freeing a gigabyte of trees one by one would only delay a restart
+    # Everything is closed. A normal exit would free up to a gigabyte of objects one by one, and delay a restart.
+    os._exit(0)

@@ -1,4 +1,4 @@
-"""How a command says no."""
+"""The error that a command shows to its user in place of a traceback."""
 
 
 class UsageError(Exception):

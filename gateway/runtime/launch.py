@@ -13,7 +13,7 @@ CHILDREN = ("recorder", "api", "relay")  # in the order that they start
 
 
 class Launch(msgspec.Struct):
-    """One line on the child's standard input, where keys are out of sight of `ps`."""
+    """Sent as one line on the child's standard input. As arguments, the keys in it would be visible to `ps`."""
 
     name: str
     log_name: str
@@ -22,7 +22,7 @@ class Launch(msgspec.Struct):
     listener_fd: int
     board_fd: int
     stacks_fd: int
-    claim_fd: int  # keeps the database claimed while a child outlives the supervisor
+    claim_fd: int  # holds the database's lock, even if a child outlives the supervisor
 
     @property
     def descriptors(self) -> tuple[int, ...]:

@@ -34,13 +34,13 @@ class LocalGateway:
         return f"http://127.0.0.1:{self.port}"
 
     def start(self) -> Self:
-        """Returns once it answers. After `stop`, starts again on the same port and database."""
+        """Returns once the gateway answers. After `stop`, starts again on the same port and database."""
         command = [sys.executable, "-P", "-m", "gateway", "serve", f"--port={self.port}", f"--db={self.db}"]
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen([*command, *self._flags], stderr=log, env=self._env)
         try:
             self._wait_until_it_answers()
-        except BaseException:  # also Ctrl-C: the caller has nothing to stop yet
+        except BaseException:  # includes Ctrl-C, since the caller cannot stop a gateway it never got
             self.stop()
             raise
         return self

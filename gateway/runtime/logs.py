@@ -66,13 +66,14 @@ class _Handler(logging.Handler):
         while True:
             line = f"{self._lines.get()}\n".encode()
             with contextlib.suppress(OSError):
-                while line:  # not through sys.stderr, whose lock a blocked thread would hold at exit
+                # sys.stderr has a lock. If this thread blocked while holding it, the process could not exit.
+                while line:
                     line = line[os.write(2, line) :]
             self._lines.task_done()
 
 
 def _origin_of(error: BaseException) -> str:
-    """Its type and its frames, without its words: those may quote a prompt."""
+    """The error's type and stack frames. Its message is left out, because it may quote a prompt."""
     frames = [
         f"{os.path.basename(frame.f_code.co_filename)}:{line} {frame.f_code.co_name}"
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -81,5 +82,5 @@ def _origin_of(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """With line ends and terminal controls spelled out."""
+    """The text, with line ends and terminal control characters escaped."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -122,7 +122,7 @@ _SERVICE_LINK = re.compile(r"\w*(_SERVICE_(HOST|PORT)|_PORT_\d+_|_PORT=\w+://)")
 
 
 def is_key(name: str) -> bool:
-    """Keys have no flag, which every user of the machine could read."""
+    """Whether the setting is a secret. Secrets have no flag, since any user of the machine can read a command line."""
     return name.endswith("_key")
 
 

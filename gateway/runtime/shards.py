@@ -27,7 +27,7 @@ _FIRST_PORTS = range(20_000, 32_000)  # below those that the kernel gives to out
 
 
 class Shard:
-    """Its processes all hold its standard output, so that ends only when the last of them has."""
+    """One gateway. Its processes share one pipe as standard output, so the pipe closes when the last has exited."""
 
     def __init__(self, number: int, settings: Settings) -> None:
         self.number = number
@@ -63,7 +63,7 @@ class Shard:
         self.gone = True
 
     def restart_if_gone(self) -> None:
-        """One that cannot come back is tried for ever: the other shards' sessions do not need it."""
+        """A shard that has run before is retried without limit, so that its failure does not stop the other shards."""
         self.look()
         if self.gone and not self.has_listened:
             raise UsageError(f"shard {self.number} did not start; its errors are logged above")
@@ -112,7 +112,10 @@ def supervise_shards(settings: Settings) -> None:
 
 
 def check_shard_count(settings: Settings) -> None:
-    """With another count some sessions would be out of sight, and new shards would not know the weight version."""
+    """Refuses a --shards that differs from the one the databases were recorded with.
+
+    Session ids would map to other shards than those that store them, and new shards would not know the weight version.
+    """
     before = 1 if Path(settings.db).is_file() else settings.shards
     try:
         if _count_path(settings).exists() and _database_of(settings, 0).exists():
@@ -136,7 +139,10 @@ def _database_of(settings: Settings, number: int) -> Path:
 
 
 def _free_ports(settings: Settings) -> int:
-    """The first of them. The shards bind their own, so that a dead one refuses connections at once."""
+    """Finds consecutive free ports for the shards, and returns the first.
+
+    The ports are not kept open here. Each shard binds its own, so that a dead shard refuses connections at once.
+    """
 
     def checked(first: int) -> int:
         if first + settings.shards > 1 << 16:

@@ -78,7 +78,11 @@ class Child:
         self._start()
 
     def stop(self, still_needed: "list[Child]") -> None:
-        """A draining relay still needs a recorder, and a stall that hangs the drain still needs its stacks."""
+        """Asks the child to stop, and waits for it.
+
+        Meanwhile the children in `still_needed` are restarted if they die, since a draining relay needs a recorder.
+        The watcher keeps running too, so that a stall during the drain is recorded.
+        """
         self._close_input()
         deadline = time.monotonic() + self._launch.settings.shutdown_timeout_s + 6
         while self.process.poll() is None:
@@ -89,7 +93,7 @@ class Child:
             for child in still_needed:
                 try:
                     child.restart_if_dead()
-                except UsageError:  # it will not come back, and the drain would wait for it in vain
+                except UsageError:  # the needed child cannot restart, so the drain could never finish
                     log.error("the %s process was killed: the %s process cannot start", self.name, child.name)
                     self.process.kill()
                     self.process.wait()
@@ -164,7 +168,9 @@ def supervise(
 
 
 def catch_signals() -> list[int]:
-    signals: list[int] = []  # not an Event: a handler that interrupts its wait can deadlock on its lock
+    """Returns a list to which each SIGINT and SIGTERM is appended."""
+    # A threading.Event would not do: setting it in a handler that has interrupted its `wait` can deadlock.
+    signals: list[int] = []
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, lambda received, _: signals.append(received))
     return signals
@@ -172,8 +178,9 @@ def catch_signals() -> list[int]:
 
 def announce(gateways: list[Settings]) -> None:
     host = f"[{gateways[0].host}]" if ":" in gateways[0].host else gateways[0].host
+    # This line is logged at every log level, because with --port 0 it is the only way to learn the port.
     log.log(
-        max(logging.INFO, log.getEffectiveLevel()),  # always said: with port 0 nothing else tells
+        max(logging.INFO, log.getEffectiveLevel()),
         "listening on %s, recording to %s",
         ",".join(f"http://{host}:{each.port}" for each in gateways),
         ", ".join(each.db for each in gateways),
