@@ -1,38 +1,90 @@
 """The finished sessions, in the order that they finished. A cursor is a place in that order, and is never reused."""
 
-from sqlite3 import Connection
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
 
-from storage.reading import find_session
+import aiosqlite
+
+from storage.reading import _SESSION_COLUMNS, _session_from
 from storage.rows import StoredSession
+from storage.schema import open_for_reading
 
 _SCANNED_ROWS = 5000  # in one snapshot
 
-
-def latest_cursor(db: Connection) -> int:
-    rows = db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'finished'").fetchall()
-    return rows[0][0] if rows else 0
-
-
-def finished_after(
-    db: Connection, cursor: int, limit: int, group_size: int
-) -> tuple[list[StoredSession], int]:
-    """A group comes whole, when its last member finishes, so a page may run over `limit` to complete one."""
-    sessions: list[StoredSession] = []
-    with db:
-        db.execute("BEGIN")
-        query = "SELECT seq, session_id, group_id FROM finished WHERE seq > ? ORDER BY seq LIMIT ?"
-        for seq, session_id, group in db.execute(query, (cursor, _SCANNED_ROWS)).fetchall():
-            if len(sessions) >= limit:
-                break
-            due = [session_id] if group is None or group_size == 1 else _completed(db, group, seq, group_size)
-            sessions += filter(None, (find_session(db, member) for member in due))
-            cursor = seq
-    return sessions, cursor
+# The last column says whether the row completes its group. It is null if the session is delivered alone.
+_FINISHED_AFTER = """
+    SELECT seq, session_id, group_id, CASE WHEN group_id IS NOT NULL AND :size > 1 THEN (
+        SELECT count(*) % :size = 0 FROM finished WHERE group_id = this.group_id AND seq <= this.seq
+    ) END
+    FROM finished AS this WHERE seq > :cursor ORDER BY seq LIMIT :rows"""
 
 
-def _completed(db: Connection, group: str, seq: int, size: int) -> list[str]:
-    so_far = "FROM finished WHERE group_id = ? AND seq <= ?"
-    if db.execute(f"SELECT count(*) {so_far}", (group, seq)).fetchall()[0][0] % size:
-        return []
-    rows = db.execute(f"SELECT session_id {so_far} ORDER BY seq DESC LIMIT ?", (group, seq, size)).fetchall()
-    return [session_id for (session_id,) in reversed(rows)]
+class Feed:
+    """Reads for an event loop. Each statement is a trip to aiosqlite's thread, so rows are read in batches."""
+
+    def __init__(self, db: aiosqlite.Connection) -> None:
+        self._db = db
+        self._lock = (
+            asyncio.Lock()
+        )  # polls share the connection, and must not see each other's older snapshot
+
+    async def latest_cursor(self) -> int:
+        async with self._lock:
+            rows = await self._rows("SELECT seq FROM sqlite_sequence WHERE name = 'finished'")
+        return rows[0][0] if rows else 0
+
+    async def finished_after(
+        self, cursor: int, limit: int, group_size: int
+    ) -> tuple[list[StoredSession], int]:
+        """A group comes whole, when its last member finishes, so a page may run over `limit` to complete one."""
+        sessions: list[StoredSession] = []
+        due: list[str] = []
+        async with self._snapshot():
+            rows = await self._rows(
+                _FINISHED_AFTER, {"cursor": cursor, "size": group_size, "rows": _SCANNED_ROWS}
+            )
+            for seq, session_id, group, completes_group in rows:
+                cursor = seq
+                if completes_group is None:
+                    due.append(session_id)
+                elif completes_group:
+                    due += await self._last_members(group, seq, group_size)
+                if len(sessions) + len(due) >= limit:
+                    sessions += await self._sessions(due)
+                    due = []
+                    if len(sessions) >= limit:  # it is less if some have been deleted
+                        break
+            return sessions + await self._sessions(due), cursor
+
+    async def _last_members(self, group: str, seq: int, count: int) -> list[str]:
+        query = "SELECT session_id FROM finished WHERE group_id = ? AND seq <= ? ORDER BY seq DESC LIMIT ?"
+        return [session_id for (session_id,) in reversed(await self._rows(query, (group, seq, count)))]
+
+    async def _sessions(self, ids: list[str]) -> list[StoredSession]:
+        """Those that still exist, in the order of `ids`."""
+        if not ids:
+            return []
+        query = f"SELECT {_SESSION_COLUMNS} FROM sessions WHERE session_id IN ({', '.join('?' * len(ids))})"
+        found = {session.session_id: session for session in map(_session_from, await self._rows(query, ids))}
+        return [found[session_id] for session_id in ids if session_id in found]
+
+    async def _rows(self, query: str, parameters: Any = ()) -> list[Any]:
+        return list(await self._db.execute_fetchall(query, parameters))
+
+    @contextlib.asynccontextmanager
+    async def _snapshot(self) -> AsyncIterator[None]:
+        async with self._lock:
+            try:
+                await self._rows("BEGIN")
+                yield
+            finally:
+                await self._db.rollback()
+
+
+@contextlib.asynccontextmanager
+async def open_feed(path: Path) -> AsyncIterator[Feed]:
+    async with aiosqlite.Connection(lambda: open_for_reading(path), iter_chunk_size=_SCANNED_ROWS) as db:
+        yield Feed(db)

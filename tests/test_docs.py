@@ -54,6 +54,7 @@ def test_the_reference_lists_each_trainer_route():
     served = {
         method + " " + re.sub(r"{.*?}", "{id}", route.path)
         for route in (*control.ROUTES, *routes.ROUTES)
+        if route.summary
         for method in route.methods - {"HEAD"}
     }
     assert set(rows("reference.md", "Trainer routes")) == served

@@ -5,37 +5,37 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated
 
 import msgspec
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from gateway.api.store import Store, store_of
+from gateway.http.bounds import MAX_IDS
 from gateway.http.refusal import Refusal
-from gateway.http.routes import MAX_IDS, body_of, post_route
+from gateway.http.routes import RouteTable
 from gateway.training.sample import Sample
 from gateway.training.selection import SampleOptions
 
 ARROW_STREAM = "application/vnd.apache.arrow.stream"
+
+ROUTES = RouteTable("api")
 
 
 class SampleQuery(SampleOptions, kw_only=True):
     session_ids: Annotated[list[str], msgspec.Meta(max_length=MAX_IDS)]
 
 
-async def query_samples(request: Request) -> Response:
-    return await run_in_threadpool(_answer, store_of(request), await body_of(request, SampleQuery))
-
-
-def _answer(store: Store, query: SampleQuery) -> Response:
+@ROUTES.post("/samples", "Pack many sessions as Arrow", reply=ARROW_STREAM)
+def query_samples(request: Request, body: SampleQuery) -> Response:
     try:
         from gateway.api.arrow_stream import stream_of
     except ImportError as error:
         message = f"The gateway cannot write Arrow ({error}): pip install 'pane-gateway[arrow]'."
         raise Refusal(501, "arrow_missing", message) from error
-    for session_id in query.session_ids:
+    store = store_of(request)
+    for session_id in body.session_ids:
         store.session(session_id)
-    chunks = stream_of(_packed(store, query))
-    # The first is made now, while a failure can still be answered with a status and its cause.
+    chunks = stream_of(_packed(store, body))
+    # The first chunk is made before the reply begins, so that a failure can still get an error status.
     return StreamingResponse(itertools.chain([next(chunks)], chunks), media_type=ARROW_STREAM)
 
 
@@ -46,6 +46,3 @@ def _packed(store: Store, query: SampleQuery) -> Iterator[tuple[str, Mapping[str
         packer = store.packer(session_id)
         samples = list(packer.samples(query, latest_version))
         yield session_id, packer.left_out, samples
-
-
-ROUTES = [post_route("/samples", query_samples)]

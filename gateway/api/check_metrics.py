@@ -5,8 +5,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 from gateway.training.gaps import Gaps
 from gateway.training.logprob_check import Report
 
-MAX_WORKERS = 256  # later ones share the label "other"
-MAX_STALENESS = 3  # versions grow without end, so the label is how far they are behind
+MAX_WORKERS = 256  # further workers share the label "other"
+MAX_STALENESS = 3  # the label is the number of versions behind, since the versions themselves are unbounded
 _RATIOS = (0.01, 0.1, 0.5, 0.8, 0.95, 1.05, 1.25, 2, 10, 100)
 
 disable_created_metrics()  # type: ignore[no-untyped-call]

@@ -5,19 +5,17 @@ import time
 from typing import Annotated
 
 import msgspec
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
-from gateway.api.store import store_of
-from gateway.api.views import session_view
+from gateway.api.views import Session, session_view
 from gateway.http.bounds import Natural
 from gateway.http.refusal import Refusal
-from gateway.http.routes import json_reply, query_of
-from storage import feed
+from gateway.http.routes import RouteTable
+from storage.feed import Feed
 
 POLL_S = 0.025
+
+ROUTES = RouteTable("api")
 
 
 class FeedQuery(msgspec.Struct, forbid_unknown_fields=True):
@@ -27,24 +25,28 @@ class FeedQuery(msgspec.Struct, forbid_unknown_fields=True):
     group_size: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1
 
 
-async def finished(request: Request) -> Response:
-    query, store = query_of(request, FeedQuery), store_of(request)
+class FeedPage(msgspec.Struct):
+    sessions: list[Session]
+    cursor: int
+
+
+# A finish is committed before it is answered, so nothing needs flushing.
+@ROUTES.get("/finished", "Follow the finished sessions", flush="nothing", long_poll=True)
+async def finished(request: Request, query: FeedQuery) -> FeedPage:
+    feed: Feed = request.app.state.feed
     deadline, cursor = time.monotonic() + query.wait_s, query.after
-    if cursor > feed.latest_cursor(store.db):  # waiting for it would skip all before it
+    latest = await feed.latest_cursor()
+    if cursor > latest:  # waiting until the feed gets there would skip every session before it
         raise Refusal(400, "bad_request", f"The cursor {cursor} is not from this database.")
     while True:
-        if feed.latest_cursor(store.db) > cursor:
-            sessions, reached = await run_in_threadpool(
-                lambda after: feed.finished_after(store.db, after, query.limit, query.group_size), cursor
-            )
+        if latest > cursor:
+            sessions, reached = await feed.finished_after(cursor, query.limit, query.group_size)
             if sessions:
-                return json_reply({"sessions": list(map(session_view, sessions)), "cursor": reached})
+                return FeedPage(list(map(session_view, sessions)), reached)
             if reached > cursor:
                 cursor = reached
                 continue
         if time.monotonic() >= deadline or await request.is_disconnected():
-            return json_reply({"sessions": [], "cursor": cursor})
+            return FeedPage([], cursor)
         await asyncio.sleep(POLL_S)
-
-
-ROUTES = [Route("/finished", finished)]
+        latest = await feed.latest_cursor()

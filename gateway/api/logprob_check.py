@@ -8,16 +8,17 @@ import msgspec
 import numpy as np
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import Response
 
 from gateway.api import check_metrics
 from gateway.api.pinning import pin_failed
 from gateway.api.store import Store, store_of
-from gateway.http.bounds import Natural
+from gateway.http.bounds import MAX_IDS, Natural
 from gateway.http.refusal import Refusal
-from gateway.http.routes import MAX_IDS, json_reply, post_route
+from gateway.http.routes import RouteTable
 from gateway.training.gaps import Gaps, Limits, Scored
 from gateway.training.logprob_check import Report, check
+
+ROUTES = RouteTable("api")
 
 
 class Recomputed(msgspec.Struct):
@@ -30,18 +31,26 @@ class CheckRequest(Limits, kw_only=True, forbid_unknown_fields=True):
     weight_version: Natural | None = None
 
 
-async def logprob_check(request: Request) -> Response:
-    body = await request.body()  # the relay has bounded it
-    scored, report = await run_in_threadpool(
-        _check, store_of(request), request.path_params["session_id"], body
-    )
-    if not report.ok and report.cause != "all_stale":  # that is every old rollout of an asynchronous run
+async def _read_body(request: Request, shape: type[CheckRequest]) -> CheckRequest:
+    """This body may be large and may hold NaN, so it is parsed in a thread. The relay has bounded its size."""
+    return await run_in_threadpool(_parsed, await request.body(), shape)
+
+
+@ROUTES.post(
+    "/sessions/{session_id:path}/logprob_check",
+    "Hold the trainer's logprobs against the sampler's",
+    flush="session",
+    read_body=_read_body,
+)
+async def logprob_check(request: Request, session_id: str, body: CheckRequest) -> Report:
+    scored, report = await run_in_threadpool(_check, store_of(request), session_id, body)
+    # In an asynchronous run every old rollout fails as all_stale, and pinning them all would explain nothing.
+    if not report.ok and report.cause != "all_stale":
         await pin_failed(request, scored, report)
-    return json_reply(report)
+    return report
 
 
-def _check(store: Store, session_id: str, body: bytes) -> tuple[list[Scored], Report]:
-    asked = _parsed(body)
+def _check(store: Store, session_id: str, asked: CheckRequest) -> tuple[list[Scored], Report]:
     found = store.samples_by_id(session_id, [given.sample_id for given in asked.samples])
     scored: dict[str, Scored] = {}
     for given, (sample, turns) in zip(asked.samples, found, strict=True):
@@ -63,13 +72,10 @@ def _check(store: Store, session_id: str, body: bytes) -> tuple[list[Scored], Re
     return checked, report
 
 
-def _parsed(body: bytes) -> CheckRequest:
+def _parsed(body: bytes, shape: type[CheckRequest]) -> CheckRequest:
     try:
         with contextlib.suppress(msgspec.DecodeError):
-            return msgspec.json.decode(body, type=CheckRequest)
-        return msgspec.convert(json.loads(body), CheckRequest)  # Python writes NaN, which is not JSON
+            return msgspec.json.decode(body, type=shape)
+        return msgspec.convert(json.loads(body), shape)  # Python writes NaN, which is not JSON
     except (ValueError, RecursionError) as error:
         raise Refusal(400, "bad_request", f"Bad request body: {error}") from error
-
-
-ROUTES = [post_route("/sessions/{session_id:path}/logprob_check", logprob_check)]

@@ -9,17 +9,22 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from gateway.api import check_metrics
+from gateway.api.shapes import Json
 from gateway.api.store import Store, store_of
 from gateway.http.refusal import Refusal
-from gateway.http.routes import json_reply
+from gateway.http.routes import RouteTable
 from probes.board import Board
 from probes.kernel import identity_of, status_of
+from probes.stalls import Stall
 from storage import snapshots, upkeep
 
+ROUTES = RouteTable("api")
 
+
+# This route and the next are needed most when the recorder is stuck, so they wait for no flush.
+@ROUTES.get("/admin/stalls", "List event-loop stalls, newest first", flush="nothing", reply=list[Stall])
 async def list_stalls(request: Request) -> Response:
     for _ in range(100):
         if history := _board_of(request).history():
@@ -28,16 +33,15 @@ async def list_stalls(request: Request) -> Response:
     raise Refusal(500, "internal_error", "The supervisor stopped while it was writing the stall history.")
 
 
-async def list_processes(request: Request) -> Response:
+@ROUTES.get("/admin/processes", "List the gateway's processes", flush="nothing")
+async def list_processes(request: Request) -> list[Json]:
     slots = _board_of(request).slots
-    return json_reply(
-        [
-            {"process": name, "pid": slot.pid, "identity": identity_of(slot.pid)}
-            for name, slot in slots.items()
-        ]
-    )
+    return [
+        {"process": name, "pid": slot.pid, "identity": identity_of(slot.pid)} for name, slot in slots.items()
+    ]
 
 
+@ROUTES.get("/metrics", flush="nothing")  # only the relay asks, and adds the answer to its own /metrics
 def metrics(request: Request) -> Response:
     collector = _Collector(_board_of(request), store_of(request))
     return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
@@ -82,10 +86,3 @@ def _database_metrics(store: Store) -> Iterator[Metric]:
     count, size_bytes = snapshots.totals(store.db)
     yield GaugeMetricFamily("pane_snapshots", "Samples pinned by failed logprob checks", count)
     yield GaugeMetricFamily("pane_snapshot_bytes", "Their size", size_bytes)
-
-
-ROUTES = [
-    Route("/admin/stalls", list_stalls),
-    Route("/admin/processes", list_processes),
-    Route("/metrics", metrics),
-]

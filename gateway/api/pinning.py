@@ -1,4 +1,4 @@
-"""Having the recorder pin the samples that failed a logprob check, and let them go."""
+"""Asking the recorder to keep a snapshot of each sample that failed a logprob check, or to delete one."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from gateway.api import check_metrics
+from gateway.http.json import encode
 from gateway.http.refusal import Refusal
-from gateway.http.routes import encode
 from gateway.ipc.caller import Caller
 from gateway.ipc.calls import DeleteSnapshot, PinSnapshot
 from gateway.training.gaps import Scored
@@ -25,7 +25,7 @@ PATIENCE_S = 10.0
 
 
 async def pin_failed(request: Request, scored: list[Scored], report: Report) -> None:
-    """The verdict is answered whatever becomes of its snapshots."""
+    """A failure to pin is noted in the report and not raised, so that the trainer still gets its verdict."""
     failed = [one for one, figures in zip(scored, report.samples, strict=True) if not figures.ok]
     failed = failed or [one for one in scored if one.sample.sample_id == report.worst[0].sample_id]
     pinned = []
@@ -49,7 +49,7 @@ async def unpin(request: Request, snapshot_id: str) -> bool:
 
 
 def _snapshot_of(scored: Scored, report: Report) -> tuple[PinSnapshot, bytes]:
-    """Named after what was checked, so that a check sent again pins nothing new."""
+    """The id is a hash of what was checked, so that a check sent again pins nothing new."""
     sample = scored.sample
     own = [figures for figures in report.samples if figures.sample_id == sample.sample_id]
     document = {

@@ -5,16 +5,17 @@ from typing import Annotated
 
 import msgspec
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
+from gateway.api.shapes import Json
 from gateway.api.store import store_of
 from gateway.http.refusal import Refusal
-from gateway.http.routes import json_reply, query_of
+from gateway.http.routes import RouteTable
 from gateway.training.timing import summary_of, timing_of
 from storage import reading
 
 Amount = Annotated[float, msgspec.Meta(ge=0, lt=1e12)]
+
+ROUTES = RouteTable("api")
 
 
 class ReportQuery(msgspec.Struct, forbid_unknown_fields=True):
@@ -26,8 +27,18 @@ class ReportQuery(msgspec.Struct, forbid_unknown_fields=True):
     env_hour: Amount | None = None
 
 
-def report(request: Request) -> Response:
-    query, store = query_of(request, ReportQuery), store_of(request)
+class TimeReport(msgspec.Struct):
+    rollouts: int
+    wall_s: float
+    gpus: float
+    time: Json
+    cost: Json | None
+    more: bool
+
+
+@ROUTES.get("/report", "Split rollout time and cost")
+def report(request: Request, query: ReportQuery) -> TimeReport:
+    store = store_of(request)
     if (query.gpu_hour is None) != (query.env_hour is None):
         raise Refusal(400, "bad_request", "Shares of the bill need both gpu_hour and env_hour.")
     sessions = (
@@ -40,7 +51,4 @@ def report(request: Request) -> Response:
             workers.update(turn.worker_id for turn in turns)
     gpus = len(workers - {None}) if query.gpus is None else query.gpus
     summary = summary_of(timings, gpus, query.gpu_hour, query.env_hour)
-    return json_reply(summary | {"more": next(sessions, None) is not None})
-
-
-ROUTES = [Route("/report", report)]
+    return TimeReport(**summary, more=next(sessions, None) is not None)

@@ -1,27 +1,25 @@
-"""The trainer's routes that read."""
+"""The routes that the api process serves. Those of the relay are in `control`."""
 
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
-from gateway.api import bulk, feed, logprob_check, monitoring, report, sessions, snapshots
-from gateway.http.routes import json_reply
+from gateway.api import bulk, feed, logprob_check, monitoring, openapi, page, report, sessions, snapshots
+from gateway.api.shapes import Json
+from gateway.http.routes import RULES_PATH, RouteRule, RouteTable
+
+ROUTES = RouteTable("api")
+for module in (page, monitoring, feed, bulk, logprob_check, snapshots, report, sessions):
+    ROUTES.extend(module.ROUTES)
+
+FOR_THE_RELAY = RouteTable("api")  # the relay learns no rule for these, so no outside request reaches them
 
 
-def describe(request: Request) -> Response:
-    from gateway.api.openapi import document  # only now, since it imports the relay's routes too
+@ROUTES.get("/openapi.json", "Get this description", flush="nothing")
+def describe(request: Request) -> Json:
+    from gateway.api import control  # it loads the relay's code, which this process has no other use for
 
-    return json_reply(document())
+    return openapi.document([*control.ROUTES, *ROUTES])
 
 
-# `sessions` comes last: any path under /sessions/ can be taken for a session's id.
-ROUTES = [
-    Route("/openapi.json", describe),
-    *monitoring.ROUTES,
-    *feed.ROUTES,
-    *bulk.ROUTES,
-    *logprob_check.ROUTES,
-    *snapshots.ROUTES,
-    *report.ROUTES,
-    *sessions.ROUTES,
-]
+@FOR_THE_RELAY.get(RULES_PATH)
+async def route_rules(request: Request) -> list[RouteRule]:
+    return [route.rule for route in ROUTES]

@@ -2,54 +2,51 @@
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from gateway.api.pinning import unpin
+from gateway.api.shapes import Removed
 from gateway.api.store import store_of
+from gateway.api.views import ScoredSample
 from gateway.http.refusal import Refusal
-from gateway.http.routes import json_reply
+from gateway.http.replies import json_reply
+from gateway.http.routes import RouteTable
 from storage import reading, snapshots
 
-
-def list_snapshots(request: Request) -> Response:
-    return json_reply(snapshots.newest_first(store_of(request).db))
+ROUTES = RouteTable("api")
 
 
-def get_snapshot(request: Request) -> Response:
-    name = request.path_params["snapshot_id"]
-    if document := snapshots.find(store_of(request).db, name):
+@ROUTES.get("/snapshots", "List the samples that failed a check")
+def list_snapshots(request: Request) -> list[snapshots.Heading]:
+    return snapshots.newest_first(store_of(request).db)
+
+
+@ROUTES.get("/snapshots/{snapshot_id}", "Get a snapshot", reply=ScoredSample)
+def get_snapshot(request: Request, snapshot_id: str) -> Response:
+    if document := snapshots.find(store_of(request).db, snapshot_id):
         return Response(document, media_type="application/json")
-    raise _no_snapshot(name)
+    raise _no_snapshot(snapshot_id)
 
 
-async def delete_snapshot(request: Request) -> Response:
-    name = request.path_params["snapshot_id"]
-    if not await unpin(request, name):
-        raise _no_snapshot(name)
-    return json_reply({"removed": name})
+@ROUTES.delete("/snapshots/{snapshot_id}", "Delete a snapshot")
+async def delete_snapshot(request: Request, snapshot_id: str) -> Removed:
+    if not await unpin(request, snapshot_id):
+        raise _no_snapshot(snapshot_id)
+    return Removed(snapshot_id)
 
 
 def _no_snapshot(name: str) -> Refusal:
     return Refusal(404, "snapshot_not_found", f"No snapshot has the id {name!r}.")
 
 
-def get_sample(request: Request) -> Response:
-    """Its snapshot if it has one, and else the live sample in a snapshot's shape."""
-    store, name = store_of(request), request.path_params["sample_id"]
-    if document := snapshots.find(store.db, name):
+@ROUTES.get("/samples/{sample_id}", "Get a sample, from its snapshot if it has one", reply=ScoredSample)
+def get_sample(request: Request, sample_id: str) -> Response:
+    store = store_of(request)
+    if document := snapshots.find(store.db, sample_id):
         return Response(document, media_type="application/json")
-    trace_id = name.rpartition(".")[0]
+    trace_id = sample_id.rpartition(".")[0]
     session_id = reading.session_of_trace(store.db, trace_id)
     if session_id is None:
         store.refuse_if_removed("trace", trace_id)
-        raise Refusal(404, "sample_not_found", f"No sample or snapshot has the id {name!r}.")
-    [(sample, turns)] = store.samples_by_id(session_id, [name])
-    return json_reply({"sample": sample, "turns": turns})
-
-
-ROUTES = [
-    Route("/snapshots", list_snapshots),
-    Route("/snapshots/{snapshot_id}", get_snapshot),
-    Route("/snapshots/{snapshot_id}", delete_snapshot, methods=["DELETE"]),
-    Route("/samples/{sample_id}", get_sample),
-]
+        raise Refusal(404, "sample_not_found", f"No sample or snapshot has the id {sample_id!r}.")
+    [(sample, turns)] = store.samples_by_id(session_id, [sample_id])
+    return json_reply(ScoredSample(sample, turns))

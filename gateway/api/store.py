@@ -23,7 +23,7 @@ from storage.schema import open_for_reading
 
 
 class Store(threading.local):
-    """Each thread gets a read-only connection of its own."""
+    """Each thread gets a read-only connection of its own. Queries block, so never use it on the event loop."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -43,14 +43,16 @@ class Store(threading.local):
             raise Refusal(410, "removed_by_retention", message)
 
     def packer(self, session_id: str) -> Packer:
-        with self.db:  # one snapshot, or a session deleted meanwhile would seem to have no turns
+        with (
+            self.db
+        ):  # in one transaction, or a session deleted between the reads would seem to have no turns
             self.db.execute("BEGIN")
             return Packer(self.session(session_id), History(self.db, session_id, with_text=False))
 
     def samples_by_id(
         self, session_id: str, sample_ids: Iterable[str]
     ) -> Iterator[tuple[Sample, list[dict[str, Any]]]]:
-        """Each with the turns that it trains."""
+        """Each sample, with the turns that it trains."""
         packer = self.packer(session_id)
         turns = sample_turn_views(packer.turns)
         for sample_id in sample_ids:

@@ -6,8 +6,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from gateway.api.shapes import Json, field_types, shape
 from gateway.engines.request import CORE_SAMPLING
-from gateway.training.labels import Role, conversation_paths, roles_of
+from gateway.training.labels import Label, Role, conversation_paths, roles_of
+from gateway.training.sample import Sample
 from gateway.training.selection import superseded
 from storage.history import History
 from storage.rows import StoredSession, Turn
@@ -19,9 +21,46 @@ PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status tra
 SESSION_FIELDS = """session_id created_at group metadata sampling_params worker_id last_turn_at trace_count
     prefix_breaks context_tokens finished_at reward turn_rewards may_lack_turns""".split()
 
+# The reply types take their fields' types from the stored rows. The views below build the turns as dicts.
+_TURN = {
+    name: kind for name, kind in (field_types(Turn) | {"trainable": bool}).items() if name in PLAIN_FACTS
+}
+_ROLE = {"agent": str, "label": Label, "labelled_by": str, "superseded": bool}
+Session: Any = shape("Session", **{name: field_types(StoredSession)[name] for name in SESSION_FIELDS})
+Trace: Any = shape(
+    "Trace",
+    **_TURN,
+    model=str,
+    superseded=bool,
+    sampling=Json,
+    metadata=Json,
+    tools=Any,
+    template_arguments=Json,
+    messages=list[Json],
+    response_message=Json,
+    token_counts=dict[str, int],
+    prompt_token_ids=list[int],
+    completion_token_ids=list[int],
+    logprobs=list[float] | None,
+)
+Node: Any = shape("Node", **_TURN, **_ROLE, prompt_tokens=int, completion_tokens=int, children=list[str])
+Path: Any = shape("Path", **_ROLE, trace_ids=list[str])
+SampleTurn: Any = shape("SampleTurn", **field_types(Node), model=str)
 
-def session_view(session: StoredSession) -> dict[str, Any]:
-    return {name: getattr(session, name) for name in SESSION_FIELDS}
+
+class Tree(msgspec.Struct):
+    session_id: str
+    nodes: list[Node]
+    paths: list[Path]
+
+
+class ScoredSample(msgspec.Struct):
+    sample: Sample
+    turns: list[SampleTurn]
+
+
+def session_view(session: StoredSession) -> Session:
+    return Session(*(getattr(session, name) for name in SESSION_FIELDS))
 
 
 def trace_views(
@@ -52,18 +91,18 @@ def trace_views(
         yield view
 
 
-def tree_view(session_id: str, turns: Mapping[str, Turn]) -> dict[str, Any]:
+def tree_view(session_id: str, turns: Mapping[str, Turn]) -> Tree:
     nodes = _nodes_of(turns)
     paths = [
         {name: nodes[path[-1].trace_id][name] for name in (*Role._fields, "superseded")}
         | {"trace_ids": [turn.trace_id for turn in path]}
         for path in conversation_paths(turns)
     ]
-    return {"session_id": session_id, "nodes": list(nodes.values()), "paths": paths}
+    return Tree(session_id, list(nodes.values()), paths)
 
 
 def sample_turn_views(turns: Mapping[str, Turn]) -> dict[str, dict[str, Any]]:
-    """By trace id. The model is there for a replay, which may come when the traces are gone."""
+    """By trace id. Each names its model, since `pane replay` may run after the traces have been deleted."""
     return {name: node | {"model": _model_of(turns[name])} for name, node in _nodes_of(turns).items()}
 
 
@@ -86,5 +125,5 @@ def _model_of(turn: Turn) -> str:
 
 
 def _as_object(message: msgspec.Raw) -> Any:
-    """A request that the worker refused may have held anything."""
+    """Wraps a message that is no JSON object, as a request that the worker refused may have had."""
     return message if memoryview(message)[0] == ord("{") else {"content": message}

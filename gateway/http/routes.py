@@ -1,111 +1,154 @@
-"""What the trainer's routes share: reading a request into a typed struct, and answering in JSON."""
+"""Declaring a trainer's route. Serving it, guarding it and /openapi.json all follow from the declaration.
 
-import itertools
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, TypeVar
+    ROUTES = RouteTable("api")
+
+    @ROUTES.get("/sessions/{session_id:path}/turns", "List a session's turns", flush="session")
+    def list_turns(request: Request, session_id: str, query: Page) -> list[Turn]: ...
+
+The handler's signature gives the types. After the request it takes the path's parameters by name, and `query`
+or `body` already parsed. Its result is sent as JSON. A plain function runs in a thread, so it may read SQLite.
+"""
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, get_type_hints
 
 import msgspec
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
-from starlette.routing import BaseRoute, Route
+from starlette.responses import Response
+from starlette.routing import Route
 
-from gateway.http.body import as_utf8
+from gateway.http.parsing import body_of, query_of
 from gateway.http.refusal import Refusal
+from gateway.http.replies import json_reply
 
-T = TypeVar("T")
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+Process = Literal["relay", "api"]
+Flush = Literal["nothing", "session", "all"]  # "session" is the one that `session_id` in the path names
 
-MAX_CONTROL_BODY_BYTES = 1 << 20  # these bodies are parsed on the relay's loop
-MAX_IDS = 10_000  # in one request
-MAX_NESTING = 100  # of a trainer's body: what is stored must be readable again from deep in a call stack
-_CHUNK_BYTES = 256 << 10
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist()  # NumPy's arrays and numbers
+RULES_PATH = "/route_rules"  # where the api process tells the relay its routes' rules
 
 
-encode = msgspec.json.Encoder(enc_hook=_plain).encode
+class Options(TypedDict, total=False):
+    needs_key: bool  # true by default
+    flush: Flush  # the turns to commit first; by default all for the api process, and nothing for the relay
+    long_poll: bool  # a shutdown ends it at once
+    reply: Any  # for a handler that returns a Response: the type of its JSON, or else its media type
+    other_statuses: Mapping[int, str]  # those besides 200 that come with the same type, and their meaning
+    read_body: Callable[[Request, Any], Awaitable[Any]]  # in place of `body_of`
 
 
-def json_reply(value: Any, status: int = 200) -> Response:
-    return Response(encode(value), status, media_type="application/json")
+class RouteRule(msgspec.Struct):
+    """What the relay must know of a route before it lets a request through."""
+
+    methods: set[str]
+    path_pattern: str
+    needs_key: bool
+    flush: Flush
+    long_poll: bool
+
+    def match(self, method: str, path: str) -> re.Match[str] | None:
+        return re.match(self.path_pattern, path) if method in self.methods else None
 
 
-def json_list(items: Iterator[Any]) -> Response:
-    """Streams, so that a large answer is never whole in memory."""
-    first = list(itertools.islice(items, 1))  # now, while a failure can still be answered with a status
+class TrainerRoute(Route):
+    def __init__(
+        self,
+        process: Process,
+        method: str,
+        path: str,
+        summary: str | None,
+        handler: Callable[..., Any],
+        options: Options,
+    ) -> None:
+        super().__init__(path, self._answer, methods=[method], name=handler.__name__)
+        types = get_type_hints(handler)
+        self.method = method
+        self.summary = summary  # None for an internal route, which /openapi.json leaves out
+        self.body: Any = types.get("body")
+        self.query: Any = types.get("query")
+        self.reply: Any = options.get("reply", types["return"])
+        self.other_statuses = options.get("other_statuses", {})
+        self.rule = RouteRule(
+            methods={method, "HEAD"} if method == "GET" else {method},
+            path_pattern=self.path_regex.pattern,
+            needs_key=options.get("needs_key", True),
+            flush=options.get("flush", "all" if process == "api" else "nothing"),
+            long_poll=options.get("long_poll", False),
+        )
+        self._handler = handler
+        self._read_body = options.get("read_body", body_of)
 
-    def chunks() -> Iterator[bytes]:
-        chunk = bytearray(b"[")
-        for count, item in enumerate(itertools.chain(first, items)):
-            chunk += b"," if count else b""
-            chunk += encode(item)
-            if len(chunk) >= _CHUNK_BYTES:
-                yield bytes(chunk)
-                chunk.clear()
-        yield bytes(chunk + b"]")
-
-    return StreamingResponse(chunks(), media_type="application/json")
-
-
-async def body_of(request: Request, shape: type[T], max_bytes: int = MAX_CONTROL_BODY_BYTES) -> T:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > max_bytes:
-            raise Refusal(413, "body_too_large", f"The body is over this route's limit of {max_bytes} bytes.")
-    try:
-        document = as_utf8(bytes(body)).removeprefix(b"\xef\xbb\xbf").strip() or b"{}"
-        value = msgspec.json.decode(document, type=shape)
-        if document.count(b"{") + document.count(b"[") > MAX_NESTING:
-            _check_nesting(value, MAX_NESTING)
-        return value
-    except (ValueError, RecursionError) as error:
-        raise Refusal(400, "bad_request", f"Bad request body: {error}") from error
-
-
-def _check_nesting(value: Any, levels_left: int) -> None:
-    if isinstance(value, msgspec.Struct):
-        value = msgspec.structs.asdict(value)
-    if isinstance(value, dict | list):
-        if not levels_left:
-            raise ValueError(f"it is nested over {MAX_NESTING} deep")
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_nesting(item, levels_left - 1)
-
-
-def query_of(request: Request, shape: type[T]) -> T:
-    try:
-        return msgspec.convert({k: v for k, v in request.query_params.items() if v}, shape, strict=False)
-    except msgspec.ValidationError as error:
-        raise Refusal(400, "bad_request", f"Bad query: {error}") from error
-
-
-def post_route(path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> Route:
-    async def without_query(request: Request) -> Response:
-        if request.query_params:
+    async def _answer(self, request: Request) -> Response:
+        if self.method == "POST" and request.query_params:
             names = ", ".join(request.query_params)
             raise Refusal(400, "bad_request", f"A POST takes a JSON body, not a query string ({names}).")
-        return await endpoint(request)
+        arguments = dict(request.path_params)
+        if self.query:
+            arguments["query"] = query_of(request, self.query)
+        if self.body:
+            arguments["body"] = await self._read_body(request, self.body)
+        if inspect.iscoroutinefunction(self._handler):
+            return _as_response(await self._handler(request, **arguments))
+        return await run_in_threadpool(lambda: _as_response(self._handler(request, **arguments)))
 
-    return Route(path, without_query, methods=["POST"])
+
+def _as_response(result: Any) -> Response:
+    return result if isinstance(result, Response) else json_reply(result)
 
 
-def app_of(routes: Sequence[BaseRoute]) -> Starlette:
+class RouteTable(list[TrainerRoute]):
+    """One module's routes, and the process that serves them. They are matched in the order declared."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+
+    def get(
+        self, path: str, summary: str | None = None, **options: Unpack[Options]
+    ) -> Callable[[Handler], Handler]:
+        return self._declare("GET", path, summary, options)
+
+    def post(
+        self, path: str, summary: str | None = None, **options: Unpack[Options]
+    ) -> Callable[[Handler], Handler]:
+        return self._declare("POST", path, summary, options)
+
+    def delete(
+        self, path: str, summary: str | None = None, **options: Unpack[Options]
+    ) -> Callable[[Handler], Handler]:
+        return self._declare("DELETE", path, summary, options)
+
+    def _declare(
+        self, method: str, path: str, summary: str | None, options: Options
+    ) -> Callable[[Handler], Handler]:
+        def add(handler: Handler) -> Handler:
+            self.append(TrainerRoute(self._process, method, path, summary, handler, options))
+            return handler
+
+        return add
+
+
+def app_of(routes: Iterable[Route]) -> Starlette:
     handlers = dict.fromkeys((Refusal, HTTPException, Exception), _refuse)
-    app = Starlette(routes=routes, exception_handlers=handlers)
+    app = Starlette(routes=list(routes), exception_handlers=handlers)
     app.router.redirect_slashes = False
     return app
+
+
+def unknown_route(method: str, path: str) -> Refusal:
+    """Also for a wrong method. Any path under /sessions/ can be read as an id, so a 405 would mislead."""
+    return Refusal(404, "unknown_route", f"{method} {path} is not a route that Pane serves.")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, Refusal):
         refusal = error
-    elif isinstance(error, HTTPException):  # also a 405: any path under /sessions/ can be read as an id
-        route = f"{request.method} {request.scope['path']}"
-        refusal = Refusal(404, "unknown_route", f"{route} is not a route that Pane serves.")
+    elif isinstance(error, HTTPException):
+        refusal = unknown_route(request.method, request.scope["path"])
     else:
         refusal = Refusal(500, "internal_error", f"The gateway failed: {error!r}")
     headers = {name.decode(): value.decode() for name, value in refusal.headers()}

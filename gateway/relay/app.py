@@ -2,15 +2,16 @@
 
 import asyncio
 import re
+from collections.abc import Iterable, Sequence
 
-from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
-from gateway.api import control
 from gateway.dialects.routes import MODEL_ROUTES
+from gateway.http.json import encode
 from gateway.http.pool import Pool, UpstreamError
 from gateway.http.refusal import Refusal
-from gateway.http.routes import app_of, encode
+from gateway.http.routes import RouteRule, TrainerRoute, app_of, unknown_route
+from gateway.relay.api_rules import ApiRules
 from gateway.relay.context import Relay
 from gateway.relay.downstream import JSON, ClientGone, Downstream, reply_headers
 from gateway.relay.request import relay_model_call
@@ -19,19 +20,16 @@ _HARNESS_PATH = re.compile(
     rf"(?:/sessions/(?P<id>.+?))?/(?:v1/+(?P<route>{'|'.join(MODEL_ROUTES)}|models(?:/.*)?)|api/hello)/?",
     re.DOTALL,
 )
-_SESSION_READ = re.compile(r"/sessions/(.+)/(?:traces|samples|tree|logprob_check)")
-_PAGE_FILE = re.compile(r"/ui(?:/[\w.-]*)?")  # and not /ui/api/, which tells what was recorded
-_PUBLIC = frozenset({"/health"})
-# The first two are wanted most when the recorder is stuck, and a finish is committed before it is answered.
-_NEEDS_NO_FLUSH = frozenset({"/admin/stalls", "/admin/processes", "/finished"})
 
 
 class App:
-    def __init__(self, relay: Relay) -> None:
+    def __init__(self, relay: Relay, control_routes: Sequence[TrainerRoute]) -> None:
         self._relay = relay
         self._polls: set[asyncio.Timeout] = set()
-        self._control = app_of(control.ROUTES)
+        self._control = app_of(control_routes)
         self._control.state.relay = relay
+        self._control_rules = [route.rule for route in control_routes]
+        self._api_rules = ApiRules(relay.api)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client = Downstream(scope, receive, send, self._relay.backpressure)
@@ -47,7 +45,7 @@ class App:
         except ClientGone:
             pass
         except Exception:
-            client.status = client.status or 500  # which the server now sends
+            client.status = client.status or 500  # for the metric; the server sends the 500 itself
             raise
         finally:
             client.close()
@@ -62,14 +60,14 @@ class App:
         if route in MODEL_ROUTES:
             client.dialect = MODEL_ROUTES[route].dialect
         if b"/v1/v1/messages" in client.scope["raw_path"]:
-            # Or the turns would go, unnoticed, to a session beside the one that gets the reward.
+            # The first /v1 would be read as part of the session's id, and the turns would miss their reward.
             message = "The URL has /v1 twice. Anthropic's clients add it themselves, so leave it out of their base URL."
             raise Refusal(400, "bad_session_id", message)
         key = self._relay.access.check_harness(client)
         method = "POST" if route in MODEL_ROUTES else "GET"
         if client.scope["method"] != method:
             raise Refusal(405, "method_not_allowed", f"/v1/{route} takes {method} requests only.")
-        if key:  # it outranks the headers, which some harnesses fill with an id of their own
+        if key:  # the key's session outranks the headers, which some harnesses fill with an id of their own
             session_id = await self._relay.sessions.confined_to(key, session_id)
         if route in MODEL_ROUTES:
             await relay_model_call(self._relay, client, route, session_id, key)
@@ -94,24 +92,29 @@ class App:
             await client.reply(200, JSON, encode({"object": "list", "data": cards}))
 
     async def _serve_trainer(self, client: Downstream) -> None:
-        if client.scope["method"] in ("GET", "HEAD") and _PAGE_FILE.fullmatch(client.scope["path"]):
-            await _pass_through(client, self._relay.api, client.scope["raw_path"])
-            return
-        if client.scope["path"] not in _PUBLIC:
+        rule, session_id = _rule_for(client, self._control_rules)
+        is_control = rule is not None
+        if not is_control:
+            rule, session_id = _rule_for(client, await self._api_rules.get())
+        if rule is None or rule.needs_key:
             self._relay.access.check_trainer(client)
-        if any(route.matches(client.scope)[0] is Match.FULL for route in self._control.routes):
+        if rule is None:
+            await client.read_body(self._relay.settings.max_body_bytes)
+            raise unknown_route(client.scope["method"], client.scope["path"])
+        if is_control:
+            await self._flush_for(rule, session_id)
             await self._control(client.scope, client.receive, client.send)
-        elif client.scope["path"] == "/finished":
-            await self._serve_poll(client)
+        elif rule.long_poll:
+            await self._serve_poll(client, rule, session_id)
         else:
-            await self._serve_read(client)
+            await self._serve_read(client, rule, session_id)
 
-    async def _serve_poll(self, client: Downstream) -> None:
+    async def _serve_poll(self, client: Downstream, rule: RouteRule, session_id: str | None) -> None:
         try:
             async with asyncio.timeout(None) as poll:
                 self._polls.add(poll)
                 try:
-                    await self._serve_read(client)
+                    await self._serve_read(client, rule, session_id)
                 finally:
                     self._polls.remove(poll)
         except TimeoutError:
@@ -119,16 +122,27 @@ class App:
                 raise Refusal(503, "unavailable", "The gateway is stopping; ask again.") from None
 
     def end_polls(self) -> None:
-        """A trainer always has one open, and a shutdown need not wait for it."""
+        """Ends the long polls. A trainer always has one open, and a shutdown should not wait for it."""
         for poll in self._polls:
             poll.reschedule(0)
 
-    async def _serve_read(self, client: Downstream) -> None:
-        body = await client.read_body(self._relay.settings.max_body_bytes)
-        session = _SESSION_READ.fullmatch(client.scope["path"])
-        if client.scope["path"] not in _NEEDS_NO_FLUSH:
-            await self._relay.flush(session[1] if session else None)
+    async def _serve_read(self, client: Downstream, rule: RouteRule, session_id: str | None) -> None:
+        # A caller without the key gets no room for a body.
+        body = await client.read_body(self._relay.settings.max_body_bytes) if rule.needs_key else b""
+        await self._flush_for(rule, session_id)
         await _pass_through(client, self._relay.api, client.scope["raw_path"], body)
+
+    async def _flush_for(self, rule: RouteRule, session_id: str | None) -> None:
+        if rule.flush != "nothing":
+            await self._relay.flush(session_id if rule.flush == "session" else None)
+
+
+def _rule_for(client: Downstream, rules: Iterable[RouteRule]) -> tuple[RouteRule | None, str | None]:
+    """The first rule that fits the request, and the session that its path names."""
+    for rule in rules:
+        if match := rule.match(client.scope["method"], client.scope["path"]):
+            return rule, match.groupdict().get("session_id")
+    return None, None
 
 
 async def _pass_through(

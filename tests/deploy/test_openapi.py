@@ -7,9 +7,10 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
 from gateway.api import control, routes
-from gateway.api.operations import OPERATIONS
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
+SERVED = [route for route in (*control.ROUTES, *routes.ROUTES) if not route.path.startswith("/ui")]
+OPERATIONS = sorted({f"{route.method} {route.path_format}" for route in SERVED})
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +47,7 @@ def tame(case, sim):
 
 
 def test_every_trainer_route_is_described(gateway):
-    served = {
-        (route.path_format, method.lower())
-        for route in (*control.ROUTES, *routes.ROUTES)
-        for method in route.methods - {"HEAD"}
-    }
+    served = {(route.path_format, method.lower()) for route in SERVED for method in route.methods - {"HEAD"}}
     paths = gateway.get("/openapi.json")["paths"]
     assert {(path, method) for path in paths for method in paths[path]} == served
 

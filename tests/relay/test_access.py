@@ -6,7 +6,7 @@ import sys
 import httpx
 import pytest
 
-from gateway.api import control, page, routes
+from gateway.api import control, routes
 from gateway.simulator import Options, running
 from tests.support.gateway import Gateway, eventually
 
@@ -41,7 +41,9 @@ def chat(locked, prefix, headers, body=HELLO):
 def test_no_trainer_route_opens_without_the_admin_key(locked, session_id):
     keys = ("wrong", key_of(locked, session_id), KEYS["PANE_API_KEY"], KEYS["PANE_WORKER_KEY"])
     with httpx.Client(base_url=locked.url, verify=False) as http:
-        for route in (*control.ROUTES, *page.sessions.ROUTES, *page.token_text.ROUTES, *routes.ROUTES):
+        for route in (*control.ROUTES, *routes.ROUTES):
+            if route.path in ("/ui", "/ui/", "/ui/{name}"):  # the page's own files
+                continue
             path = route.path_format.format_map(dict.fromkeys(route.param_convertors, session_id))
             for method in route.methods:
                 statuses = {

@@ -6,18 +6,21 @@ from urllib.parse import quote
 
 import msgspec
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
 from gateway.engines.splice import UNPINNABLE
+from gateway.http.bounds import MAX_IDS
 from gateway.http.refusal import Refusal
-from gateway.http.routes import MAX_IDS, body_of, json_reply, post_route
+from gateway.http.routes import RouteTable
 from gateway.ipc.calls import FinishSession, Reclaim, SaveSession
 from gateway.relay.context import relay_of
 from gateway.relay.sessions import MAX_ID_CHARS
 
+ROUTES = RouteTable("relay")
 
-class NewSession(msgspec.Struct, forbid_unknown_fields=True):  # a misspelt key would pin nothing
+
+class NewSession(
+    msgspec.Struct, forbid_unknown_fields=True
+):  # or a misspelt sampling_params would be ignored
     session_id: str | None = None
     metadata: dict[str, Any] | None = None
     sampling_params: dict[str, Any] | None = None
@@ -35,65 +38,85 @@ class Outcome(msgspec.Struct, forbid_unknown_fields=True):
     metadata: dict[str, Any] | None = None
 
 
-async def create_session(request: Request) -> Response:
-    new = await body_of(request, NewSession)
-    if reserved := sorted(UNPINNABLE.intersection(new.sampling_params or ())):
+class Created(msgspec.Struct):
+    session_id: str
+    url: str
+    api_key: str | None
+
+
+class Deleted(msgspec.Struct):
+    deleted: int
+
+
+class Finished(msgspec.Struct):
+    session_id: str
+    finished: bool
+
+
+class Released(msgspec.Struct):
+    session_id: str
+    released: bool
+
+
+class Flushed(msgspec.Struct):
+    status: str
+
+
+class Reclaimed(msgspec.Struct):
+    before: dict[str, int]
+    after: dict[str, int]
+    wal_truncated: bool
+
+
+@ROUTES.post("/sessions", "Create or update a session")
+async def create_session(request: Request, body: NewSession) -> Created:
+    if reserved := sorted(UNPINNABLE.intersection(body.sampling_params or ())):
         raise Refusal(400, "bad_request", f"sampling_params cannot set {', '.join(reserved)}.")
     call = SaveSession(
-        session_id=new.session_id or str(uuid.uuid4()),
-        group=None if new.group is None else str(new.group),
-        metadata=new.metadata or {},
-        sampling_params=new.sampling_params or {},
+        session_id=body.session_id or str(uuid.uuid4()),
+        group=None if body.group is None else str(body.group),
+        metadata=body.metadata or {},
+        sampling_params=body.sampling_params or {},
     )
     relay = relay_of(request)
-    key = relay.access.key_for(await relay.sessions.create(call, exist_ok=new.exist_ok))
-    url = f"/sessions/{quote(call.session_id, '/:')}/v1"
-    return json_reply({"session_id": call.session_id, "url": url, "api_key": key})
+    key = relay.access.key_for(await relay.sessions.create(call, exist_ok=body.exist_ok))
+    return Created(call.session_id, url=f"/sessions/{quote(call.session_id, '/:')}/v1", api_key=key)
 
 
-async def delete_session(request: Request) -> Response:
-    session_id = request.path_params["session_id"]
-    return json_reply({"deleted": await relay_of(request).sessions.delete([session_id])})
+@ROUTES.delete("/sessions/{session_id:path}", "Delete a session")
+async def delete_session(request: Request, session_id: str) -> Deleted:
+    return Deleted(await relay_of(request).sessions.delete([session_id]))
 
 
-async def delete_sessions(request: Request) -> Response:
-    chosen = await body_of(request, SessionIds)
-    return json_reply({"deleted": await relay_of(request).sessions.delete(chosen.session_ids)})
+@ROUTES.post("/sessions/batch_delete", "Delete sessions")
+async def delete_sessions(request: Request, body: SessionIds) -> Deleted:
+    return Deleted(await relay_of(request).sessions.delete(body.session_ids))
 
 
-async def finish_session(request: Request) -> Response:
-    outcome, session_id = await body_of(request, Outcome), request.path_params["session_id"]
+@ROUTES.post("/sessions/{session_id:path}/finish", "Store the reward and enter the feed")
+async def finish_session(request: Request, session_id: str, body: Outcome) -> Finished:
     call = FinishSession(
         session_id=session_id,
-        reward=outcome.reward,
-        turn_rewards=outcome.turn_rewards or {},
-        metadata=outcome.metadata or {},
+        reward=body.reward,
+        turn_rewards=body.turn_rewards or {},
+        metadata=body.metadata or {},
     )
     await relay_of(request).sessions.finish(call)
-    return json_reply({"session_id": session_id, "finished": True})
+    return Finished(session_id, finished=True)
 
 
-async def release_session(request: Request) -> Response:
-    session_id = request.path_params["session_id"]
+@ROUTES.post("/sessions/{session_id:path}/release", "Free a session's place without finishing it")
+async def release_session(request: Request, session_id: str) -> Released:
     await relay_of(request).sessions.release(session_id)
-    return json_reply({"session_id": session_id, "released": True})
+    return Released(session_id, released=True)
 
 
-async def flush(request: Request) -> Response:
+@ROUTES.post("/admin/flush", "Wait until finished turns are committed")
+async def flush(request: Request) -> Flushed:
     await relay_of(request).flush()
-    return json_reply({"status": "flushed"})
+    return Flushed("flushed")
 
 
-async def reclaim(request: Request) -> Response:
-    return json_reply(await relay_of(request).recorder.ask(Reclaim(), dict))
-
-
-ROUTES = [
-    post_route("/sessions", create_session),
-    post_route("/sessions/batch_delete", delete_sessions),
-    Route("/sessions/{session_id:path}", delete_session, methods=["DELETE"]),
-    post_route("/sessions/{session_id:path}/finish", finish_session),
-    post_route("/sessions/{session_id:path}/release", release_session),
-    post_route("/admin/flush", flush),
-    post_route("/admin/reclaim", reclaim),
-]
+@ROUTES.post("/admin/reclaim", "Give free pages back and truncate the WAL")
+async def reclaim(request: Request) -> Reclaimed:
+    return Reclaimed(**await relay_of(request).recorder.ask(Reclaim(), dict))

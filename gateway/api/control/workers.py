@@ -1,27 +1,33 @@
 """Routes on the workers and their weights."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from starlette.background import BackgroundTask
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
-from gateway.fleet.sync import Kv
+from gateway.api.shapes import Removed, field_types, shape
+from gateway.fleet.sync import Kv, Resumed, Stopped
 from gateway.fleet.worker import ListedWorker, PauseMode
 from gateway.http.bounds import Natural
-from gateway.http.routes import body_of, json_reply, post_route
+from gateway.http.replies import json_reply
+from gateway.http.routes import RouteTable
 from gateway.relay.context import relay_of
 from gateway.relay.warming import warm
 
 Timeout = Annotated[float, msgspec.Meta(ge=0, le=86_400)]
 WorkerIds = Annotated[list[str], msgspec.Meta(min_length=1)]
+# In a reply every field is present, and the id and the version are never null.
+Worker: Any = shape("Worker", **field_types(ListedWorker) | {"worker_id": str, "weight_version": int})
 
 
-# A misspelt key in any of these would change weights in another way than was meant.
+# These refuse unknown fields: ignoring a misspelt key would change weights in a way that was not meant.
 class WeightVersion(msgspec.Struct, forbid_unknown_fields=True):
     weight_version: Natural
+
+
+ROUTES = RouteTable("relay")
 
 
 class PauseRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -46,67 +52,64 @@ class RestoreRequest(msgspec.Struct, forbid_unknown_fields=True):
     kv: Kv = "rebuild"
 
 
-async def list_workers(request: Request) -> Response:
-    return json_reply([worker.describe() for worker in relay_of(request).fleet.workers.values()])
+def _as_reply(listed: ListedWorker) -> Worker:
+    return Worker(**msgspec.structs.asdict(listed))
 
 
-async def add_worker(request: Request) -> Response:
-    asked, relay = await body_of(request, ListedWorker), relay_of(request)
-    worker = await relay.fleet.add(asked.spec())
+@ROUTES.get("/admin/workers", "List the workers")
+async def list_workers(request: Request) -> list[Worker]:
+    return [_as_reply(worker.describe()) for worker in relay_of(request).fleet.workers.values()]
+
+
+@ROUTES.post("/admin/workers", "Add a worker")
+async def add_worker(request: Request, body: ListedWorker) -> Worker:
+    relay = relay_of(request)
+    worker = await relay.fleet.add(body.spec())
     await relay.checks.check(worker, just_added=True)
     relay.fleet.gate.reconsider()
-    return json_reply(worker.describe())
+    return _as_reply(worker.describe())
 
 
-async def remove_worker(request: Request) -> Response:
-    await relay_of(request).fleet.remove(request.path_params["worker_id"])
-    return json_reply({"removed": request.path_params["worker_id"]})
+@ROUTES.delete("/admin/workers/{worker_id:path}", "Remove a worker")
+async def remove_worker(request: Request, worker_id: str) -> Removed:
+    await relay_of(request).fleet.remove(worker_id)
+    return Removed(worker_id)
 
 
-async def get_weight_version(request: Request) -> Response:
-    return json_reply(WeightVersion(relay_of(request).fleet.saved.weight_version))
+@ROUTES.get("/admin/weight_version", "Get the latest weight version")
+async def get_weight_version(request: Request) -> WeightVersion:
+    return WeightVersion(relay_of(request).fleet.saved.weight_version)
 
 
-async def set_weight_version(request: Request) -> Response:
-    new = await body_of(request, WeightVersion)
-    await relay_of(request).sync.relabel(new.weight_version)
-    return json_reply(new)
+@ROUTES.post("/admin/weight_version", "Set it without a pause")
+async def set_weight_version(request: Request, body: WeightVersion) -> WeightVersion:
+    await relay_of(request).sync.relabel(body.weight_version)
+    return body
 
 
-async def pause(request: Request) -> Response:
-    asked = await body_of(request, PauseRequest)
-    return json_reply(await relay_of(request).sync.pause(asked.mode, asked.timeout_s, asked.workers))
+@ROUTES.post("/admin/pause", "Close the gate, and wait until a swap is safe")
+async def pause(request: Request, body: PauseRequest) -> Stopped:
+    return await relay_of(request).sync.pause(body.mode, body.timeout_s, body.workers)
 
 
-async def resume(request: Request) -> Response:
-    asked = await body_of(request, ResumeRequest)
-    return json_reply(await relay_of(request).sync.resume(asked.weight_version, asked.kv, asked.workers))
+@ROUTES.post("/admin/resume", "Open the gate under new weights")
+async def resume(request: Request, body: ResumeRequest) -> Resumed:
+    return await relay_of(request).sync.resume(body.weight_version, body.kv, body.workers)
 
 
-async def drain(request: Request) -> Response:
-    asked, relay = await body_of(request, DrainRequest), relay_of(request)
-    worker = relay.fleet.find(request.path_params["worker_id"])
+@ROUTES.post("/admin/workers/{worker_id:path}/drain", "Take a worker out", reply=Stopped)
+async def drain(request: Request, worker_id: str, body: DrainRequest) -> Response:
+    relay = relay_of(request)
+    worker = relay.fleet.find(worker_id)
     sessions = list(worker.seated)
-    reply = json_reply(await relay.sync.drain(worker, asked.timeout_s))
-    reply.background = BackgroundTask(warm, relay, sessions) if asked.warm else None
+    reply = json_reply(await relay.sync.drain(worker, body.timeout_s))
+    reply.background = BackgroundTask(warm, relay, sessions) if body.warm else None
     return reply
 
 
-async def restore(request: Request) -> Response:
-    asked, relay = await body_of(request, RestoreRequest), relay_of(request)
-    worker = relay.fleet.find(request.path_params["worker_id"])
-    await relay.sync.restore(worker, asked.weight_version, asked.kv)
-    return json_reply(worker.describe())
-
-
-ROUTES = [
-    Route("/admin/workers", list_workers),
-    post_route("/admin/workers", add_worker),
-    post_route("/admin/workers/{worker_id:path}/drain", drain),
-    post_route("/admin/workers/{worker_id:path}/restore", restore),
-    Route("/admin/workers/{worker_id:path}", remove_worker, methods=["DELETE"]),
-    Route("/admin/weight_version", get_weight_version),
-    post_route("/admin/weight_version", set_weight_version),
-    post_route("/admin/pause", pause),
-    post_route("/admin/resume", resume),
-]
+@ROUTES.post("/admin/workers/{worker_id:path}/restore", "Bring a worker back")
+async def restore(request: Request, worker_id: str, body: RestoreRequest) -> Worker:
+    relay = relay_of(request)
+    worker = relay.fleet.find(worker_id)
+    await relay.sync.restore(worker, body.weight_version, body.kv)
+    return _as_reply(worker.describe())

@@ -5,7 +5,8 @@ from pathlib import Path
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
-from starlette.routing import Route
+
+from gateway.http.routes import RouteTable
 
 _FOLDER = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -21,18 +22,19 @@ _HEADERS = {
     "cache-control": "no-cache",
 }
 
+ROUTES = RouteTable("api")
 
-def page_file(request: Request) -> Response:
-    name = request.path_params.get("name", "index.html")
+
+@ROUTES.get("/ui", needs_key=False, flush="nothing")
+@ROUTES.get("/ui/{name}", needs_key=False, flush="nothing")
+def page_file(request: Request, name: str = "index.html") -> Response:
     for path in _FOLDER.iterdir():
         if path.name == name and path.suffix in _MEDIA_TYPES:
             return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
     raise HTTPException(404)
 
 
+@ROUTES.get("/ui/", needs_key=False, flush="nothing")
 async def drop_slash(request: Request) -> Response:
     """The page's addresses are relative to /ui, so that it also works under a proxy's prefix."""
     return RedirectResponse("../ui")
-
-
-ROUTES = [Route("/ui", page_file), Route("/ui/", drop_slash), Route("/ui/{name}", page_file)]

@@ -4,15 +4,14 @@ from typing import Annotated, Any
 
 import msgspec
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
 from gateway.api.page.transcript import exchange_of, token_window
+from gateway.api.shapes import Json
 from gateway.api.store import store_of
 from gateway.api.views import session_view, tree_view
 from gateway.http.bounds import Natural
 from gateway.http.refusal import Refusal
-from gateway.http.routes import json_reply, query_of
+from gateway.http.routes import RouteTable
 from gateway.training.labels import path_to
 from gateway.training.packing import paths_through
 from gateway.training.selection import SampleOptions, choose
@@ -20,6 +19,8 @@ from gateway.training.timing import timing_of
 from storage import reading
 from storage.history import History
 from storage.rows import StoredSession, Turn
+
+ROUTES = RouteTable("api")
 
 
 class SearchQuery(msgspec.Struct):
@@ -45,12 +46,12 @@ class TokensQuery(SessionQuery):
     limit: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 1024
 
 
-def find_sessions(request: Request) -> Response:
+@ROUTES.get("/ui/api/sessions")
+def find_sessions(request: Request, query: SearchQuery) -> Json:
     """`?search&start&limit` answers `{sessions, more}`, newest first.
 
     `search` is part of an id, a group or the metadata. The case of ASCII letters plays no part.
     """
-    query = query_of(request, SearchQuery)
     found = reading.select_sessions(
         store_of(request).db,
         """WHERE instr(lower(session_id || ' ' || coalesce(group_id, '') || ' ' || metadata), lower(?))
@@ -59,12 +60,11 @@ def find_sessions(request: Request) -> Response:
         query.limit + 1,
         query.start,
     )
-    return json_reply(
-        {"sessions": [*map(session_view, found[: query.limit])], "more": len(found) > query.limit}
-    )
+    return {"sessions": [*map(session_view, found[: query.limit])], "more": len(found) > query.limit}
 
 
-def outline(request: Request) -> Response:
+@ROUTES.get("/ui/api/outline")
+def outline(request: Request, query: SessionQuery) -> Json:
     """`?session` answers `{session, nodes, paths, timing, packing}`, without any message or token.
 
     `nodes` and `paths` are those of the tree route. `timing` is `{span: [start, end], model_s, held_s,
@@ -72,21 +72,20 @@ def outline(request: Request) -> Response:
     left_out}` under the default options; `left_out` counts turns by reason.
     """
     store = store_of(request)
-    session = store.session(query_of(request, SessionQuery).session)
+    session = store.session(query.session)
     turns = {turn.trace_id: turn for turn in reading.turns_of(store.db, session.session_id)}
     tree = tree_view(session.session_id, turns)
-    return json_reply(
-        {
-            "session": session_view(session),
-            "nodes": tree["nodes"],
-            "paths": tree["paths"],
-            "timing": timing_of(session, list(turns.values()))._asdict() if turns else None,
-            "packing": _packing(session, turns),
-        }
-    )
+    return {
+        "session": session_view(session),
+        "nodes": tree.nodes,
+        "paths": tree.paths,
+        "timing": timing_of(session, list(turns.values()))._asdict() if turns else None,
+        "packing": _packing(session, turns),
+    }
 
 
-def conversation(request: Request) -> Response:
+@ROUTES.get("/ui/api/conversation")
+def conversation(request: Request, query: ConversationQuery) -> Json:
     """`?session&trace&start&limit&max_chars` answers `{total, turns}`: `limit` turns from the `start`th on.
 
     They are those from the root to `trace`, or without it all of the session's, in the order recorded.
@@ -94,28 +93,27 @@ def conversation(request: Request) -> Response:
     A message or a reply is `{role, parts}`. A part is `{kind, name, text, chars}`: `kind` is `text`, `reasoning`
     or `tool_call`, `name` is the tool's, and `text` is the first `max_chars` (0: all) of `chars` characters.
     """
-    query, store = query_of(request, ConversationQuery), store_of(request)
+    store = store_of(request)
     history = History(store.db, store.session(query.session).session_id)
     turns = list(history.turns.values())
     if query.trace:
         turns = path_to(history.turns, _turn(history, query.trace))
     shown = turns[query.start : query.start + query.limit]
-    return json_reply(
-        {"total": len(turns), "turns": [exchange_of(history, turn, query.max_chars) for turn in shown]}
-    )
+    return {"total": len(turns), "turns": [exchange_of(history, turn, query.max_chars) for turn in shown]}
 
 
-def tokens(request: Request) -> Response:
+@ROUTES.get("/ui/api/tokens")
+def tokens(request: Request, query: TokensQuery) -> Json:
     """`?session&trace&start&limit` answers `{total, start, ids, logprobs, spans}` of a prompt and its completion.
 
     `spans` lists every sampled run of the whole sequence as `{trace_id, start, end, trained}`.
     A logprob is null outside them, and where the worker gave none.
     """
-    query, store = query_of(request, TokensQuery), store_of(request)
+    store = store_of(request)
     session = store.session(query.session)
     history = History(store.db, session.session_id, with_text=False)
     trained = {turn.trace_id for turn in choose(session, history.turns, SampleOptions(), 0)[0]}
-    return json_reply(token_window(history, _turn(history, query.trace), trained, query.start, query.limit))
+    return token_window(history, _turn(history, query.trace), trained, query.start, query.limit)
 
 
 def _turn(history: History, trace_id: str) -> Turn:
@@ -134,11 +132,3 @@ def _packing(session: StoredSession, turns: dict[str, Turn]) -> dict[str, Any]:
         "trained_tokens": sum(turn.completion_tokens for turn in chosen),
         "left_out": dict(left_out),
     }
-
-
-ROUTES = [
-    Route("/ui/api/sessions", find_sessions),
-    Route("/ui/api/outline", outline),
-    Route("/ui/api/conversation", conversation),
-    Route("/ui/api/tokens", tokens),
-]

@@ -6,14 +6,13 @@ from typing import Annotated
 import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
+from gateway.api.shapes import Json
 from gateway.api.store import Store, store_of
 from gateway.engines.address import split_worker_url
 from gateway.engines.client import Engine, EngineError
 from gateway.http.pool import bearer
-from gateway.http.routes import body_of, json_reply
+from gateway.http.routes import RouteTable
 from gateway.runtime.settings import Settings
 from storage import reading
 
@@ -21,6 +20,8 @@ CALLS_AT_ONCE = 4  # the workers have better things to do
 TIMEOUT_S = 2.0
 MAX_WORKERS_TRIED = 4
 MAX_CACHED_TOKENS = 300_000
+
+ROUTES = RouteTable("api")
 
 
 class Wanted(msgspec.Struct):
@@ -81,12 +82,12 @@ class TokenTexts:
         return fault
 
 
-async def spellings(request: Request) -> Response:
+@ROUTES.post("/ui/api/spellings")
+async def spellings(request: Request, body: Wanted) -> Json:
     """`{session, trace, ids}` answers `{texts, fault}`: each id's text under that turn's model, if a worker knows."""
-    wanted = await body_of(request, Wanted)
-    model, added_urls = await run_in_threadpool(_model_and_workers, store_of(request), wanted)
-    texts, fault = await request.app.state.speller.spell(model, wanted.ids, added_urls)
-    return json_reply({"texts": texts, "fault": fault})
+    model, added_urls = await run_in_threadpool(_model_and_workers, store_of(request), body)
+    texts, fault = await request.app.state.speller.spell(model, body.ids, added_urls)
+    return {"texts": texts, "fault": fault}
 
 
 def _model_and_workers(store: Store, wanted: Wanted) -> tuple[str, list[str]]:
@@ -94,6 +95,3 @@ def _model_and_workers(store: Store, wanted: Wanted) -> tuple[str, list[str]]:
     model = next((turn.served_model or turn.model for turn in turns if turn.trace_id == wanted.trace), "")
     added = store.saved_fleet().get("added_workers", {})
     return model, [worker["url"] for worker in added.values()]
-
-
-ROUTES = [Route("/ui/api/spellings", spellings, methods=["POST"])]
