@@ -94,7 +94,7 @@ class Client:
     def finished(
         self, *, after: Cursor = 0, wait_s: float | None = None, retry_s: float = 120.0
     ) -> Iterator[Rollout]:
-        """Ends once nothing has come for `wait_s`, by default never. Bears an outage of up to `retry_s`."""
+        """Ends once nothing has come for `wait_s`, by default never. Retries for `retry_s` in an outage."""
         for group in self.finished_groups(1, after=after, wait_s=wait_s, retry_s=retry_s):
             yield from group
 

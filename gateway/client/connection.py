@@ -1,6 +1,7 @@
-"""The I/O with gateways, once blocking and once not.
+"""The client's network I/O, in a blocking and an async form.
 
-All else is written once, as `Steps`: a generator that yields calls and is sent their replies, or thrown a PaneError.
+The rest of the client is written once, as `Steps`: a generator that yields requests. A connection sends each
+request, and resumes the generator with the response, or throws a PaneError into it.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ from gateway.client.errors import PaneError
 
 T = TypeVar("T")
 
-# The gateway closes idle connections; one that is dropped earlier here is never used just as that happens.
+# The gateway closes idle connections. Dropping them sooner here keeps a request from racing with that close.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2.0)
 
 
@@ -33,9 +34,11 @@ class HttpRequest:
     delay_s: float = 0.0  # before it is sent
     sink: Callable[[bytes], None] | None = None  # takes a successful reply's body as it arrives
     session_id: str | None = None  # for a proxy that picks the shard, where the URL names no session
+    any_status: bool = False  # return an error response to the caller, instead of raising PaneError
 
 
 class HttpResponse(NamedTuple):
+    status: int
     headers: httpx.Headers
     content: bytes
 
@@ -50,7 +53,7 @@ Steps = Generator[HttpRequest | Together, Any, T]
 
 
 class Endpoint:
-    """How to speak to a gateway."""
+    """Builds requests with the admin key and the timeout, and reports network errors as PaneError."""
 
     def __init__(self, admin_key: str | None, timeout_s: float) -> None:
         key = (os.environ.get("PANE_ADMIN_KEY", "") if admin_key is None else admin_key).strip()
@@ -120,10 +123,10 @@ class Connection:
             response = self._http.send(self._endpoint.request(call), stream=True)
             try:
                 if not (call.sink and response.is_success):
-                    return _reply(response, response.read())
+                    return _reply(call, response, response.read())
                 for chunk in response.iter_bytes():
                     call.sink(chunk)
-                return _reply(response, b"")
+                return _reply(call, response, b"")
             finally:
                 response.close()
 
@@ -160,10 +163,10 @@ class AsyncConnection:
             response = await self._http.send(self._endpoint.request(call), stream=True)
             try:
                 if not (call.sink and response.is_success):
-                    return _reply(response, await response.aread())
+                    return _reply(call, response, await response.aread())
                 async for chunk in response.aiter_bytes():
                     call.sink(chunk)
-                return _reply(response, b"")
+                return _reply(call, response, b"")
             finally:
                 await response.aclose()
 
@@ -176,9 +179,9 @@ def decoding(what: str) -> Iterator[None]:
         raise PaneError(f"The gateway's answer about {what} cannot be read: {error!r}") from error
 
 
-def _reply(response: httpx.Response, content: bytes) -> HttpResponse:
-    if response.is_success:
-        return HttpResponse(response.headers, content)
+def _reply(call: HttpRequest, response: httpx.Response, content: bytes) -> HttpResponse:
+    if response.is_success or call.any_status:
+        return HttpResponse(response.status_code, response.headers, content)
     try:
         refusal = json.loads(content)["error"]
         message, code = refusal["message"], refusal["code"]
@@ -188,7 +191,7 @@ def _reply(response: httpx.Response, content: bytes) -> HttpResponse:
 
 
 def _encoded(body: dict[str, Any]) -> bytes:
-    """Not by msgspec, which would write NaN as null."""
+    """The json module refuses NaN, which msgspec would write as null."""
     return json.dumps(
         body, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_plain
     ).encode()

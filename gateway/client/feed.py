@@ -38,7 +38,7 @@ class Feed:
             reply = yield from self._poll(deadline)
             with decoding("finished rollouts"):
                 page = json.loads(reply.content)
-                # Only a group's last member moves the cursor: to stop inside one repeats it, and skips nothing.
+                # Only a group's last member moves the cursor, so a trainer that stops midway gets the group again.
                 cursors = [self._cursor] * (len(page["sessions"]) - 1) + [page["cursor"]]
                 group = [
                     msgspec.convert(session | {"cursor": cursor}, Rollout)
@@ -51,7 +51,7 @@ class Feed:
     def _poll(self, deadline: float) -> Steps[HttpResponse]:
         give_up_at: float | None = None
         while True:
-            # After a failure the question is only whether the gateway is back, so that one does not wait.
+            # A retry only asks whether the gateway is back, so it does not wait for a rollout.
             wait_s = 0.0 if give_up_at else round(min(max(deadline - time.monotonic(), 0.0), _POLL_S), 3)
             # A page has one cursor. With a limit of 1 it holds one rollout or group, so each gets its own.
             query = {"after": self._cursor, "group_size": self._group_size, "limit": 1, "wait_s": wait_s}

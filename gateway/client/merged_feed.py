@@ -27,7 +27,7 @@ class _State(msgspec.Struct, forbid_unknown_fields=True):
     """What a cursor holds."""
 
     read: dict[str, int]  # how far, by shard
-    waiting: dict[str, list[_Member]] = {}  # by group, those that were read before the rest had finished
+    waiting: dict[str, list[_Member]] = {}  # by group, the members read so far of each incomplete group
 
 
 def feed_of(
@@ -54,7 +54,7 @@ class MergedFeed:
         self._down_since: dict[str, float] = {}
 
     def next_group(self) -> Steps[list[Rollout]]:
-        """Empty if nothing finished in time, which is never said while a shard cannot be asked."""
+        """Empty if nothing finished in time. While a shard is down, this keeps trying past that time."""
         deadline, delay_s = time.monotonic() + self._wait_s, 0.0
         while True:
             for shard in range(len(self._urls)):
@@ -62,7 +62,7 @@ class MergedFeed:
                     yield from self._bearing_outages(self._peek(shard, delay_s))
                     delay_s = 0.0
             if self._heads:
-                # By time, or the shard with fewer members would run ahead into a later group of the same name.
+                # Take the oldest first. Otherwise one shard could run ahead into a later group of the same name.
                 shard = min(self._heads, key=lambda shard: self._heads[shard][0]["finished_at"])
                 if group := (yield from self._bearing_outages(self._advance(shard))):
                     return self._with_cursors(group)

@@ -79,7 +79,7 @@ def _check_placed(shards: Shards, session_id: str) -> Steps[None]:
     shards.forget(session_id)
     try:
         home = (yield from shards.find([session_id]))[session_id]
-        if len(shards.urls) == 1:  # then `find` has taken it for granted
+        if len(shards.urls) == 1:  # `find` asks nothing of a single gateway, so ask it here
             yield HttpRequest(f"{home}/sessions/{quote(session_id, safe='')}")
     except PaneError as error:
         if error.code != "session_not_found":

@@ -17,7 +17,7 @@ _REMEMBERED_SESSIONS = 100_000
 
 
 class Shards:
-    """A single gateway is a list of one, in which nothing needs looking for."""
+    """A single gateway counts as one shard. Every session is on it, so no lookup is sent."""
 
     def __init__(self, url: str | Sequence[str] | None, front_url: str | None) -> None:
         if url is None or url == "":
@@ -30,11 +30,11 @@ class Shards:
         self._homes: OrderedDict[str, str] = OrderedDict()
 
     def place(self, session_id: str) -> str:
-        """By the id alone, so that two clients never make one session on two shards."""
+        """The shard for a new session. It depends on the id alone, so that all clients choose the same shard."""
         return sorted(self.urls)[zlib.crc32(session_id.encode()) % len(self.urls)]
 
     def check_unused_elsewhere(self, session_id: str) -> Steps[None]:
-        """Under another list of shards the id had another place. One that cannot be asked is let be."""
+        """A client with another list of shards may have put this id elsewhere. Shards that are down are skipped."""
         others = [url for url in self.urls if url != self.place(session_id)]
         outcomes = yield Together([_caught(_look_for(url, [session_id])) for url in others])
         if holders := [url for url, lacking in zip(others, outcomes, strict=True) if lacking == {}]:
@@ -68,7 +68,10 @@ class Shards:
 def ask_each(
     urls: Iterable[str], steps_for: Callable[[str], Steps[T]]
 ) -> Steps[tuple[dict[str, T], dict[str, PaneError]]]:
-    """All at once, and each to its end. Gives the results and the failures, by URL. A lone gateway's is raised."""
+    """Asks all shards at once, and returns the results and the failures by URL.
+
+    With a single gateway, a failure is raised instead.
+    """
     urls = list(urls)
     if len(urls) == 1:
         return {urls[0]: (yield from steps_for(urls[0]))}, {}
@@ -98,7 +101,7 @@ def _caught(steps: Steps[T]) -> Steps[T | PaneError]:
 
 
 def _look_for(url: str, session_ids: list[str]) -> Steps[dict[str, PaneError]]:
-    """The sessions that this shard lacks, each with its word on it."""
+    """The sessions that this shard lacks, each with the error that the shard gave for it."""
     lacking = {}
     for session_id in session_ids:
         try:

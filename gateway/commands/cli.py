@@ -23,7 +23,7 @@ COMMANDS = {
 
 
 def _version() -> str:
-    from importlib.metadata import version  # slower than all the rest of a command's start
+    from importlib.metadata import version  # imported here, because it is slow to load
 
     return f"pane {version('pane-gateway')}"
 

@@ -55,7 +55,7 @@ class DemoResult:
 
 
 class Interruption:
-    """Notes a signal, to be acted on between steps: raised inside one, it could orphan a starting process."""
+    """Defers a signal until between two steps. An exception inside a step could orphan a starting process."""
 
     def __init__(self) -> None:
         self.signum = 0

@@ -6,24 +6,23 @@ import signal
 import sys
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import httpx
 import msgspec
 from tqdm import tqdm
 
-from gateway.client.arrow import ArrowReader
-from gateway.commands import remote
+from gateway.client.admin import AdminClient, CallFailed
+from gateway.client.connection import HttpResponse
+from gateway.commands.connecting import add_url, connect
+from gateway.commands.times import moment
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
 from gateway.training.selection import SampleOptions
 
-IDS_PER_REQUEST = 1000
 ROW_GROUP_BYTES = 64 << 20
-SILENCE_TIMEOUT_S = 300.0
 
 _OPTIONS = {
     "layout": "packed (default), turns or tree",
@@ -37,7 +36,9 @@ _OPTIONS = {
     "include_mixed": "also train turns whose weight versions are not proved",
 }
 
-Written = Iterator[tuple[int, dict[str, int]]]  # for each session: its samples, and its turns left out
+OnWritten = Callable[
+    [int, dict[str, int]], None
+]  # takes a session's count of samples, and its turns left out
 
 
 class _Session(msgspec.Struct):
@@ -51,14 +52,12 @@ class _Session(msgspec.Struct):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="ends in .parquet or .jsonl")
     parser.add_argument("--force", action="store_true", help="replace the file if it exists")
-    remote.add_url(parser)
+    add_url(parser)
     which = parser.add_argument_group("which sessions (default: all; each flag narrows the choice)")
     which.add_argument("--session", action="append", metavar="ID", help="this one; may be repeated")
     which.add_argument("--group", action="append", help="those of this group; may be repeated")
     which.add_argument("--finished", action="store_true", help="those that have finished")
-    which.add_argument(
-        "--since", type=remote.moment, metavar="TIME", help="those created since (Unix or ISO 8601)"
-    )
+    which.add_argument("--since", type=moment, metavar="TIME", help="those created since (Unix or ISO 8601)")
     how = parser.add_argument_group("sample options")
     for name, meaning in _OPTIONS.items():
         action = "store_true" if name.startswith("include_") else "store"
@@ -71,15 +70,22 @@ def run(arguments: argparse.Namespace) -> int:
     if write is None:
         raise UsageError(f"cannot tell the format of {path}: its name must end in .parquet or .jsonl")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished file is removed
-    samples, empty = 0, 0
+    counts: list[int] = []  # of samples, for each session
     left_out: Counter[str] = Counter()
-    with _whole_or_absent(path, arguments.force) as file:
-        sessions = _chosen(arguments)
-        with _connected(arguments.url) as http:
-            written = write(http, [session.session_id for session in sessions], options, file)
-            for count, reasons in tqdm(written, total=len(sessions), unit="session", disable=None):
-                samples, empty = samples + count, empty + (not count)
+    with _whole_or_absent(path, arguments.force) as file, connect(arguments.url) as gateway:
+        sessions = _chosen(gateway, arguments)
+        with tqdm(total=len(sessions), unit="session", disable=None) as progress:
+
+            def on_written(count: int, reasons: dict[str, int]) -> None:
+                counts.append(count)
                 left_out.update(reasons)
+                progress.update()
+
+            try:
+                write(gateway, [session.session_id for session in sessions], options, file, on_written)
+            except CallFailed as failure:
+                raise UsageError(f"nothing was written: {_explained(arguments.url, failure)}") from failure
+    samples, empty = sum(counts), counts.count(0)
     print(f"Wrote {samples} samples of {len(sessions) - empty} sessions to {path}")
     if left_out:
         print("Turns left out: " + ", ".join(f"{count} {why}" for why, count in left_out.most_common()))
@@ -99,14 +105,11 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in given}
 
 
-def _chosen(arguments: argparse.Namespace) -> list[_Session]:
+def _chosen(gateway: AdminClient, arguments: argparse.Namespace) -> list[_Session]:
     if arguments.session:
-        named = dict.fromkeys(arguments.session)
-        sessions = [
-            remote.fetch(arguments.url, remote.session_path(session_id), _Session) for session_id in named
-        ]
+        sessions = [gateway.session(session_id, _Session) for session_id in dict.fromkeys(arguments.session)]
     else:
-        sessions = remote.fetch(arguments.url, "/sessions", list[_Session])[::-1]
+        sessions = gateway.sessions(list[_Session])[::-1]
     if missing := set(arguments.group or ()) - {session.group for session in sessions}:
         raise UsageError(f"no session is in the group {min(missing)!r}, so nothing was written")
     chosen = [
@@ -143,36 +146,24 @@ def _whole_or_absent(path: Path, force: bool) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-@contextmanager
-def _connected(url: str) -> Iterator[httpx.Client]:
-    def refuse_failure(reply: httpx.Response) -> None:
-        if not reply.is_success:
-            cause = printable(reply.read()[:300].decode(errors="replace"))
-            raise UsageError(f"nothing was written: {url} answered {reply.status_code}: {cause}")
-
-    try:
-        with httpx.Client(
-            base_url=url,
-            headers=remote.admin_headers(),
-            timeout=SILENCE_TIMEOUT_S,
-            trust_env=False,
-            event_hooks={"response": [refuse_failure]},
-        ) as http:
-            yield http
-    except (httpx.HTTPError, ValueError) as error:
-        message = f"nothing was written: the answer of {url} broke off ({error}); was a session deleted?"
-        raise UsageError(message) from error
+def _explained(url: str, failure: CallFailed) -> str:
+    if isinstance(reply := failure.cause, HttpResponse):
+        return f"{url} answered {reply.status}: {printable(reply.content[:300].decode(errors='replace'))}"
+    return f"the answer of {url} broke off ({failure.cause}); was a session deleted?"
 
 
-def _write_json_lines(http: httpx.Client, ids: list[str], options: dict[str, Any], file: BinaryIO) -> Written:
+def _write_json_lines(
+    gateway: AdminClient, ids: list[str], options: dict[str, Any], file: BinaryIO, on_written: OnWritten
+) -> None:
     for session_id in ids:
-        reply = http.get(f"{remote.session_path(session_id)}/samples", params=options)
-        samples = msgspec.json.decode(reply.content, type=list[msgspec.Raw])
+        samples, left_out = gateway.samples_as_json(session_id, list[msgspec.Raw], options)
         file.writelines(bytes(sample) + b"\n" for sample in samples)
-        yield len(samples), msgspec.json.decode(reply.headers["x-pane-left-out"])
+        on_written(len(samples), left_out)
 
 
-def _write_parquet(http: httpx.Client, ids: list[str], options: dict[str, Any], file: BinaryIO) -> Written:
+def _write_parquet(
+    gateway: AdminClient, ids: list[str], options: dict[str, Any], file: BinaryIO, on_written: OnWritten
+) -> None:
     try:
         import pyarrow as pa  # type: ignore[import-untyped]
         import pyarrow.parquet as pq  # type: ignore[import-untyped]
@@ -182,23 +173,19 @@ def _write_parquet(http: httpx.Client, ids: list[str], options: dict[str, Any], 
         raise UsageError(
             "Parquet needs pyarrow: pip install 'pane-gateway[arrow]', or write .jsonl"
         ) from error
-    waiting, waiting_bytes = [], 0
+    row_group: list[Any] = []
+    row_group_bytes = 0
+
+    def take(batch: Any, left_out: dict[str, int]) -> None:
+        nonlocal row_group, row_group_bytes
+        row_group.append(batch)
+        row_group_bytes += batch.nbytes
+        if row_group_bytes >= ROW_GROUP_BYTES:
+            writer.write_table(pa.Table.from_batches(row_group))
+            row_group, row_group_bytes = [], 0
+        on_written(batch.num_rows, left_out)
+
     with closing(pq.ParquetWriter(file, SCHEMA, compression="zstd")) as writer:
-        for done, (_, left_out, batch) in enumerate(_batches(http, ids, options), 1):
-            waiting.append(batch)
-            waiting_bytes += batch.nbytes
-            if waiting_bytes >= ROW_GROUP_BYTES or done == len(ids):
-                writer.write_table(pa.Table.from_batches(waiting))
-                waiting, waiting_bytes = [], 0
-            yield batch.num_rows, left_out
-
-
-def _batches(
-    http: httpx.Client, ids: list[str], options: dict[str, Any]
-) -> Iterator[tuple[str, dict[str, int], Any]]:
-    for start in range(0, len(ids), IDS_PER_REQUEST):
-        reader, query = ArrowReader(), {"session_ids": ids[start : start + IDS_PER_REQUEST], **options}
-        with http.stream("POST", "/samples", json=query) as reply:
-            for chunk in reply.iter_bytes():
-                yield from reader.batches(chunk)
-        reader.close()
+        gateway.samples_as_arrow(ids, options, take)
+        if row_group:
+            writer.write_table(pa.Table.from_batches(row_group))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.commands import remote
+from gateway.commands.connecting import add_url, connect
 from gateway.runtime.errors import UsageError
 from gateway.runtime.launch import CHILDREN
 from gateway.runtime.logs import printable
@@ -24,7 +24,7 @@ class _Process(msgspec.Struct):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    remote.add_url(parser)
+    add_url(parser)
     parser.add_argument("--seconds", type=int, default=10, metavar="N", help="time to sample (default: 10)")
     parser.add_argument("--process", choices=CHILDREN, default="relay", help="which one (default: relay)")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: pane-PROCESS.svg")
@@ -46,7 +46,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _local_pid(url: str, name: str) -> int:
     """The gateway may be on another host or in a container, where its pid means some other process."""
-    for told in remote.fetch(url, "/admin/processes", list[_Process]):
+    with connect(url) as gateway:
+        processes = gateway.admin("processes", list[_Process])
+    for told in processes:
         is_here = told.identity is not None and told.identity == identity_of(told.pid)
         if told.process == name and is_here and command_of(told.pid)[-2:] == ["-m", f"gateway.{name}"]:
             return told.pid
@@ -61,7 +63,7 @@ def _record(pid: int, seconds: int) -> bytes:
         raise UsageError("py-spy was not found; pip install py-spy")
     with tempfile.TemporaryDirectory(prefix="pane-profile-") as folder:
         graph = Path(folder, "graph.svg")
-        # Not pausing the process for each sample costs native frames, but no harness notices.
+        # --nonblocking loses the native frames, but never pauses the process, so no request is delayed.
         options = ["--nonblocking", "--idle", "--threads", f"--duration={seconds}", f"--output={graph}"]
         try:
             done = subprocess.run(

@@ -5,14 +5,13 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway.commands.connecting import add_url, connect
 from gateway.commands.keys import key_from
-from gateway.commands.remote import add_url, fetch
 from gateway.engines.address import rank_headers, split_worker_url
 from gateway.engines.client import Engine, EngineError
 from gateway.engines.vllm.scoring import score
@@ -69,11 +68,13 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.times < 1 or not arguments.timeout_s > 0:
         raise UsageError("--times and --timeout-s must be above 0")
     key = key_from("PANE_WORKER_KEY")
-    subject = fetch(arguments.url, f"/samples/{quote(arguments.sample, '', errors='replace')}", _Subject)
+    with connect(arguments.url) as gateway:
+        subject = gateway.sample(arguments.sample, _Subject)
+        workers = gateway.admin("workers", list[_Worker])
     replay = _Replay(subject, _limits_of(arguments, subject), arguments.times, arguments.timeout_s, key)
     replay.introduce()
     outcomes = []
-    for worker in fetch(arguments.url, "/admin/workers", list[_Worker]):
+    for worker in workers:
         print(printable(f"{worker.worker_id} at {worker.url}, version {worker.weight_version}"), flush=True)
         if not worker.healthy or worker.paused:  # a paused engine would queue the call without a word
             cause = "it is paused" if worker.healthy else printable(worker.fault or "it is down")

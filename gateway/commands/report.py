@@ -2,9 +2,9 @@
 
 import argparse
 from typing import Any
-from urllib.parse import urlencode
 
-from gateway.commands import remote
+from gateway.commands.connecting import add_url, connect
+from gateway.commands.times import moment
 
 _OPTIONS = {
     "since": "only sessions created since this time (Unix or ISO 8601)",
@@ -14,18 +14,19 @@ _OPTIONS = {
     "gpu_hour": "price of one GPU for an hour",
     "env_hour": "price of one environment for an hour",
 }
-_TYPES: dict[str, Any] = {"since": remote.moment, "group": str, "limit": int}
+_TYPES: dict[str, Any] = {"since": moment, "group": str, "limit": int}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    remote.add_url(parser)
+    add_url(parser)
     for name, meaning in _OPTIONS.items():
         parser.add_argument("--" + name.replace("_", "-"), type=_TYPES.get(name, float), help=meaning)
 
 
 def run(arguments: argparse.Namespace) -> None:
     query = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
-    report = remote.fetch(arguments.url, f"/report?{urlencode(query)}", dict[str, Any])
+    with connect(arguments.url) as gateway:
+        report = gateway.report(query)
     older = "; --limit left older ones out" * report["more"]
     print(f"{report['rollouts']} rollouts in {report['wall_s']:.1f} s{older}\n")
     columns = ("total_s", "p50_s", "p90_s", "p99_s", "max_s")

@@ -8,20 +8,20 @@ import subprocess
 import sys
 from collections import Counter
 from typing import Any
-from urllib.parse import quote
 
-from gateway.commands import remote
+from gateway.commands.connecting import add_url, connect
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
 
 Json = dict[str, Any]
 
-# The agent must not inherit these: the first opens every route, and the last would outrank its session's key.
+# The agent must not inherit these. Pane's keys and its config file would open more than the agent's own session,
+# and a harness would send ANTHROPIC_AUTH_TOKEN in place of its session's key.
 _WITHHELD = ("PANE_ADMIN_KEY", "PANE_API_KEY", "PANE_WORKER_KEY", "PANE_CONFIG", "ANTHROPIC_AUTH_TOKEN")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    remote.add_url(parser)
+    add_url(parser)
     parser.add_argument("--session", metavar="ID", help="the session's id (default: a new one)")
     parser.add_argument("--group", help="the session's group")
     parser.add_argument("--keep-open", action="store_true", help="leave finishing, with a reward, to you")
@@ -32,26 +32,19 @@ def run(arguments: argparse.Namespace) -> int:
     url, command = arguments.url.rstrip("/"), arguments.command
     if shutil.which(command[0]) is None:
         raise UsageError(f"cannot run {command[0]!r}: no such program")
-    if arguments.session and _is_finished(url, arguments.session):
-        raise UsageError(f"the session {arguments.session!r} is finished; name another, or delete it")
-    session = remote.fetch(
-        url, "/sessions", Json, {"session_id": arguments.session, "group": arguments.group}
-    )
-    workers = remote.fetch(url, "/admin/workers", list[Json])
-    path = f"/sessions/{quote(session['session_id'], '/:')}"
-    status = _run_to_its_end(command, _environment(url, session, workers))
-    if not arguments.keep_open:
-        remote.fetch(url, f"{path}/finish", Json, {"metadata": {"exit_status": status}})
-    turns = remote.fetch(url, f"{path}/tree", Json)["nodes"]
-    samples = remote.fetch(url, f"{path}/samples", list[Json])
-    for line in _summary(session["session_id"], turns, samples):
+    with connect(url) as gateway:
+        if arguments.session and gateway.is_finished(arguments.session):
+            raise UsageError(f"the session {arguments.session!r} is finished; name another, or delete it")
+        session = gateway.open_session(arguments.session, arguments.group)
+        session_id, workers = session["session_id"], gateway.admin("workers", list[Json])
+        status = _run_to_its_end(command, _environment(url, session, workers))
+        if not arguments.keep_open:
+            gateway.finish(session_id, {"exit_status": status})
+        turns = gateway.tree(session_id)["nodes"]
+        samples, _ = gateway.samples_as_json(session_id, list[Json], {})
+    for line in _summary(session_id, turns, samples):
         print(printable(line), file=sys.stderr)
     return status
-
-
-def _is_finished(url: str, session_id: str) -> bool:
-    found = remote.fetch(url, remote.session_path(session_id), object, also_ok=[404, 410])
-    return isinstance(found, dict) and bool(found.get("finished_at"))  # a bad id may name another route
 
 
 def _environment(url: str, session: Json, workers: list[Json]) -> dict[str, str]:
@@ -63,7 +56,7 @@ def _environment(url: str, session: Json, workers: list[Json]) -> dict[str, str]
     if lengths := [worker["max_model_len"] for worker in workers if worker["max_model_len"]]:
         environment.setdefault("CLAUDE_CODE_MAX_CONTEXT_TOKENS", str(min(lengths)))
     if models := [model for worker in workers for model in worker["models"]]:
-        # Under a model name that it knows, Claude Code ignores that length.
+        # Claude Code ignores CLAUDE_CODE_MAX_CONTEXT_TOKENS under a Claude model's name, so give it the worker's.
         environment.setdefault("ANTHROPIC_MODEL", models[0])
     return environment | {
         "PANE_SESSION_ID": session["session_id"],

@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlencode
 
-from gateway.commands import remote
+from gateway.client.admin import AdminClient
+from gateway.commands.connecting import add_url, connect
 from gateway.commands.table import table
 from gateway.runtime.logs import printable
 
@@ -16,26 +16,28 @@ _PAGE_TURNS = 100
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("session", metavar="SESSION")
-    remote.add_url(parser)
+    add_url(parser)
     parser.add_argument(
         "--max-chars", type=int, default=400, metavar="N", help="of each message; 0 shows all (default: 400)"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    def fetch(route: str, **query: object) -> Json:
-        return remote.fetch(
-            arguments.url, f"/ui/api/{route}?{urlencode(query | {'session': arguments.session})}", Json
-        )
+    with connect(arguments.url) as gateway:
+        _show(gateway, arguments.session, arguments.max_chars)
 
-    outline = fetch("outline")
+
+def _show(gateway: AdminClient, session_id: str, max_chars: int) -> None:
+    outline = gateway.page_data("outline", session=session_id)
     nodes = {node["trace_id"]: node | {"number": number} for number, node in enumerate(outline["nodes"], 1)}
     rows = [_tree_row(node, nodes) for node in nodes.values()]
     print("\n".join(map(printable, [*_heading(outline), "", *table(rows, "no turns")])))
     for start in range(0, len(nodes), _PAGE_TURNS):
-        page = fetch("conversation", start=start, limit=_PAGE_TURNS, max_chars=arguments.max_chars)
+        page = gateway.page_data(
+            "conversation", start=start, limit=_PAGE_TURNS, max_chars=max_chars, session=session_id
+        )
         for turn in page["turns"]:
-            if node := nodes.get(turn["trace_id"]):  # else it was recorded just now
+            if node := nodes.get(turn["trace_id"]):  # skips a turn that was recorded after the outline
                 print("\n".join(map(printable, _turn(node, turn))))
 
 
@@ -80,7 +82,7 @@ def _turn(node: Json, turn: Json) -> Iterator[str]:
         for part in message["parts"]:
             verbs = {"reasoning": " thinks", "tool_call": f" calls {part['name']}"}
             yield f"  {message['role']}{verbs.get(part['kind'], '')}:"
-            # The bar keeps recorded text from passing for a line of ours.
+            # The bar marks recorded text, so that it cannot be mistaken for this command's own output.
             yield from (f"    | {line}" for line in part["text"].split("\n"))
             if more := part["chars"] - len(part["text"]):
                 yield f"    and {more} more characters"

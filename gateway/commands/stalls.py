@@ -7,14 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.commands import remote
+from gateway.commands.connecting import add_url, connect
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
 from probes.stalls import Stall, history_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    remote.add_url(parser)
+    add_url(parser)
     parser.add_argument("--limit", type=int, default=10, metavar="N", help="show the newest N (default: 10)")
     parser.add_argument(
         "--db", metavar="FILE", help="read the history beside this database, for a gateway that cannot answer"
@@ -24,9 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.limit < 1:
         raise UsageError("bad value for --limit: it must be 1 or more")
-    stalls = (
-        _saved(arguments.db) if arguments.db else remote.fetch(arguments.url, "/admin/stalls", list[Stall])
-    )
+    if arguments.db:
+        stalls = _saved(arguments.db)
+    else:
+        with connect(arguments.url) as gateway:
+            stalls = gateway.admin("stalls", list[Stall])
     shown = stalls[: arguments.limit]
     for stall in shown:
         print(*map(printable, _describe(stall)), sep="\n", end="\n\n")

@@ -5,11 +5,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlencode
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.commands import remote
+from gateway.commands.connecting import add_url, connect
 from gateway.commands.table import table
 from gateway.runtime.logs import printable
 
@@ -18,7 +17,7 @@ Metrics = defaultdict[str, list[tuple[dict[str, str], float]]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    remote.add_url(parser)
+    add_url(parser)
     parser.add_argument(
         "--search", default="", metavar="TEXT", help="part of a session's id, group or metadata"
     )
@@ -26,22 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    url = arguments.url
-    health = remote.fetch(url, "/health", Json, also_ok=[503])
-    workers = remote.fetch(url, "/admin/workers", list[Json])
-    metrics: Metrics = defaultdict(list)
-    for family in text_string_to_metric_families(remote.send(url, "/metrics").text):
-        for sample in family.samples:
-            metrics[sample.name].append((sample.labels, sample.value))
-    lines = [
-        *_overview(health, metrics),
-        "",
-        *table([_worker_row(worker) for worker in workers], "no workers"),
-    ]
-    if not health["fault"]:  # else the store may not answer
-        query = urlencode({"search": arguments.search, "limit": arguments.limit})
-        sessions = remote.fetch(url, f"/ui/api/sessions?{query}", Json)["sessions"]
-        lines += ["", *table([_session_row(session) for session in sessions], "no sessions")]
+    with connect(arguments.url) as gateway:
+        health = gateway.health()
+        workers = gateway.admin("workers", list[Json])
+        metrics: Metrics = defaultdict(list)
+        for family in text_string_to_metric_families(gateway.metrics()):
+            for sample in family.samples:
+                metrics[sample.name].append((sample.labels, sample.value))
+        lines = [
+            *_overview(health, metrics),
+            "",
+            *table([_worker_row(worker) for worker in workers], "no workers"),
+        ]
+        if not health["fault"]:  # a failing gateway's store may not answer
+            page = gateway.page_data("sessions", search=arguments.search, limit=arguments.limit)
+            lines += ["", *table([_session_row(session) for session in page["sessions"]], "no sessions")]
     print("\n".join(map(printable, lines)))
     return 1 if health["fault"] else 0
 
