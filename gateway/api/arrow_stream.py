@@ -1,5 +1,6 @@
 """Samples as an Arrow IPC stream. This module needs the `arrow` extra."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,7 +9,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
-from numpy.typing import ArrayLike
 
 from gateway.columns import COLUMNS, Column
 from gateway.training.sample import Sample
@@ -88,13 +88,11 @@ def _batch_of(samples: list[Sample]) -> Any:
 def _lists_of(arrays: list[Any], column: Column) -> Any:
     """One list for each sample, or a null if it lacks the column. Each further dimension nests lists in it."""
     present = [array for array in arrays if array is not None]
-    values = pa.array(present[0].ravel() if len(present) == 1 else np.concatenate(present, axis=None))
+    flat = [array.ravel() for array in present]
+    values = pa.array(flat[0] if len(flat) == 1 else np.concatenate(flat))
     for axis in reversed(range(1, column.dimensions)):  # the innermost lists first
         lengths = [np.full(math.prod(array.shape[:axis]), array.shape[axis]) for array in present]
-        values = pa.ListArray.from_arrays(_offsets(np.concatenate(lengths)), values)
-    offsets = _offsets([0 if array is None else len(array) for array in arrays])
-    return pa.ListArray.from_arrays(offsets, values, mask=pa.array([array is None for array in arrays]))
-
-
-def _offsets(lengths: ArrayLike) -> Any:
-    return pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
+        values = pa.ListArray.from_arrays(np.concatenate([[0], *lengths]).cumsum(dtype=np.int32), values)
+    ends = itertools.accumulate(0 if array is None else len(array) for array in arrays)
+    nulls = pa.array([array is None for array in arrays], pa.bool_())
+    return pa.ListArray.from_arrays(pa.array([0, *ends], pa.int32()), values, mask=nulls)

@@ -94,22 +94,35 @@ def _message_length(start: bytes) -> int:
 def _rows(batch: Any) -> list[dict[str, Any]]:
     """Fields that only a newer gateway knows are not decoded, since they may be large."""
     fields = {
-        name: [_array(cell, COLUMNS[name]) for cell in cells] if name in COLUMNS else cells.to_pylist()
+        name: _arrays(cells, COLUMNS[name]) if name in COLUMNS else cells.to_pylist()
         for name, cells in zip(batch.schema.names, batch.columns, strict=True)
         if name in FIELD_NAMES
     }
     return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
 
 
-def _array(cell: Any, column: Column) -> NDArray[Any] | None:
-    """A view of the decompressed buffer. `to_numpy` would make it read-only, at which torch warns."""
-    if not cell.is_valid:
-        return None
-    values = cell.values
-    shape = [len(values)]
-    for _ in range(column.dimensions - 1):
-        shape.append(len(values[0]) if len(values) else 0)
-        values = values.flatten()
-    end = values.offset + len(values)
-    array = np.frombuffer(values.buffers()[1] or b"", column.dtype, end)[values.offset :].reshape(shape)
-    return array if array.flags.writeable else array.copy()
+def _arrays(cells: Any, column: Column) -> list[NDArray[Any] | None]:
+    """Views of the decompressed buffer. `to_numpy` would make them read-only, at which torch warns."""
+    levels = [cells]  # a level of nested lists for each dimension, and then the numbers
+    for _ in range(column.dimensions):
+        levels.append(levels[-1].values)
+    values = np.frombuffer(levels[-1].buffers()[1] or b"", column.dtype, len(levels[-1]))
+    if not values.flags.writeable:
+        values = values.copy()
+    offsets = cells.offsets.to_pylist()
+    if column.dimensions > 1:
+        return [
+            _shaped(values, levels[1:-1], *offsets[at : at + 2]) if cell.is_valid else None
+            for at, cell in enumerate(cells)
+        ]
+    return [values[offsets[at] : offsets[at + 1]] if cell.is_valid else None for at, cell in enumerate(cells)]
+
+
+def _shaped(values: NDArray[Any], levels: list[Any], start: int, end: int) -> NDArray[Any]:
+    """Follows one sample's range of lists down through the levels, to its numbers."""
+    shape = [end - start]
+    for level in levels:
+        lists = end - start
+        start, end = level.offsets[start].as_py(), level.offsets[end].as_py()
+        shape.append((end - start) // (lists or 1))
+    return values[start:end].reshape(shape)

@@ -58,8 +58,10 @@ print(encode({way: [sample_from(row).added for row in rows] for way, rows in way
 
 
 def through_arrow(row):
-    narrow = {"token_ids": np.int32, "loss_mask": np.uint8}
-    batch = pa.RecordBatch.from_pylist([row | {name: np.array(row[name], narrow[name]) for name in narrow}])
+    """Where Arrow would infer another type than the gateway's, the type is given."""
+    items = {"token_ids": pa.int32(), "loss_mask": pa.uint8(), "position_ids": pa.int32()}
+    types = {name: pa.list_(item) for name, item in items.items()}
+    batch = pa.record_batch({name: pa.array([value], types.get(name)) for name, value in row.items()})
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch, custom_metadata={"session_id": "rollout", "left_out": "{}"})
