@@ -102,3 +102,20 @@ def test_a_finished_session_takes_no_second_rollout(gateway, sim):
     gateway.post(f"/sessions/{harness.session_id}/finish", reward=1)
     harness.ask(first.then(), "Two.")
     assert (again.status_code, harness.trained()) == (409, [[0]])
+
+
+def test_deleted_sessions_do_not_count_towards_a_page(gateway, cursor):
+    for name in "abcde":
+        finish(gateway, f"page-{name}")
+    gateway.post("/sessions/batch_delete", session_ids=["page-a", "page-c"])
+    page = gateway.get("/finished", after=cursor, limit=2)
+    assert (names(page), page["cursor"]) == (["page-b", "page-d"], cursor + 4)
+
+
+def test_polls_at_the_same_time_each_get_the_whole_page(gateway, cursor):
+    expected = [f"together-{index}" for index in range(8)]
+    for index, name in enumerate(expected):
+        finish(gateway, name, group=f"pair-{index // 2}")
+    with ThreadPoolExecutor(16) as pool:
+        pages = pool.map(lambda _: gateway.get("/finished", after=cursor, group_size=2), range(32))
+    assert [names(page) for page in pages] == [expected] * 32
