@@ -68,7 +68,7 @@ class Gauges:
     def stored_digests(self, session_id: str) -> dict[str, int]:
         """By trace id. Read from the file, so that checking them adds nothing to the gateway's load."""
         with self._reading() as db:
-            history = History(db, session_id, with_text=False)
+            history = History.read(db, session_id, with_text=False)
         return {
             trace_id: digest_of(history.sequence(turn), history.tokens(turn).logprobs)
             for trace_id, turn in history.turns.items()

@@ -8,9 +8,9 @@ from typing import Any
 
 import aiosqlite
 
-from storage.reading import _SESSION_COLUMNS, _session_from
+from storage.async_reading import connect
+from storage.reading import SESSION_COLUMNS, session_from
 from storage.rows import StoredSession
-from storage.schema import open_for_reading
 
 _SCANNED_ROWS = 5000  # in one snapshot
 
@@ -67,8 +67,8 @@ class Feed:
         """Those that still exist, in the order of `ids`."""
         if not ids:
             return []
-        query = f"SELECT {_SESSION_COLUMNS} FROM sessions WHERE session_id IN ({', '.join('?' * len(ids))})"
-        found = {session.session_id: session for session in map(_session_from, await self._rows(query, ids))}
+        query = f"SELECT {SESSION_COLUMNS} FROM sessions WHERE session_id IN ({', '.join('?' * len(ids))})"
+        found = {session.session_id: session for session in map(session_from, await self._rows(query, ids))}
         return [found[session_id] for session_id in ids if session_id in found]
 
     async def _rows(self, query: str, parameters: Any = ()) -> list[Any]:
@@ -86,5 +86,5 @@ class Feed:
 
 @contextlib.asynccontextmanager
 async def open_feed(path: Path) -> AsyncIterator[Feed]:
-    async with aiosqlite.Connection(lambda: open_for_reading(path), iter_chunk_size=_SCANNED_ROWS) as db:
+    async with connect(path) as db:
         yield Feed(db)

@@ -11,13 +11,17 @@ from storage.rows import Ids, Text, Tokens, Turn
 
 
 class History:
-    def __init__(self, db: Connection, session_id: str, *, with_text: bool = True) -> None:
-        # One statement is one snapshot, so a concurrent delete cannot leave a delta without its base.
-        rows = db.execute(
-            f"""SELECT trace_id, facts, tokens, {"text" if with_text else "NULL"}
-                FROM turns WHERE session_id = ? ORDER BY seq""",
-            (session_id,),
-        ).fetchall()
+    @staticmethod
+    def query(*, with_text: bool) -> str:
+        """One statement is one snapshot, so a concurrent delete cannot leave a delta without its base."""
+        text = "text" if with_text else "NULL"
+        return f"SELECT trace_id, facts, tokens, {text} FROM turns WHERE session_id = ? ORDER BY seq"
+
+    @classmethod
+    def read(cls, db: Connection, session_id: str, *, with_text: bool = True) -> "History":
+        return cls(db.execute(cls.query(with_text=with_text), (session_id,)).fetchall())
+
+    def __init__(self, rows: list[tuple[str, str, bytes, bytes]]) -> None:
         self.turns = {trace_id: codec.decode_facts(facts) for trace_id, facts, _, _ in rows}
         self._token_blobs = {row[0]: row[2] for row in rows}
         self._text_blobs = {row[0]: row[3] for row in rows}

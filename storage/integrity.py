@@ -15,7 +15,7 @@ def problems(db: sqlite3.Connection) -> Iterator[str]:
         yield f"session {session_id!r} is missing, but has turns"
     for session_id in reading.session_ids(db):  # one short read each, so that the WAL can start over
         try:
-            history = History(db, session_id)
+            history = History.read(db, session_id)
         except (ValueError, TypeError, sqlite3.DatabaseError) as error:
             yield f"session {session_id!r} cannot be read: {error}"
             continue

@@ -11,14 +11,17 @@ from storage.rows import StoredSession, Turn
 
 PAGE_ROWS = 500
 
-_SESSION_COLUMNS = ", ".join(
+SESSION_COLUMNS = ", ".join(
     "group_id" if name == "group" else name for name in StoredSession.__struct_fields__
 )
+SELECT_SESSIONS = f"SELECT {SESSION_COLUMNS} FROM sessions"
+SESSION_IDS_AFTER = "SELECT session_id FROM sessions WHERE session_id > ? ORDER BY session_id LIMIT 10000"
+STATE_BY_NAME = "SELECT value FROM state WHERE name = ?"
 
 
 def select_sessions(db: Connection, clause: str, *parameters: object) -> list[StoredSession]:
-    rows = db.execute(f"SELECT {_SESSION_COLUMNS} FROM sessions {clause}", parameters).fetchall()
-    return [_session_from(row) for row in rows]
+    rows = db.execute(f"{SELECT_SESSIONS} {clause}", parameters).fetchall()
+    return [session_from(row) for row in rows]
 
 
 def find_session(db: Connection, session_id: str) -> StoredSession | None:
@@ -41,14 +44,9 @@ def newest_sessions(db: Connection, since: float | None = None) -> Iterator[Stor
         before = (page[-1].created_at, page[-1].session_id)
 
 
-def live_sessions(db: Connection) -> list[StoredSession]:
-    return select_sessions(db, "WHERE live")
-
-
 def session_ids(db: Connection) -> Iterator[str]:
     after = ""
-    query = "SELECT session_id FROM sessions WHERE session_id > ? ORDER BY session_id LIMIT 10000"
-    while page := db.execute(query, (after,)).fetchall():
+    while page := db.execute(SESSION_IDS_AFTER, (after,)).fetchall():
         yield from (session_id for (session_id,) in page)
         after = page[-1][0]
 
@@ -64,17 +62,12 @@ def session_of_trace(db: Connection, trace_id: str) -> str | None:
     return rows[0][0] if rows else None
 
 
-def sessions_with_continuation(db: Connection, continuation: int, limit: int) -> list[str]:
-    query = "SELECT DISTINCT session_id FROM turns WHERE continuation = ? LIMIT ?"
-    return [session_id for (session_id,) in db.execute(query, (continuation, limit)).fetchall()]
-
-
 def load_state(db: Connection, name: str) -> str | None:
-    rows = db.execute("SELECT value FROM state WHERE name = ?", (name,)).fetchall()
+    rows = db.execute(STATE_BY_NAME, (name,)).fetchall()
     return rows[0][0] if rows else None
 
 
-def _session_from(row: tuple[Any, ...]) -> StoredSession:
+def session_from(row: tuple[Any, ...]) -> StoredSession:
     session = StoredSession(**dict(zip(StoredSession.__struct_fields__, row, strict=True)))
     session.metadata = msgspec.json.decode(str(session.metadata))
     session.sampling_params = msgspec.json.decode(str(session.sampling_params))

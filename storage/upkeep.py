@@ -31,6 +31,8 @@ VACUUM_SHARE = 0.1
 VACUUM_MIN_PAGES = 16  # fewer free pages than this are soon reused by new turns
 VACUUM_STEP_PAGES = 256  # one megabyte, so that a step delays a write by only milliseconds
 
+PAGE_COUNTS = "SELECT * FROM pragma_page_size, pragma_page_count, pragma_freelist_count"
+
 
 class Sizes(NamedTuple):
     file_bytes: int
@@ -54,9 +56,11 @@ def size_of(path: str) -> int:
 
 
 def sizes(db: Connection) -> Sizes:
-    query = "SELECT * FROM pragma_page_size, pragma_page_count, pragma_freelist_count"
-    [(page_bytes, pages, free)] = db.execute(query).fetchall()
-    path = path_of(db)
+    [counts] = db.execute(PAGE_COUNTS).fetchall()
+    return sizes_from(path_of(db), *counts)
+
+
+def sizes_from(path: str, page_bytes: int, pages: int, free: int) -> Sizes:
     return Sizes(size_of(path), size_of(f"{path}-wal"), (pages - free) * page_bytes, free * page_bytes)
 
 

@@ -14,6 +14,7 @@ from bench.scheduling.workload import Rollout
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.placement import Need
 from gateway.fleet.session import LiveSession
+from gateway.fleet.state import Event
 from gateway.ipc.caller import Caller
 from gateway.ipc.calls import SessionFacts
 from gateway.runtime.settings import Settings
@@ -52,7 +53,8 @@ def pane(gpus: list[Gpu]) -> Play:
 
     def poll() -> None:
         for worker, gpu in gpu_of.items():
-            worker.healthy, worker.report.kv_tokens, worker.report.queued = True, KV_TOKENS, len(gpu.waiting)
+            worker.state.apply(Event.CHECK_PASSED)
+            worker.report.kv_tokens, worker.report.queued = KV_TOKENS, len(gpu.waiting)
         asyncio.get_running_loop().call_later(settings.health_interval_s, poll)
 
     async def play(rollout: Rollout) -> None:

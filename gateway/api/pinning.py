@@ -32,8 +32,8 @@ async def pin_failed(request: Request, scored: list[Scored], report: Report) -> 
     with _recorder(request) as recorder:
         try:
             for one in failed:
-                call, packed = await run_in_threadpool(_snapshot_of, one, report)
-                await recorder.ask(call, None, packed)
+                call = await run_in_threadpool(_snapshot_of, one, report)
+                await recorder.ask(call)
                 pinned.append(call.snapshot_id)
         except Refusal as refusal:
             lost = len(failed) - len(pinned)
@@ -45,10 +45,10 @@ async def pin_failed(request: Request, scored: list[Scored], report: Report) -> 
 
 async def unpin(request: Request, snapshot_id: str) -> bool:
     with _recorder(request) as recorder:
-        return bool(await recorder.ask(DeleteSnapshot(snapshot_id), int))
+        return bool(await recorder.ask(DeleteSnapshot(snapshot_id)))
 
 
-def _snapshot_of(scored: Scored, report: Report) -> tuple[PinSnapshot, bytes]:
+def _snapshot_of(scored: Scored, report: Report) -> PinSnapshot:
     """The id is a hash of what was checked, so that a check sent again pins nothing new."""
     sample = scored.sample
     own = [figures for figures in report.samples if figures.sample_id == sample.sample_id]
@@ -58,8 +58,8 @@ def _snapshot_of(scored: Scored, report: Report) -> tuple[PinSnapshot, bytes]:
         "check": msgspec.structs.replace(report, samples=own),
     }
     snapshot_id = "snap-" + xxhash.xxh3_64_hexdigest(encode(document))
-    call = PinSnapshot(snapshot_id, sample.sample_id, sample.session_id, report.cause or "")
-    return call, snapshots.pack(encode({"snapshot_id": snapshot_id, "turns": scored.turns} | document))
+    packed = snapshots.pack(encode({"snapshot_id": snapshot_id, "turns": scored.turns} | document))
+    return PinSnapshot(snapshot_id, sample.sample_id, sample.session_id, report.cause or "", packed)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ def _traces(store: Store, session_ids: list[str], page: Page) -> Iterator[dict[s
         if reading.find_session(store.db, session_id) is None:
             store.refuse_if_removed("session", session_id)
     for session_id in session_ids:
-        history = History(store.db, session_id)
+        history = History.read(store.db, session_id)
         if not history.turns and reading.find_session(store.db, session_id) is None:
             store.refuse_if_removed("session", session_id)  # removed mid-reply: an error beats a silent gap
         turns = [turn for turn in history.turns.values() if turn.timestamp >= (page.since or 0)]
@@ -66,7 +66,7 @@ def _traces(store: Store, session_ids: list[str], page: Page) -> Iterator[dict[s
 def get_trace(request: Request, trace_id: str) -> Response:
     db = store_of(request).db
     session_id = reading.session_of_trace(db, trace_id) or ""
-    history = History(db, session_id)
+    history = History.read(db, session_id)
     if trace_id not in history.turns:
         store_of(request).refuse_if_removed("trace", trace_id)
         raise Refusal(404, "trace_not_found", f"No trace has the id {trace_id!r}.")

@@ -47,7 +47,7 @@ class Store(threading.local):
             self.db
         ):  # in one transaction, or a session deleted between the reads would seem to have no turns
             self.db.execute("BEGIN")
-            return Packer(self.session(session_id), History(self.db, session_id, with_text=False))
+            return Packer(self.session(session_id), History.read(self.db, session_id, with_text=False))
 
     def samples_by_id(
         self, session_id: str, sample_ids: Iterable[str]

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import orjson
 from numpy.typing import ArrayLike
 
-from gateway.client.connection import HttpRequest, Steps, decoding
+from gateway.client.connection import HttpRequest, Steps, as_json, decoding
 from gateway.client.results import LogprobCheck
 from gateway.client.sample import Sample, checked_logprobs
 from gateway.client.sessions import path_of
@@ -30,11 +31,12 @@ def check(
     for sample, values in zip(samples, checked_logprobs(samples, logprobs), strict=True):
         posted[sample.session_id].append({"sample_id": sample.sample_id, "logprobs": values})
     options = {"weight_version": version, "max_mean_gap": max_mean_gap, "max_token_gap": max_token_gap}
-    given = {name: value for name, value in options.items() if value is not None}
+    # orjson would write NaN as null. `checked_logprobs` refuses it among logprobs, and `as_json` among options.
+    given = {name: orjson.Fragment(as_json(value)) for name, value in options.items() if value is not None}
     homes = yield from shards.find(posted)
     replies = {}
     for session_id, entries in posted.items():
-        body = {"samples": entries, **given}
+        body = orjson.dumps({"samples": entries, **given}, option=orjson.OPT_SERIALIZE_NUMPY)
         replies[session_id] = yield HttpRequest(
             homes[session_id] + path_of(session_id, "logprob_check"), body
         )

@@ -28,7 +28,7 @@ _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepa
 @dataclass(frozen=True, slots=True)
 class HttpRequest:
     url: str
-    body: dict[str, Any] | None = None  # makes it a POST
+    body: dict[str, Any] | bytes | None = None  # makes it a POST; bytes are JSON that is already written
     query: dict[str, Any] | None = None
     silent_s: float = 0.0  # how long the gateway may rightly take, on top of the client's timeout
     delay_s: float = 0.0  # before it is sent
@@ -72,7 +72,7 @@ class Endpoint:
             "GET" if call.body is None else "POST",
             call.url,
             params=call.query,
-            content=None if call.body is None else _encoded(call.body),
+            content=as_json(call.body) if isinstance(call.body, dict) else call.body,
             headers=headers,
             extensions={
                 "timeout": httpx.Timeout(self._timeout_s, read=self._timeout_s + call.silent_s).as_dict()
@@ -190,7 +190,7 @@ def _reply(call: HttpRequest, response: httpx.Response, content: bytes) -> HttpR
     raise PaneError(f"{message} ({response.status_code} {code})", code, status=response.status_code)
 
 
-def _encoded(body: dict[str, Any]) -> bytes:
+def as_json(body: object) -> bytes:
     """The json module refuses NaN, which msgspec would write as null."""
     return json.dumps(
         body, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_plain

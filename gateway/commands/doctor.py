@@ -2,50 +2,29 @@
 
 import argparse
 import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
 
 from gateway.commands.keys import key_from
-from gateway.engines.address import split_worker_url
-from gateway.engines.client import Engine, EngineError
-from gateway.engines.vllm import diagnosis
-from gateway.engines.vllm.diagnosis import Finding
+from gateway.engines.client import EngineError
+from gateway.engines.protocol import Engine, Finding
+from gateway.engines.registry import engine_at
 from gateway.exact.self_test import TemplateProofs
 from gateway.exact.turn_boundary import Declined
-from gateway.http.pool import bearer
 from gateway.runtime.errors import UsageError
 
-Check = Callable[[Engine], Awaitable[Finding]]
+VERDICTS = {True: "yes", False: "no", None: "unknown"}
 
 
 async def _exact_tokens(engine: Engine) -> Finding:
-    template = TemplateProofs(engine)
+    proofs = TemplateProofs(engine.renderer)
     try:
-        await template.marker()
+        await proofs.marker()
     except Declined as error:
-        return Finding(False, str(error), diagnosis.NEWER_VLLM)
-    faults = await template.self_test()
+        return Finding(False, str(error), engine.diagnosis.if_ids_are_ignored)
+    faults = await proofs.self_test()
     if any(faults.values()):
         detail = "; ".join(f"{name}: {fault or 'proved'}" for name, fault in faults.items())
-        return Finding(
-            False, detail, "start vLLM with a --chat-template that renders each message in its place"
-        )
+        return Finding(False, detail, engine.diagnosis.if_template_fails)
     return Finding(True, f"proved for {' and '.join(faults)}")
-
-
-GENERATING: dict[str, Check] = {
-    "token ids": diagnosis.token_ids,
-    "logprobs": diagnosis.logprobs,
-    "streamed tool-call ids": diagnosis.streamed_tool_call_ids,
-    "cached-token usage": diagnosis.cached_token_usage,
-    "exact tokens": _exact_tokens,
-}
-READING: dict[str, Check] = {
-    "pause": partial(diagnosis.serves_post, path="/pause"),
-    "cache reset": partial(diagnosis.serves_post, path="/reset_prefix_cache"),
-    "logprobs mode": diagnosis.logprobs_mode,
-}
-VERDICTS = {True: "yes", False: "no", None: "unknown"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,29 +38,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        url, api_path = split_worker_url(arguments.worker)
+        engine = engine_at(arguments.worker, key_from("PANE_WORKER_KEY"))
     except ValueError as error:
         raise UsageError(f"bad value for --worker: {error}") from error
-    headers = bearer(key_from("PANE_WORKER_KEY"))
-    return asyncio.run(_examine(Engine(url, api_path, headers)))
+    return asyncio.run(_examine(engine))
 
 
 async def _examine(engine: Engine) -> int:
     """Prints each finding as it comes. The status is 1 if something is lacking or a check could not run."""
     try:
-        model = await diagnosis.served_model(engine)
+        model = next(iter(await engine.monitor.models()))
     except EngineError as error:
         hint = "; set PANE_WORKER_KEY to its API key" if error.status in (401, 403) else ""
-        raise UsageError(f"cannot examine the worker {engine.url}: {error}{hint}") from error
-    print(f"{engine.url} serves {model.id}", flush=True)
-    paused = await diagnosis.is_paused(engine)
+        raise UsageError(f"cannot examine the worker {engine.client.url}: {error}{hint}") from error
+    print(f"{engine.client.url} serves {model}", flush=True)
+    paused = await engine.weights.is_paused()
     status = 0
-    for name, check in (GENERATING | READING).items():
-        if paused and name in GENERATING:  # a paused engine would queue the call without a word
+    generating = {**engine.diagnosis.generating, "exact tokens": lambda _: _exact_tokens(engine)}
+    for name, check in {**generating, **engine.diagnosis.reading}.items():
+        if paused and name in generating:  # a paused engine would queue the call without a word
             finding, status = Finding(None, "the worker is paused"), 1
         else:
             try:
-                finding = await check(engine)
+                finding = await check(engine.client)
             except EngineError as error:
                 finding, status = Finding(None, str(error)), 1
         if finding.supported is False:

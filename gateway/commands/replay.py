@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 
 from gateway.commands.connecting import add_url, connect
 from gateway.commands.keys import key_from
-from gateway.engines.address import rank_headers, split_worker_url
-from gateway.engines.client import Engine, EngineError
-from gateway.engines.vllm.scoring import score
-from gateway.http.pool import bearer
+from gateway.engines.client import EngineError
+from gateway.engines.protocol import Engine
+from gateway.engines.registry import engine_at
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
 from gateway.training.gaps import Gaps, Limits, Scored
@@ -126,19 +125,18 @@ class _Replay:
     async def agrees_on(self, worker: _Worker) -> bool:
         if self._versions != [worker.weight_version]:
             print(f"  its version is not the sample's ({self._version_names}), so it may honestly disagree")
-        headers = bearer(self._key) + rank_headers(worker.url)
-        engine = Engine(split_worker_url(worker.url)[0], worker.api_path, headers)
+        engine = engine_at(worker.url, self._key, api_path=worker.api_path)
         model = self._subject.turns[-1]["model"] or next(iter(worker.models), None)
         try:
             runs = np.array([await self._score(engine, model) for _ in range(self._times)])
         finally:
-            engine.pool.close_idle(0)
+            engine.client.pool.close_idle(0)
         return self._tell(runs)
 
     async def _score(self, engine: Engine, model: str | None) -> Logprobs:
         scores = np.full(len(self._ids), np.nan)
         for path in _paths(self._sample):
-            scored = await score(engine, model, self._ids[path].tolist(), self._timeout_s)
+            scored = await engine.scorer.score(model, self._ids[path].tolist(), self._timeout_s)
             scores[path] = np.array(scored, np.float64)
         if len(missing := self._trained[np.isnan(scores[self._trained])]):
             raise EngineError(f"it gave no logprob for position {missing[0]}", 200)

@@ -18,10 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     settings = load_settings(arguments, os.environ)
-    if misspelt := list(misspelt_variables(os.environ)):
-        configure_logging("supervisor", settings)
-        for variable, meant in misspelt:
-            log.warning("%s is not a setting and has no effect; did you mean %s?", variable, meant)
+    configure_logging("shards" if settings.shards > 1 else "supervisor", settings)
+    for variable, meant in misspelt_variables(os.environ):
+        log.warning("%s is not a setting and has no effect; did you mean %s?", variable, meant)
     check_shard_count(settings)
     if settings.shards > 1:
         supervise_shards(settings)

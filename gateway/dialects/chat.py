@@ -1,21 +1,23 @@
-"""Reads chat replies, events and errors, skipping all that no dialect passes on.
+"""OpenAI's chat replies, events and errors, without all that no dialect passes on.
 
-It takes a null wherever the recorder does, or a harness would see an error for a turn that is trained on.
+These types take a null wherever the recorder does, or a harness would see an error for a turn that is trained on.
 """
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import msgspec
 
 from gateway.http.refusal import Refusal
 
-# Ends the arguments of a call that the limit cut. A parser may leave them empty or close them, and this is never JSON.
+# Added to the arguments of a call that was cut off. A parser may have closed them, and the harness must not run it.
 CUT_MARK = " [cut off]"
 
-_CONTEXT_LIMIT = re.compile(r"maximum context length (?:is |\()(\d+)")
-_PROMPT_LENGTH = re.compile(r"(\d+) input tokens|Input length \((\d+)\)")
+_CONTEXT_LIMIT = re.compile(r"maximum context length is (\d+)")
+_PROMPT_LENGTH = re.compile(r"(\d+) input tokens")
 
 
 class Function(msgspec.Struct, frozen=True):
@@ -33,7 +35,7 @@ class ToolCallPiece(msgspec.Struct):
 
 @dataclass(slots=True)
 class ToolCall:
-    """A tool call, put together as the recorder does it."""
+    """A tool call, put together from a stream's pieces. The harness and the record both get it from here."""
 
     id: str = ""
     name: str = ""
@@ -63,7 +65,9 @@ class ChatChoice(msgspec.Struct):
     delta: Delta | None = None
     message: Delta | None = None
     finish_reason: str | None = None
-    stop_reason: str | int | None = None  # the stop string or token
+    stop: str | int | None = (
+        None  # the stop string or token that ended it, which each engine names its own way
+    )
 
     @property
     def said(self) -> Delta:
@@ -71,7 +75,7 @@ class ChatChoice(msgspec.Struct):
 
     @property
     def is_finished(self) -> bool:
-        return self.finish_reason not in (None, "abort", "error")
+        return self.finish_reason is not None
 
 
 class _PromptDetails(msgspec.Struct):
@@ -99,7 +103,7 @@ class ChatUsage(msgspec.Struct):
 
 class Failure(msgspec.Struct):
     message: str = ""
-    code: int | str | None = None  # vLLM's status, or the name of Pane's refusal
+    code: int | str | None = None  # the engine's status, or the name of Pane's refusal
 
     @property
     def status(self) -> int:
@@ -115,14 +119,14 @@ class Failure(msgspec.Struct):
     @property
     def prompt_tokens(self) -> int | None:
         found = _PROMPT_LENGTH.search(self.message)
-        return int(found[1] or found[2]) if found else None
+        return int(found[1]) if found else None
 
 
 class ChatEvent(msgspec.Struct):
     """A whole reply, or one event."""
 
     model: str | None = None
-    choices: list[ChatChoice] | None = None
+    choices: Sequence[ChatChoice] | None = None
     usage: ChatUsage | None = None
     error: Failure | str | None = None
 
@@ -131,40 +135,80 @@ class ChatEvent(msgspec.Struct):
         return Failure(self.error) if isinstance(self.error, str) else self.error
 
 
+class ChatReader(Protocol):
+    def read(self, payload: bytes) -> ChatEvent:
+        """One event's data or a whole reply, with a finish reason that is true. Raises ValueError."""
+
+
 UNFINISHED = Failure("The worker did not finish the turn.", 503)
 
+_Pieces = list[ToolCallPiece]
 _decode = msgspec.json.Decoder(ChatEvent).decode
 
 
-def _read(body: bytes) -> ChatEvent:
+def _read(payload: bytes, reader: ChatReader) -> ChatEvent:
     """What cannot be read comes back as a failure."""
     try:
-        return _decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        return reader.read(payload)
+    except ValueError as error:
         return ChatEvent(error=Failure(f"The worker's reply cannot be read: {error}", 502))
 
 
-def read_whole(body: bytes, max_tokens: int | None) -> tuple[ChatEvent, ChatChoice]:
+def read_whole(body: bytes, reader: ChatReader) -> tuple[ChatEvent, ChatChoice]:
     """A finished reply and its one choice, told as a stream would tell it."""
-    reply = _read(body)
+    reply = _read(body, reader)
     choice = reply.choices[0] if reply.choices else ChatChoice()
     if reply.failure or not choice.is_finished:
         raise Refusal(UNFINISHED.status, "turn_lost", (reply.failure or UNFINISHED).message)
     for index, piece in enumerate(choice.said.tool_calls or ()):
         piece.index = index
-    # Unless it streams, vLLM says "tool_calls" whenever it parsed a call, even one that the limit cut.
-    at_limit = reply.usage and reply.usage.completion_tokens == max_tokens
-    if at_limit and choice.finish_reason == "tool_calls" and choice.stop_reason is None:
-        choice.finish_reason = "length"
     return reply, choice
 
 
-def read_events(events: bytes) -> Iterator[ChatEvent | None]:
+def read_events(events: bytes, reader: ChatReader) -> Iterator[ChatEvent | None]:
     """None stands for [DONE]."""
     for line in events.splitlines():
         if line.startswith(b"data:"):
             data = line[5:].strip()
-            yield None if data == b"[DONE]" else _read(data)
+            yield None if data == b"[DONE]" else _read(data, reader)
+
+
+def merge_deltas(deltas: list[dict[str, Any]]) -> dict[str, Any]:
+    """The message that an unstreamed call would have returned."""
+    texts: dict[str, list[str]] = {}
+    calls: defaultdict[int, ToolCall] = defaultdict(ToolCall)
+    for delta in deltas:
+        for key, value in delta.items():
+            if key == "tool_calls":
+                for piece in msgspec.convert(value or [], _Pieces):
+                    calls[piece.index or 0].add(piece)
+            elif value and key != "role" and isinstance(value, str):
+                texts.setdefault(key, []).append(value)
+    message: dict[str, Any] = {"role": "assistant", "content": None}
+    message.update((key, "".join(pieces)) for key, pieces in texts.items())
+    if calls:
+        message["tool_calls"] = [
+            {
+                "id": call.id or None,
+                "type": "function",
+                "function": {"name": call.name, "arguments": "".join(call.arguments)},
+            }
+            for _, call in sorted(calls.items())
+        ]
+    return message
+
+
+def error_message(raw: bytes) -> str:
+    """The words of an error reply, whatever its form."""
+    try:
+        document = msgspec.json.decode(raw)
+    except ValueError:
+        return raw[:500].decode(errors="replace")
+    return words_of(document.get("error", document) if isinstance(document, dict) else document)
+
+
+def words_of(error: Any) -> str:
+    return str(error.get("message", error) if isinstance(error, dict) else error)[:500]
 
 
 def read_error(body: bytes) -> Failure:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from gateway.dialects.chat import ChatReader
 from gateway.http.refusal import Refusal
 
 T = TypeVar("T")
@@ -14,12 +15,13 @@ class Translation(msgspec.Struct):
     chat: dict[str, Any]  # the chat completions request
     notes: list[str] = []  # each edit, as "kind: detail"
     context: dict[str, Any] = {}  # the little that the reply must know of the request, as plain JSON
+    prefill: bool = False  # the model is to go on with the last message, which is the assistant's
 
 
 class Translator(Protocol):
-    """Writes one reply. It runs on the relay's loop, and sees only the attempt that the harness gets."""
+    """Writes one reply in its dialect. It runs on the relay's loop, and sees only the attempt that the harness gets."""
 
-    def events(self, chat_events: bytes) -> bytes:
+    def events(self, chat_events: bytes, reader: ChatReader) -> bytes:
         """Takes one or more whole events of a chat stream."""
 
     def keepalive(self) -> bytes:
@@ -28,14 +30,14 @@ class Translator(Protocol):
     def error_event(self, status: int, chat_error: bytes) -> bytes:
         """Ends a stream that has begun."""
 
-    def whole(self, chat_reply: bytes) -> bytes: ...
+    def whole(self, chat_reply: bytes, reader: ChatReader) -> bytes: ...
 
 
 class Dialect(NamedTuple):
     name: str
     to_chat: Callable[[dict[str, Any]], Translation] | None  # runs in the recorder; raises Refusal
-    writer: Callable[[dict[str, Any]], Translator]  # from the translation's context
-    error: Callable[[int, bytes], bytes]  # from a status and an error body of vLLM's or Pane's
+    translator: Callable[[dict[str, Any]], Translator]  # from the translation's context
+    error: Callable[[int, bytes], bytes]  # from a status and an error body of the engine's or Pane's
 
 
 def read_as(value: Any, kind: type[T], field: str) -> T:

@@ -1,10 +1,11 @@
 """Chat and text completions, which need no translation."""
 
+from gateway.dialects.chat import ChatReader
 from gateway.dialects.dialect import Dialect
 
 
 class _Unchanged:
-    def events(self, chat_events: bytes) -> bytes:
+    def events(self, chat_events: bytes, reader: ChatReader) -> bytes:
         return chat_events
 
     def keepalive(self) -> bytes:
@@ -13,7 +14,7 @@ class _Unchanged:
     def error_event(self, status: int, chat_error: bytes) -> bytes:
         return b"data: %s\n\n" % b" ".join(chat_error.splitlines())
 
-    def whole(self, chat_reply: bytes) -> bytes:
+    def whole(self, chat_reply: bytes, reader: ChatReader) -> bytes:
         return chat_reply
 
 

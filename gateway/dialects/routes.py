@@ -6,7 +6,7 @@ from gateway.dialects.dialect import Dialect
 from gateway.dialects.messages import MESSAGES
 from gateway.dialects.openai import OPENAI
 from gateway.dialects.responses import RESPONSES
-from gateway.engines.splice import Route
+from storage.vocabulary import Route
 
 
 class ModelRoute(NamedTuple):

@@ -1,1 +1,1 @@
-"""Everything that is particular to vLLM: what to ask it, and how to read what it answers."""
+"""Inference engines. `protocol.py` says what Pane needs of one, and each subpackage provides that for one engine."""

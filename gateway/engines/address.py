@@ -12,11 +12,6 @@ def rank_of(url: str) -> int | None:
     return int(named[1]) if named else None
 
 
-def rank_headers(url: str) -> list[tuple[bytes, bytes]]:
-    rank = rank_of(url)
-    return [] if rank is None else [(b"x-data-parallel-rank", b"%d" % rank)]
-
-
 def split_worker_url(url: str) -> tuple[str, str]:
     """The server's root and the path of its OpenAI routes. Raises ValueError, naming the fault."""
     parts = urlsplit(_RANK.sub("", url.strip()))

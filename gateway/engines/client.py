@@ -1,18 +1,24 @@
-"""Calls to a worker that are Pane's own, on connections that no harness traffic can crowd."""
+"""Pane's own HTTP calls to a worker, on connections that no harness traffic can crowd."""
 
 import asyncio
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import msgspec
 
-from gateway.engines.vllm.reply import error_message
+from gateway.dialects.chat import error_message
 from gateway.http.pool import Headers, Pool, UpstreamError
+
+T = TypeVar("T")
+
+# Sends a POST once the worker's gate lets it: takes the path, the body and a timeout, and gives the answer.
+ThroughGate = Callable[[str, bytes, float], Awaitable[bytes]]
 
 _JSON: Headers = [(b"content-type", b"application/json")]
 
 
 class EngineError(Exception):
-    """A control call failed. `status` is None if there was no answer."""
+    """A call to a worker failed. `status` is None if there was no answer."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -24,13 +30,20 @@ class EngineError(Exception):
         return self.status is not None and self.status < 500 and self.status not in (408, 429)
 
 
-class Engine:
-    def __init__(self, url: str, api_path: str = "/v1", headers: Headers | None = None) -> None:
+class GateClosed(EngineError):
+    """The worker is paused or drained, so the call was not sent, or was cut."""
+
+
+class EngineClient:
+    def __init__(self, url: str, api_path: str, headers: Headers, gate: ThroughGate | None = None) -> None:
+        """Only a command that runs outside the gateway, such as `pane doctor`, has no `gate`."""
         self.url = url
         self.api_path = api_path
         self.pool = Pool(url, headers)
+        self._gate = gate
 
     async def fetch(self, method: str, path: str, body: Any = None, timeout_s: float = 10.0) -> bytes:
+        """For a call that does not run the model."""
         pieces = [] if body is None else [msgspec.json.encode(body)]
         try:
             async with asyncio.timeout(timeout_s):
@@ -48,12 +61,18 @@ class Engine:
             raise EngineError(f"{path} answered {status}: {error_message(raw)}", status)
         return raw
 
-    async def call(self, method: str, path: str, body: Any = None, timeout_s: float = 10.0) -> dict[str, Any]:
-        raw = await self.fetch(method, path, body, timeout_s)
-        try:
-            return msgspec.json.decode(raw, type=dict[str, Any])
-        except ValueError as error:
-            raise EngineError(f"{path} did not answer with a JSON object: {error}", 200) from error
+    async def compute(self, path: str, body: Any, timeout_s: float) -> bytes:
+        """For a call that runs the model, which must not happen while its weights are being changed."""
+        if self._gate is None:
+            return await self.fetch("POST", path, body, timeout_s)
+        return await self._gate(path, msgspec.json.encode(body), timeout_s)
 
-    async def check_health(self, timeout_s: float) -> None:
-        await self.fetch("GET", "/health", timeout_s=timeout_s)
+    async def call(self, method: str, path: str, body: Any = None, timeout_s: float = 10.0) -> dict[str, Any]:
+        return read_answer(await self.fetch(method, path, body, timeout_s), dict[str, Any], path)
+
+
+def read_answer(raw: bytes, shape: type[T], path: str) -> T:
+    try:
+        return msgspec.json.decode(raw, type=shape)
+    except ValueError as error:
+        raise EngineError(f"{path} gave an unexpected answer: {error}", 200) from error

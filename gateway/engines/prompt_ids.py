@@ -1,25 +1,8 @@
 """The prompt ids that a reply echoes. They are most of its bytes, and nearly all of them are known already."""
 
-import re
-from collections.abc import Iterator
 from functools import cached_property
 
 from xxhash import xxh3_128
-
-KEY = b'"prompt_token_ids"'
-_ARRAY_OPENS = re.compile(rb"\s*:\s*\[")
-
-
-def arrays_in(data: bytes) -> Iterator[tuple[int, int]]:
-    """Where each array of prompt ids opens and closes, found without reading the numbers."""
-    position = 0
-    while (key := data.find(KEY, position)) >= 0:
-        position = key + len(KEY)
-        if opens := _ARRAY_OPENS.match(data, position):
-            position = data.find(b"]", opens.end()) + 1
-            if not position:
-                return
-            yield opens.end() - 1, position
 
 
 class PromptIds:

@@ -1,6 +1,6 @@
 """Whether a choice's ids and logprobs can be trained on: the one rule of the recorder and `pane doctor`."""
 
-from gateway.engines.vllm.reply import MISSING_LOGPROB, Choice
+from gateway.engines.reply import Choice
 from storage.vocabulary import Problem
 
 
@@ -30,7 +30,7 @@ def logprob_problems(choice: Choice) -> list[str]:
             Problem.LOGPROBS_MISMATCH.because("an event held unequal numbers of ids and logprobs")
         )
     for position, logprob in enumerate(logprobs):
-        if logprob is None or not MISSING_LOGPROB < logprob <= 0:  # NaN fails this too
+        if logprob is None or not choice.logprob_floor < logprob <= 0:  # NaN fails this too
             shown = "null" if logprob is None else logprob
             problems.append(Problem.BAD_LOGPROB.because(f"token {position} has the logprob {shown}"))
             break

@@ -8,7 +8,6 @@ import msgspec
 
 from gateway.engines.client import EngineError
 from gateway.engines.request import Request
-from gateway.engines.vllm import rendering
 from gateway.exact import probe_messages
 from gateway.exact.self_test import Shape, TemplateProofs
 from gateway.exact.turn_boundary import Declined
@@ -27,12 +26,12 @@ class Sampled:
 
 class Bridge(NamedTuple):
     ids: list[int]
-    tail: list[int]  # all that followed the stand-in's words, for the audit
+    tail: list[int]  # all that followed the probe turn's words, for the audit
     shape: Shape
     keeps_reasoning: bool
 
 
-async def build(template: TemplateProofs, request: Request, position: int, sampled: Sampled) -> Bridge:
+async def build(proofs: TemplateProofs, request: Request, position: int, sampled: Sampled) -> Bridge:
     """The bridge over the messages after `position`. Raises Declined, or EngineError if the worker is silent."""
     new = request.messages[position + 1 :]
     if not new:
@@ -40,30 +39,30 @@ async def build(template: TemplateProofs, request: Request, position: int, sampl
     if any(probe_messages.MARKER_END in bytes(message) for message in new):
         raise Declined("a new message holds the stand-in's marker")
     shape = _shape_of(request, new, sampled)
-    seam, marker = await template.seam(shape), await template.marker()
-    keys = rendering.as_tokenize_keys(request.template_arguments)
-    if seam.needs_tools:
-        keys["tools"] = request.tools
+    boundary, marker = await proofs.boundary(shape), await proofs.marker()
+    tools = request.tools if boundary.needs_tools else None
     messages = [probe_messages.OPENING, probe_messages.assistant(sampled.calls), *new]
     try:
-        rendered = await rendering.tokenize(template.engine, messages=messages, **keys)
+        rendered = await proofs.renderer.render(messages, request.template_arguments, tools)
     except EngineError as error:
         if error.refused:  # without its words, which may quote the prompt
-            raise Declined(f"/tokenize answered {error.status} to the new messages") from error
+            raise Declined(
+                f"{proofs.renderer.render_path} answered {error.status} to the new messages"
+            ) from error
         raise
     limit = request.sampling.get("max_tokens")
-    if isinstance(limit, int) and limit > (rendered.max_model_len or limit):
+    if isinstance(limit, int) and limit > (rendered.context_length or limit):
         raise Declined("max_tokens is over the model's length, which only the rendered path refuses")
-    ends = probe_messages.marker_ends(rendered.tokens, marker)
+    ends = probe_messages.marker_ends(rendered.ids, marker)
     if len(ends) != 2:
         raise Declined("the stand-in's marker cannot be told apart in the rendered messages")
-    tail = rendered.tokens[ends[1] :]
+    tail = rendered.ids[ends[1] :]
     if sampled.on_requested_token:
-        seam.check_requested_stop(sampled.last_id)
-    ids = tail[seam.cut(tail, sampled.last_id, sampled.stopped_itself) :]
+        boundary.check_requested_stop(sampled.last_id)
+    ids = tail[boundary.cut(tail, sampled.last_id, sampled.stopped_itself) :]
     if not ids:
         raise Declined("the template renders nothing after the assistant's turn")
-    return Bridge(ids, tail, shape, seam.keeps_reasoning)
+    return Bridge(ids, tail, shape, boundary.keeps_reasoning)
 
 
 def _shape_of(request: Request, new: Sequence[msgspec.Raw], sampled: Sampled) -> Shape:
@@ -86,7 +85,7 @@ def _shape_of(request: Request, new: Sequence[msgspec.Raw], sampled: Sampled) ->
 
 
 async def audit(
-    template: TemplateProofs,
+    proofs: TemplateProofs,
     body: dict[str, Any],
     position: int,
     calls: list[tuple[str, str]],
@@ -95,12 +94,11 @@ async def audit(
     """Sends the whole request through the chat route, and says what is wrong with the bridge, if anything."""
     messages = msgspec.json.decode(body["messages"], type=list[msgspec.Raw])
     messages[position] = msgspec.Raw(msgspec.json.encode(probe_messages.assistant(calls)))
-    rendered = await rendering.chat_prompt(
-        template.engine, body | {"messages": messages, "kv_transfer_params": None}
-    )
-    ends = probe_messages.marker_ends(rendered, await template.marker())
+    rendered = await proofs.renderer.chat_prompt(body | {"messages": messages})
+    ends = probe_messages.marker_ends(rendered, await proofs.marker())
     real = rendered[ends[-1] :] if ends else []
     if real == tail:
         return None
     at = probe_messages.first_difference(real, tail)
-    return f"the chat route and /tokenize differ from token {at} of the new messages ({len(real)} against {len(tail)})"
+    where = f"from token {at} of the new messages ({len(real)} against {len(tail)})"
+    return f"the chat route and {proofs.renderer.render_path} differ {where}"

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from gateway.engines.client import Engine, EngineError
-from gateway.engines.vllm import rendering
+from gateway.engines.client import EngineError, GateClosed
+from gateway.engines.protocol import Renderer
 from gateway.exact import probe_messages
 from gateway.exact.probe_messages import Message
 from gateway.exact.turn_boundary import Declined, TurnBoundary
@@ -21,36 +21,37 @@ MAX_PROOFS = 512
 
 
 class Shape(NamedTuple):
-    """All that a seam may depend on, apart from the texts."""
+    """All that a turn boundary may depend on, apart from the texts."""
 
     after_call: bool
     roles: tuple[str, ...]
     with_tools: bool
     template_arguments: bytes = b"{}"
-    chat_only: bytes = b"{}"  # keys that the chat route shows the template and /tokenize cannot
+    chat_only: bytes = b"{}"  # keys that the chat route shows the template and `render` cannot
 
 
 PLAIN_SHAPES = {"user turns": Shape(False, ("user",), False), "tool turns": Shape(True, ("tool",), True)}
 
 
 class TemplateProofs:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.stopped: str | None = None  # why this worker is no longer trusted with bridges
+    def __init__(self, renderer: Renderer) -> None:
+        self.renderer = renderer
         self._proofs: dict[object, asyncio.Task[Any]] = {}
         self._unanswered_at: dict[object, float] = {}
         self.audit_due_at: dict[int, float] = {}  # by shape's hash; infinite once an audit has passed
 
-    def forget(self) -> None:
+    def _forget(self) -> None:
         self._proofs.clear()
         self.audit_due_at.clear()
 
     async def self_test(self) -> dict[str, str | None]:
-        """For user turns and for tool turns, why they cannot be bridged, or None."""
+        """For user turns and for tool turns, why they cannot be bridged, or None. Raises GateClosed."""
         faults: dict[str, str | None] = dict.fromkeys(PLAIN_SHAPES)
         for name, shape in PLAIN_SHAPES.items():
             try:
-                await self.seam(shape)
+                await self.boundary(shape)
+            except GateClosed:
+                raise
             except (Declined, EngineError) as error:
                 faults[name] = str(error)
         return faults
@@ -58,10 +59,8 @@ class TemplateProofs:
     async def marker(self) -> list[int]:
         return await self._once("marker", self._prove_ids_are_taken)
 
-    async def seam(self, shape: Shape) -> TurnBoundary:
-        if self.stopped:
-            raise Declined(self.stopped)
-        return await self._once(shape, functools.partial(self._prove_seam, shape))
+    async def boundary(self, shape: Shape) -> TurnBoundary:
+        return await self._once(shape, functools.partial(self._prove_boundary, shape))
 
     async def _once(self, key: object, prove: Callable[[], Awaitable[T]]) -> T:
         """Shares one proof among all who need it, and remembers how it came out."""
@@ -69,6 +68,9 @@ class TemplateProofs:
         async def attempt() -> T:
             try:
                 return await prove()
+            except GateClosed:
+                self._proofs.pop(key, None)  # this says nothing of the worker, so it is not remembered
+                raise
             except EngineError as error:
                 if error.refused:
                     raise Declined(f"the self-test failed: {error}") from error
@@ -80,7 +82,7 @@ class TemplateProofs:
             self._proofs.pop(key, None)
         if key not in self._proofs:
             if len(self._proofs) >= MAX_PROOFS:
-                self.forget()
+                self._forget()
             self._proofs[key] = asyncio.create_task(attempt())
         proof = self._proofs[key]
         if not proof.done():
@@ -91,18 +93,15 @@ class TemplateProofs:
         return result
 
     async def _prove_ids_are_taken(self) -> list[int]:
-        ids = (
-            await rendering.tokenize(self.engine, prompt=probe_messages.MARKER, add_special_tokens=False)
-        ).tokens
-        body = {"messages": [probe_messages.OPENING], "kv_transfer_params": {"prompt_token_ids": ids}}
-        if await rendering.chat_prompt(self.engine, body) != ids:
-            raise Declined("the engine ignores kv_transfer_params.prompt_token_ids")
+        ids = await self.renderer.tokenize(probe_messages.MARKER)
+        if fault := await self.renderer.why_ids_are_ignored(ids, [probe_messages.OPENING]):
+            raise Declined(fault)
         if len(ids) < 6:
             raise Declined("the tokenizer does not split text into words")
         return ids[2:]  # the first may merge with what stands before it
 
-    async def _prove_seam(self, shape: Shape) -> TurnBoundary:
-        """Holds a stand-in from /tokenize against a longer conversation that went through the chat route."""
+    async def _prove_boundary(self, shape: Shape) -> TurnBoundary:
+        """Holds a few rendered probe messages against a longer conversation that went through the chat route."""
         marker = await self.marker()
         arguments = msgspec.json.decode(shape.template_arguments)
         tools = {"tools": [probe_messages.PROBE_TOOL]} if shape.with_tools else {}
@@ -112,9 +111,9 @@ class TemplateProofs:
 
         real = await self._render_in_chat(shape, messages, arguments | tools)
         ends = probe_messages.marker_ends(real, marker)
-        keys = rendering.as_tokenize_keys(arguments)
-        for extra in ({}, tools) if tools else ({},):
-            short = await self._tokenize(messages, keys | extra)
+        for shown_tools in (None, [probe_messages.PROBE_TOOL]) if tools else (None,):
+            render = functools.partial(self._render, arguments=arguments, tools=shown_tools)
+            short = await render(messages)
             short_ends = probe_messages.marker_ends(short, marker)
             if len(ends) != len(messages) or len(short_ends) != len(messages):
                 continue
@@ -124,28 +123,27 @@ class TemplateProofs:
             raise Declined(
                 "the template renders these messages differently in a longer conversation, or not at all"
             )
-        keys |= extra
 
         # A template that moves a message up, as some do with system messages, would leave it out of the bridge.
         relabelled = [
             probe_messages.OPENING,
             probe_messages.assistant([probe_messages.PROBE_CALL] if shape.after_call else [], "Other"),
         ]
-        other = await self._tokenize([*relabelled, *following], keys)
+        other = await render([*relabelled, *following])
         if not short_ends[0] <= probe_messages.first_difference(short, other) < short_ends[1]:
             raise Declined("the template does not keep these messages in their order")
 
         closer = short[short_ends[0]]
         thinking = turn | dict.fromkeys(("reasoning", "reasoning_content"), probe_messages.MARKER)
-        thought = await self._tokenize([probe_messages.OPENING, thinking, *following], keys)
-        alone = await self._tokenize([probe_messages.OPENING, turn], keys | {"add_generation_prompt": False})
+        thought = await render([probe_messages.OPENING, thinking, *following])
+        alone = await render([probe_messages.OPENING, turn], generation_prompt=False)
         return TurnBoundary(
             between=short[short_ends[1] : short_ends[2] - len(marker) - 2],
             if_last=alone[probe_messages.marker_ends(alone, marker)[-1] :] if alone else [],
             closer=closer if await self._is_visible(closer) else None,
             after_call=shape.after_call,
             answers_call=shape.after_call and shape.roles[0] == "tool",
-            needs_tools=bool(extra),
+            needs_tools=shown_tools is not None,
             keeps_reasoning=len(probe_messages.marker_ends(thought, marker)) > len(messages),
         )
 
@@ -154,16 +152,20 @@ class TemplateProofs:
         *richer, plainest = probe_messages.histories(shape.with_tools or shape.after_call)
         for history in richer:
             try:
-                return await rendering.chat_prompt(self.engine, keys | {"messages": [*history, *messages]})
+                return await self.renderer.chat_prompt(keys | {"messages": [*history, *messages]})
             except EngineError as error:
                 if not error.refused:
                     raise
-        return await rendering.chat_prompt(self.engine, keys | {"messages": [*plainest, *messages]})
+        return await self.renderer.chat_prompt(keys | {"messages": [*plainest, *messages]})
 
-    async def _tokenize(self, messages: list[Message], keys: dict[str, Any]) -> list[int]:
+    async def _render(
+        self, messages: list[Message], arguments: dict[str, Any], tools: Any, generation_prompt: bool = True
+    ) -> list[int]:
         """No ids if the template will not have these messages."""
         try:
-            return (await rendering.tokenize(self.engine, messages=messages, **keys)).tokens
+            return (
+                await self.renderer.render(messages, arguments, tools, generation_prompt=generation_prompt)
+            ).ids
         except EngineError as error:
             if error.refused:
                 return []
@@ -171,7 +173,7 @@ class TemplateProofs:
 
     async def _is_visible(self, token: int) -> bool:
         try:
-            return bool((await rendering.detokenize(self.engine, [token])).strip())
+            return bool((await self.renderer.detokenize([token])).strip())
         except EngineError as error:
             if error.refused:
                 return False

@@ -7,7 +7,9 @@ import msgspec
 
 from gateway.fleet.gate import Gate
 from gateway.fleet.placement import Placement
-from gateway.fleet.worker import Pause, Worker, WorkerSpec, WorkerState
+from gateway.fleet.probes import run_probe
+from gateway.fleet.state import NOT_TESTED, Event, Pause, SavedState, WorkerState
+from gateway.fleet.worker import Worker, WorkerSpec
 from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
 from gateway.ipc.calls import SaveFleet
@@ -16,7 +18,7 @@ from gateway.runtime.settings import Settings
 
 class _Saved(msgspec.Struct):
     added_workers: dict[str, WorkerSpec] = {}  # at run time; the settings give the others
-    states: dict[str, WorkerState] = {}
+    states: dict[str, SavedState] = {}
     weight_version: int = 0  # the latest that any worker was given
     pause: Pause | None = None  # of the whole fleet, which a worker joins when it is added
     left_frozen: set[str] = set()  # servers that were removed while paused, to be thawed if they return
@@ -49,7 +51,7 @@ class Fleet:
 
     def at_work(self) -> list[Worker]:
         """With those that were removed while turns were running there."""
-        self._leaving = [worker for worker in self._leaving if worker.slots]
+        self._leaving = [worker for worker in self._leaving if worker.slots or worker.probes]
         return [*self.workers.values(), *self._leaving]
 
     def find(self, worker_id: str) -> Worker:
@@ -72,6 +74,7 @@ class Fleet:
         except ValueError as error:
             raise Refusal(400, "bad_worker", f"Cannot add the worker: {error}.") from error
         self.saved.added_workers[worker.id] = msgspec.structs.replace(spec, worker_id=worker.id)
+        worker.state.apply(Event.ADDED, NOT_TESTED)
         if spec.weight_version is not None:
             if worker.state.doubt or worker.state.weight_version != spec.weight_version:
                 worker.state.salt = self.new_salt()
@@ -86,7 +89,7 @@ class Fleet:
         self._leaving.append(worker)
         self.unseat_all(worker)
         worker.pool.close_idle(0)
-        worker.engine.pool.close_idle(0)
+        worker.engine.client.pool.close_idle(0)
         self.saved.added_workers.pop(worker_id, None)
         self.saved.states.pop(worker_id, None)
         if worker.state.frozen:
@@ -99,27 +102,33 @@ class Fleet:
         self.gate.reconsider()
 
     async def save(self) -> None:
-        await self._recorder.ask(SaveFleet(fleet=msgspec.json.encode(self.saved).decode()), None)
+        self.saved.states.update((worker.id, worker.state.saved()) for worker in self.workers.values())
+        await self._recorder.ask(SaveFleet(msgspec.json.encode(self.saved).decode()))
 
     def _enlist(self, spec: WorkerSpec) -> Worker:
         """Adding a worker twice changes its description and keeps its sessions."""
         # On a copy: a default saved with the worker would outlive a change of the setting.
         spec = msgspec.structs.replace(spec, logprobs_mode=spec.logprobs_mode or self._settings.logprobs_mode)
-        new = Worker(spec, self._settings.worker_key)
+        new = Worker(spec, self._settings.worker_key, run_probe)
         for known in self.workers.values():
             if known.full_url == new.full_url and spec.worker_id in (None, "", known.id):
-                known.spec = msgspec.structs.replace(spec, worker_id=known.id)
-                known.api_path, known.engine, known.address = new.api_path, new.engine, new.address
+                known.set_spec(msgspec.structs.replace(spec, worker_id=known.id))
                 return known
             if known.id == new.id:
                 raise ValueError(f"the id {new.id!r} already belongs to {known.full_url}")
         saved = self.saved
-        if new.id not in saved.states:
-            salt = self.new_salt() if saved.rebuilds else None  # it may hold a cache from before it left
-            pause = saved.pause and Pause(saved.pause.mode, saved.pause.since)
-            saved.states[new.id] = WorkerState(weight_version=saved.weight_version, salt=salt, pause=pause)
-        new.state = saved.states[new.id]
-        new.state.frozen |= new.url in saved.left_frozen
-        saved.left_frozen.discard(new.url)
+        if new.id in saved.states:
+            new.state = WorkerState.restored(saved.states[new.id])
+        else:
+            new.state.weight_version = saved.weight_version
+            new.state.salt = (
+                self.new_salt() if saved.rebuilds else None
+            )  # it may hold a cache from before it left
+            if saved.pause:
+                new.state.apply(Event.PAUSE)
+                new.state.pause = Pause(saved.pause.mode, saved.pause.since)
+        if new.url in saved.left_frozen:
+            saved.left_frozen.remove(new.url)
+            new.state.apply(Event.FREEZE)
         self.workers[new.id] = new
         return new

@@ -77,7 +77,7 @@ class Placement:
         if home and (not home.in_service or (home.state.pause and not is_open)):
             home = None
         pause = home.state.pause if home else None
-        if pause and not pause.winding_down:
+        if home and pause and not home.state.winding_down:
             return Hold.CLOSED
 
         # 3. An open session that still fits in its home's cache never waits for room.
@@ -120,10 +120,12 @@ class Placement:
         choices = [
             worker
             for worker in pool
-            if worker.in_service and (not (pause := worker.state.pause) or (pause.winding_down and is_open))
+            if worker.in_service and (not worker.state.pause or (worker.state.winding_down and is_open))
         ]
         if not (choices or self._all_paused() or any(w.state.pause or w.state.drained for w in pool)):
-            faults = "; ".join(f"{w.id}: {w.fault or w.state.doubt or 'its engine is paused'}" for w in pool)
+            faults = "; ".join(
+                f"{w.id}: {w.state.fault or w.state.doubt or 'its engine is paused'}" for w in pool
+            )
             raise Refusal(503, "no_healthy_worker", f"No healthy worker ({faults or 'none is registered'}).")
         return choices
 

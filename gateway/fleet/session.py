@@ -18,13 +18,14 @@ class LiveSession:
     facts: SessionFacts
     seat: Worker | None = None  # the worker on which it counts as open
     claim: int = 0  # the tokens of that worker's KV cache that are counted as its own
-    salt: str | None = None  # the worker's at its last turn: under another, its cache is lost
-    own_salt: object = None  # the harness's
-    seen: Seen | None = None  # of its last long request
+    # The cache salt of this session's last turn. If the worker's salt differs now, its cached prefix is gone.
+    salt: str | None = None
+    own_salt: str | None = None  # the salt that the harness itself sent
+    seen: Seen | None = None  # where the messages lay in its last long request
     parent: LiveSession | None = None
-    # By model, where its seat serves another.
+    # The worker that answers its calls to each model that its own worker does not serve.
     side_workers: dict[str | None, str] = field(default_factory=dict)
-    stepped_aside: bool = False
+    stepped_aside: bool = False  # it gave its claim up to older sessions, and waits for room
     closed: bool = False  # finished, deleted or forgotten, though a request may still be running
     open_requests: int = 0
     active_requests: int = 0  # of those, the ones past the gate

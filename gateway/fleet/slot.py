@@ -1,4 +1,4 @@
-"""A request's place on a worker, and the weights that it has met there."""
+"""What runs on a worker: a turn holds a slot there, and a call of Pane's own a probe."""
 
 from __future__ import annotations
 
@@ -12,6 +12,18 @@ if TYPE_CHECKING:
 TAIL_GRACE_S = 1.0  # for a turn whose last choice has finished, and whose usage is on its way
 
 
+class Probe:
+    """An audit, a self-test or a warming call. If a pause or a drain cuts it, it is tried again later."""
+
+    def __init__(self) -> None:
+        self.scope = asyncio.timeout(None)
+        self.ended = asyncio.Event()
+
+    def cut(self) -> None:
+        if not self.scope.expired():
+            self.scope.reschedule(0)
+
+
 class Slot:
     def __init__(self, session: LiveSession, worker: Worker) -> None:
         self.session = session
@@ -19,13 +31,13 @@ class Slot:
         self.salt = worker.state.salt
         self.weight_version = worker.state.weight_version
         self.later_version: int | None = None  # if the worker's changed meanwhile
-        # What the engine's version spans mean; None if unclear.
+        # The version that each of the engine's labels stands for, or None if a label has stood for two.
         self.version_labels: dict[str, int | None] = {}
         self.sent = False
         self.finished = False
         self.frozen = False  # whether the engine is supposed to be holding it
         self.cut_reason: str | None = None
-        # Its holder enters this at once, and gets a TimeoutError there if the slot is cut.
+        # The turn runs inside this scope, and gets a TimeoutError there if the slot is cut.
         self.scope = asyncio.timeout(None)
 
     def cut(self, reason: str) -> None:

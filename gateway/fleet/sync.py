@@ -9,11 +9,12 @@ from typing import Literal
 import msgspec
 
 from gateway.engines.client import EngineError
-from gateway.engines.vllm import weights
 from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.probes import seal
 from gateway.fleet.slot import Slot
-from gateway.fleet.worker import Pause, PauseMode, Worker
+from gateway.fleet.state import Event, Pause, PauseMode
+from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
 
 log = logging.getLogger(__name__)
@@ -57,9 +58,7 @@ class WeightSync:
             if worker_ids is None:
                 fleet.saved.pause = fleet.saved.pause or Pause(mode, time.time())
             for worker in workers:
-                pause = worker.state.pause = worker.state.pause or Pause(mode, time.time(), winding_down=True)
-                pause.mode = mode
-                pause.winding_down &= mode == "rollout"
+                worker.state.begin_pause(mode)
             pauses, slots = [worker.state.pause for worker in workers], _slots_of(workers)
             await fleet.save()
             stopped = Stopped(workers=[worker.id for worker in workers])
@@ -74,18 +73,22 @@ class WeightSync:
             check_still_paused()
             running = _slots_of(workers)
             slots.update(running)
-            winding = any(w.seated and w.state.pause and w.state.pause.winding_down for w in workers)
+            winding = any(w.seated and w.state.winding_down for w in workers)
             return not winding and all(slot.frozen and not slot.cut_reason for slot in running)
 
         if mode in ("turn", "rollout"):
             await _until(at_rest, started + timeout_s)
         check_still_paused()
-        for pause in filter(None, pauses):
-            pause.winding_down = False
+        for worker in workers:
+            worker.state.apply(Event.PAUSE)
         for slot in _slots_of(workers):
             if mode != "continue" or not slot.frozen:
                 slot.cut("the weights are being changed")
         await _until(at_rest)
+        if mode in ("turn", "rollout"):
+            await self._checks.let_audits_finish()
+            check_still_paused()
+        await seal(workers)
         if mode == "rollout":
             await fleet.save()
             check_still_paused()
@@ -121,7 +124,8 @@ class WeightSync:
             await fleet.save()
             await asyncio.gather(*(self._reopen(ranks, kv, resumed) for ranks in _by_server(workers)))
             for worker in workers:
-                worker.state.pause = None
+                worker.state.apply(Event.RESUME)
+                checks.self_test_if_due(worker)
             if worker_ids is None or not any(worker.state.pause for worker in fleet.workers.values()):
                 fleet.saved.pause = None
             resumed.workers = [worker.id for worker in workers]
@@ -148,7 +152,7 @@ class WeightSync:
     async def drain(self, worker: Worker, timeout_s: float) -> Stopped:
         started, slots = time.monotonic(), _slots_of([worker])
         stopped = Stopped(workers=[worker.id])
-        worker.state.drained = True
+        worker.state.apply(Event.DRAIN)
         self._fleet.unseat_all(worker)
         await self._fleet.save()
 
@@ -160,6 +164,7 @@ class WeightSync:
         await _until(is_empty, started + timeout_s)
         worker.cut_all(f"worker {worker.id} was drained")
         await _until(is_empty)
+        await seal([worker])
         return _counted(stopped, [worker], slots, started)
 
     async def restore(self, worker: Worker, version: int | None, kv: Kv) -> None:
@@ -179,7 +184,8 @@ class WeightSync:
                 state.salt = self._fleet.new_salt()
             self._fleet.vouch_for(worker, state.weight_version if version is None else version)
             await self._fleet.save()
-            state.drained = False
+            state.apply(Event.RESTORE)
+            self._checks.self_test_if_due(worker)
             self._fleet.gate.reconsider()
             await self._fleet.save()
 
@@ -192,20 +198,20 @@ class WeightSync:
         busy = [ranks for ranks in _by_server(workers) if _slots_of(ranks)]
         for ranks in busy:
             for worker in ranks:
-                worker.state.frozen = True
+                worker.state.apply(Event.FREEZE)
         await self._fleet.save()
 
         async def freeze(ranks: list[Worker]) -> None:
             try:
-                await weights.freeze(ranks[0].engine)
+                await ranks[0].engine.weights.freeze()
             except EngineError as error:
                 stopped.warnings.append(
                     f"worker {ranks[0].id} cannot freeze its turns, so they are cut: {error}"
                 )
-                for worker in ranks:
-                    worker.state.frozen = not error.refused
+                for worker in ranks if error.refused else ():  # without an answer, it may have frozen
+                    worker.state.apply(Event.THAW)
                 return
-            label = await weights.label_of(ranks[0].engine)
+            label = await ranks[0].engine.weights.version_label()
             await asyncio.sleep(_SETTLE_S)
             for slot in _slots_of(ranks):
                 slot.frozen = slot.sent and not slot.finished
@@ -221,7 +227,7 @@ class WeightSync:
         if not (frozen or any(worker.healthy and not worker.state.drained for worker in ranks)):
             return
         if kv == "rebuild":
-            reset = await weights.reset_cache(first.engine, of_running_requests=frozen)
+            reset = await first.engine.weights.reset_cache(of_running_requests=frozen)
             resumed.cache_reset.update((worker.id, reset) for worker in ranks)
             if frozen and not reset:
                 resumed.warnings.append(
@@ -232,7 +238,7 @@ class WeightSync:
                 await _until(lambda: not _slots_of(ranks))
         if not frozen:
             return
-        labelled = await weights.relabel(first.engine, str(version))
+        labelled = await first.engine.weights.set_version_label(str(version))
         for slot in _slots_of(ranks):
             slot.frozen = False
             if labelled:
@@ -240,14 +246,14 @@ class WeightSync:
             else:
                 slot.version_labels = {}
         try:
-            await weights.thaw(first.engine)
+            await first.engine.weights.thaw()
         except EngineError as error:
             resumed.warnings.append(f"worker {first.id} is left out until its engine resumes: {error}")
             for worker in ranks:
                 worker.cut_all(f"worker {worker.id} did not resume")
         else:
             for worker in ranks:
-                worker.state.frozen = False
+                worker.state.apply(Event.THAW)
 
 
 def _lacks(worker: Worker, version: int | None) -> bool:

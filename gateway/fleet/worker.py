@@ -1,24 +1,28 @@
-"""One vLLM server, or one of its data-parallel ranks, as the relay knows it."""
+"""One inference server, or one of its data-parallel ranks, as the relay knows it."""
 
+import functools
 import logging
-from typing import Annotated, Literal
+import time
+from collections.abc import Awaitable, Callable
+from typing import Annotated
 
 import msgspec
 import xxhash
 
-from gateway.engines.address import rank_headers, rank_of, split_worker_url
-from gateway.engines.client import Engine
-from gateway.engines.vllm.report import WorkerReport
+from gateway.engines.address import rank_of, split_worker_url
+from gateway.engines.protocol import WorkerReport
+from gateway.engines.registry import engine_at, headers_for
 from gateway.fleet.session import LiveSession
-from gateway.fleet.slot import Slot
+from gateway.fleet.slot import Probe, Slot
+from gateway.fleet.state import Event, Health, PauseMode, WorkerState
 from gateway.http.bounds import Natural
-from gateway.http.pool import Pool, bearer
-from gateway.ipc.calls import WorkerAddress
+from gateway.http.pool import Pool
+from gateway.ipc.calls import WorkerRef
 from gateway.runtime.settings import LogprobsMode
 
 log = logging.getLogger(__name__)
 
-PauseMode = Literal["turn", "rollout", "rewind", "continue"]
+RunProbe = Callable[["Worker", str, bytes, float], Awaitable[bytes]]
 
 
 class WorkerSpec(msgspec.Struct, kw_only=True):
@@ -56,54 +60,44 @@ class ListedWorker(WorkerSpec, kw_only=True, forbid_unknown_fields=True):
         return WorkerSpec(**{name: getattr(self, name) for name in WorkerSpec.__struct_fields__})
 
 
-class Pause(msgspec.Struct):
-    mode: PauseMode
-    since: float
-    winding_down: bool = False  # open sessions still pass
-
-
-class WorkerState(msgspec.Struct, kw_only=True):
-    """What must outlive a restart of the gateway."""
-
-    weight_version: int = 0
-    salt: str | None = None
-    pause: Pause | None = None
-    frozen: bool = False  # the engine itself may be paused
-    drained: bool = False
-    doubt: str | None = None  # why its weights may not be those of its version
-    started_at: float | None = None
-
-
 class Worker:
-    def __init__(self, spec: WorkerSpec, key: str | None) -> None:
-        self.spec = spec
-        self.state = WorkerState()
-        self.report = WorkerReport()
-        self.url, api_path = split_worker_url(spec.url)
+    def __init__(self, spec: WorkerSpec, key: str | None, run_probe: RunProbe) -> None:
+        self.url, _ = split_worker_url(spec.url)
         self.rank = rank_of(spec.url)
-        self.api_path = api_path if spec.api_path is None else spec.api_path.rstrip("/")
         self.full_url = self.url if self.rank is None else f"{self.url}?rank={self.rank}"
         # Derived from the address, so that stored sessions find their worker after a restart.
         self.id = spec.worker_id or "w-" + xxhash.xxh3_64_hexdigest(self.full_url.encode())[:10]
-        headers = bearer(key) + rank_headers(spec.url)
-        self.pool = Pool(self.url, headers)
-        self.engine = Engine(self.url, self.api_path, headers)
-        self.address = WorkerAddress(self.url, self.api_path)
-        self.exact_tokens_fault: str | None = "not tested"
-        self.healthy = False
-        self.fault: str | None = None
+        self.state = WorkerState()
+        self.report = WorkerReport()
+        self.pool = Pool(self.url, headers_for(self.full_url, key))  # for the harnesses' requests
         self.missed_checks = 0
-        self.fingerprint = b""
+        self.self_test_due = False
         self.slots: set[Slot] = set()
+        self.probes: set[Probe] = set()
         self.idle_since = 0.0
         self.seated: set[LiveSession] = set()
         self.claimed_tokens = 0
+        self._key, self._run_probe = key, run_probe
+        self.set_spec(spec)
+
+    def set_spec(self, spec: WorkerSpec) -> None:
+        self.spec = spec
+        gate = functools.partial(self._run_probe, self)
+        self.engine = engine_at(self.full_url, self._key, api_path=spec.api_path, gate=gate)
+        self.api_path = self.engine.client.api_path
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        """Makes the recorder forget what it has learnt about this worker."""
+        self.ref = WorkerRef(self.id, self.full_url, self.api_path, self.engine.name, time.monotonic_ns())
+
+    @property
+    def healthy(self) -> bool:
+        return self.state.health is Health.UP
 
     @property
     def in_service(self) -> bool:
-        """Whether it takes requests, once any pause is over."""
-        state = self.state
-        return self.healthy and not (state.drained or state.doubt or (state.frozen and not state.pause))
+        return self.state.in_service
 
     @property
     def served_model(self) -> str | None:
@@ -112,31 +106,41 @@ class Worker:
     def serves(self, model: str | None) -> bool:
         return model is not None and (model == self.spec.model_name or model in self.report.models)
 
+    def context_length(self, model: str | None) -> int | None:
+        lengths = self.report.models
+        return lengths.get(model or "") or lengths.get(self.served_model or "")
+
     def set_version(self, version: int) -> None:
-        self.state.weight_version, self.state.doubt = version, None
+        self.state.weight_version = version
+        self.state.apply(Event.VERSION_STATED)
         for slot in self.slots:
             if version != slot.weight_version:
                 slot.later_version = version
 
     def doubt_weights(self, cause: str) -> None:
         self.cut_all(f"the weights of worker {self.id} are in doubt")
-        if not (self.state.doubt or self.state.drained):
-            self.state.doubt = f"{cause}; restore it with the weight_version that it holds"
+        if self.state.drained:  # a drained worker is expected to restart, so this is no alarm
+            self.state.apply(Event.DOUBT, "it restarted while drained")
+        elif self.state.apply(Event.DOUBT, f"{cause}; restore it with the weight_version that it holds"):
             log.error("worker %s gets no requests: %s", self.id, self.state.doubt)
+
+    def distrust_bridges(self, cause: str) -> None:
+        if self.state.apply(Event.BRIDGE_FAILED, cause):
+            log.error("no more exact tokens for worker %s: %s", self.url, cause)
 
     def cut_all(self, reason: str) -> None:
         for slot in self.slots:
             slot.cut(reason)
 
     def mark_up(self) -> None:
-        if not self.healthy:
+        self.missed_checks = 0
+        if self.state.apply(Event.CHECK_PASSED):
             log.info("worker %s at %s is up", self.id, self.url)
-        self.healthy, self.fault, self.missed_checks = True, None, 0
 
     def mark_down(self, cause: str) -> None:
-        if self.fault is None:
+        if self.state.fault is None:
             log.warning("worker %s at %s is down: %s", self.id, self.url, cause)
-        self.healthy, self.fault = False, cause
+        self.state.apply(Event.CHECK_FAILED, cause)
         for slot in self.slots:
             if not slot.sent:  # it could reach the next process at this address, which has other weights
                 slot.cut(f"worker {self.id} is down")
@@ -149,13 +153,13 @@ class Worker:
             api_path=self.api_path,
             healthy=self.healthy,
             in_service=self.in_service,
-            fault=self.fault or self.state.doubt,
+            fault=self.state.fault or self.state.doubt,
             paused=self.state.pause is not None,
             pause_mode=self.state.pause and self.state.pause.mode,
             drained=self.state.drained,
             weight_version=self.state.weight_version,
-            exact_tokens=self.exact_tokens_fault is None,
-            exact_tokens_fault=self.exact_tokens_fault,
+            exact_tokens=self.state.exact_tokens_fault is None,
+            exact_tokens_fault=self.state.exact_tokens_fault,
             models=list(self.report.models),
             max_model_len=min(filter(None, self.report.models.values()), default=None),
             active_requests=len(self.slots),

@@ -1,7 +1,6 @@
-"""Request bodies that take real work to read: compressed, huge, or JSON as only Python accepts it.
+"""Bodies that take real work to read: compressed, huge, or JSON as only Python accepts it.
 
-vLLM reads bodies with the standard library, which takes a byte-order mark, UTF-16, NaN and half an emoji.
-None of this runs on the relay's loop.
+The engines read requests with the standard library, which takes a byte-order mark, UTF-16, NaN and half an emoji.
 """
 
 import gzip
@@ -17,7 +16,9 @@ import zstandard
 from gateway.http.refusal import Refusal
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_CHECKED_BYTES = 1 << 20  # stepping over more than this would hold the relay's loop
 
+_step_over = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 canonical = msgspec.json.Encoder(order="sorted").encode  # equal values give equal bytes
 
 
@@ -76,3 +77,14 @@ def _mended(value: Any) -> Any:
     if isinstance(value, dict):
         return {_mended(key): _mended(item) for key, item in value.items()}
     return value
+
+
+def is_whole_object(body: bytes) -> bool:
+    """Whether a body is a JSON object that was not cut short. A large one is judged by its end."""
+    if len(body) > _CHECKED_BYTES:
+        return body[-64:].rstrip().endswith(b"}")
+    try:
+        _step_over(body)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -57,7 +57,7 @@ class Response(asyncio.BufferedProtocol):
         self._buffered = self._received = 0
         self._fault: str | None = None
         # Offered the chunks that a reader is waiting for. If it takes them, the reader is not woken.
-        self.shortcut: Callable[[list[bytes]], bool] | None = None
+        self.fast_path: Callable[[list[bytes]], bool] | None = None
 
     async def start(self, pieces: Sequence[bytes | memoryview]) -> None:
         if not self.usable:  # a dying server accepts a connection and drops it at once
@@ -88,7 +88,7 @@ class Response(asyncio.BufferedProtocol):
 
     def close(self) -> None:
         """Keeps the connection if its reply is complete. Otherwise hangs up, which cancels the generation."""
-        self.shortcut = None
+        self.fast_path = None
         self._chunks, self._whole = [], None
         if (
             self._complete
@@ -151,7 +151,7 @@ class Response(asyncio.BufferedProtocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._break_off(f"the reply is not HTTP ({error})")
             return
-        if self.shortcut and self._waiter and not self._complete and self.shortcut(self._chunks):
+        if self.fast_path and self._waiter and not self._complete and self.fast_path(self._chunks):
             self._chunks.clear()
             self._buffered = 0
             return

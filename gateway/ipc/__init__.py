@@ -1,1 +1,1 @@
-"""The calls that the relay makes to the recorder, and the socket that carries them."""
+"""Typed calls between the gateway's processes, and the sockets and shared memory that carry them."""

@@ -1,36 +1,30 @@
-"""The answering end of the link."""
+"""The answering end of a connection between two processes."""
 
 import asyncio
+import functools
 import inspect
 import logging
+import operator
 import socket
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
 from gateway.http.refusal import Refusal
-from gateway.ipc.calls import Answer, AnyCall
 from gateway.ipc.frames import Frame, FrameSocket
+from gateway.ipc.messages import REFUSED, Handler, pack, with_blobs
 
 log = logging.getLogger(__name__)
 
-_read_call = msgspec.json.Decoder(AnyCall).decode
-
-
-class WithBlob(NamedTuple):
-    value: Any
-    blob: bytes
-
-
-Handler = Callable[[AnyCall, bytes, bytes], Any]
-
 
 class Answerer:
-    """Calls the handler in the order of arrival. It returns a value, a WithBlob, or an awaitable of either."""
+    """Starts each call's handler in the order of arrival."""
 
-    def __init__(self, handler: Handler) -> None:
-        self._handler = handler
+    def __init__(self, process: str, handlers: Iterable[Handler]) -> None:
+        self._process = process
+        self._handlers = dict(handlers)
+        self._read_call = msgspec.json.Decoder(functools.reduce(operator.or_, self._handlers)).decode
         self._links: list[FrameSocket] = []
 
     async def serve(self, listener: socket.socket, stop: asyncio.Event) -> None:
@@ -50,28 +44,28 @@ class Answerer:
     def _on_call(self, link: FrameSocket, frame: Frame) -> None:
         number = frame.number
         try:
-            result = self._handler(_read_call(frame.head), frame.first, frame.second)
+            call = with_blobs(self._read_call(frame.head), frame.first, frame.second)
+            result = self._handlers[type(call)](call)
         except Exception as error:
             result = error
         if inspect.isawaitable(result):
             asyncio.ensure_future(result).add_done_callback(
-                lambda done: _answer(link, number, _outcome(done))
+                lambda done: self._answer(link, number, _outcome(done))
             )
         else:
-            _answer(link, number, result)
+            self._answer(link, number, result)
+
+    def _answer(self, link: FrameSocket, number: int, result: Any) -> None:
+        if isinstance(result, BaseException) and not isinstance(result, Refusal):
+            log.error("a call to the %s failed", self._process, exc_info=result)
+            result = Refusal(500, "recorder_error", f"The {self._process} failed: {result!r}")
+        if isinstance(result, Refusal):
+            link.send(
+                Frame(number, REFUSED + msgspec.json.encode((result.status, result.code, result.message)))
+            )
+        else:
+            link.send(Frame(number, *pack(result)))
 
 
 def _outcome(done: "asyncio.Future[Any]") -> Any:
     return asyncio.CancelledError() if done.cancelled() else done.exception() or done.result()
-
-
-def _answer(link: FrameSocket, number: int, result: Any) -> None:
-    answer, blob = Answer(result), b""
-    if isinstance(result, WithBlob):
-        answer, blob = Answer(result.value), result.blob
-    elif isinstance(result, Refusal):
-        answer = Answer(refusal=(result.status, result.code, result.message))
-    elif isinstance(result, BaseException):
-        log.error("a call to the recorder failed", exc_info=result)
-        answer = Answer(refusal=(500, "recorder_error", f"The recorder failed: {result!r}"))
-    link.send(Frame(number, msgspec.json.encode(answer), blob))

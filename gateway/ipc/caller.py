@@ -1,21 +1,20 @@
-"""The calling end of the link. It keeps each call until it is answered, across restarts of the recorder."""
+"""The calling end of a connection. It keeps each call until it is answered, across restarts of the answerer."""
 
 import asyncio
 import itertools
 import logging
 import time
 from collections import OrderedDict
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from gateway.http.refusal import Refusal
-from gateway.ipc.calls import Answer, Call
 from gateway.ipc.frames import Frame, FrameSocket
+from gateway.ipc.messages import REFUSED, Answer, Call, answer_reader, pack, with_blobs
 
 log = logging.getLogger(__name__)
-
-_read_answer = msgspec.json.Decoder(Answer).decode
 
 
 class _Pending(NamedTuple):
@@ -60,20 +59,20 @@ class Caller:
             finally:
                 self._socket = None
                 link.close()
-            log.warning("lost the recorder; %d calls wait for its return", len(self._pending))
+            if self._pending:
+                log.warning(
+                    "lost the %s; %d calls wait for its return", Path(self._path).stem, len(self._pending)
+                )
 
-    def tell(self, call: Call, first: bytes = b"", second: bytes = b"") -> None:
-        """Never refuses: a turn that has run must be recorded. The intake stops new ones instead."""
-        self._send(call, first, second, None)
+    def tell(self, call: Call[None]) -> None:
+        """Never refuses, since a turn that has run must be recorded. Backpressure stops new turns instead."""
+        self._send(call, None)
 
-    async def ask(self, call: Call, answer_type: Any, blob: bytes = b"") -> Any:
-        return (await self.ask_with_blob(call, answer_type, blob))[0]
-
-    async def ask_with_blob(self, call: Call, answer_type: Any, blob: bytes = b"") -> tuple[Any, bytes]:
+    async def ask(self, call: Call[Answer]) -> Answer:
         answered: asyncio.Future[Frame] = asyncio.get_running_loop().create_future()
         if self.backlog_bytes > self._max_bytes:
             raise Refusal(503, "overloaded", f"The recorder is {self.backlog_bytes} bytes behind.")
-        self._send(call, blob, b"", answered)
+        self._send(call, answered)
         try:
             async with asyncio.timeout(self._patience_s if call.has_deadline else None):
                 frame = await answered
@@ -82,15 +81,13 @@ class Caller:
                 f"The store did not answer within {self._patience_s:g} s; a change may still take effect."
             )
             raise Refusal(503, "overloaded", message) from None
-        answer = _read_answer(frame.head)
-        if answer.refusal:
-            raise Refusal(*answer.refusal)
-        return msgspec.convert(answer.value, answer_type), frame.first
+        if refusal := _refusal_in(frame):
+            raise refusal
+        answer: Answer = answer_reader(type(call))(frame.head)
+        return with_blobs(answer, frame.first, frame.second)
 
-    def _send(
-        self, call: Call, first: bytes, second: bytes, answered: "asyncio.Future[Frame] | None"
-    ) -> None:
-        frame = Frame(next(self._numbers), msgspec.json.encode(call), first, second)
+    def _send(self, call: Call[Any], answered: "asyncio.Future[Frame] | None") -> None:
+        frame = Frame(next(self._numbers), *pack(call))
         self._pending[frame.number] = _Pending(frame, answered)
         if not call.may_take_long:
             self._sent_at[frame.number] = time.monotonic()
@@ -103,7 +100,11 @@ class Caller:
         self.backlog_bytes -= pending.frame.size
         self._sent_at.pop(frame.number, None)
         if pending.answered is None:
-            if refusal := _read_answer(frame.head).refusal:
-                self.lost = refusal[2]
+            if refusal := _refusal_in(frame):
+                self.lost = refusal.message
         elif not pending.answered.done():
             pending.answered.set_result(frame)
+
+
+def _refusal_in(frame: Frame) -> Refusal | None:
+    return Refusal(*msgspec.json.decode(frame.head[1:])) if frame.head.startswith(REFUSED) else None

@@ -1,20 +1,28 @@
-"""What can be asked of the recorder. A call travels with up to two raw blobs, and so does its answer.
+"""What can be asked of the recorder."""
 
-An unanswered call is sent again after the recorder restarts, so each must be safe to repeat.
-"""
-
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import msgspec
 
-from gateway.engines.splice import Asked, Route
+from gateway.engines.protocol import WorkerReport
+from gateway.engines.request import RequestHead
+from gateway.ipc.messages import Call, Message
+from storage.vocabulary import Route
 
 Ending = Literal["answered", "client_gone", "broken", "cut", "refused"]
 
 
-class Call(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
-    may_take_long: ClassVar[bool] = False  # so that its age says nothing of the recorder
-    has_deadline: ClassVar[bool] = True
+class WorkerRef(msgspec.Struct, frozen=True, array_like=True):
+    """How to reach a worker. The relay owns a worker's state, and sends this with every call that concerns one."""
+
+    id: str
+    url: str  # with its rank
+    api_path: str
+    engine: str
+    epoch: int  # grows whenever what was learnt about the worker, such as its template, may have changed
+
+
+# Starting and stopping.
 
 
 class SessionFacts(msgspec.Struct, omit_defaults=True):
@@ -31,9 +39,68 @@ class SessionFacts(msgspec.Struct, omit_defaults=True):
     finished_at: float | None = None
 
 
-class WorkerAddress(msgspec.Struct, array_like=True):
-    url: str
-    api_path: str
+class Welcome(Message):
+    blobs = ("known_ids",)
+
+    fleet: str | None
+    open_sessions: list[SessionFacts]
+    known_ids: bytes = b""  # the filter of stored session ids
+
+
+class Hello(Call[Welcome]):
+    """The relay's first call."""
+
+    has_deadline = False
+
+    run_id: str
+
+
+class Goodbye(Call[None]):
+    """The relay's last call. Without it, the next Hello marks the open sessions as perhaps lacking a turn."""
+
+    has_deadline = False
+
+
+# A request, before it is sent.
+
+
+class BodyRead(Message):
+    blobs = ("new_body",)
+
+    head: RequestHead
+    new_body: bytes = b""  # if it was unpacked or translated
+    notes: list[str] = []  # these three are a translation's
+    context: dict[str, Any] = {}
+    prefill: bool = False
+
+
+class ReadBody(Call[BodyRead]):
+    """Unpack, translate and skim a body that would hold the relay's loop."""
+
+    blobs = ("body",)
+
+    route: str  # as in the harness's URL
+    encoding: str
+    body: bytes = b""
+
+
+class CountTokens(Call[int]):
+    """The length of this chat request's prompt."""
+
+    blobs = ("body",)
+    may_take_long = True
+
+    worker: WorkerRef
+    body: bytes = b""
+
+
+class Locate(Call[str | None]):
+    """The id of the one session that this request continues, if there is one."""
+
+    blobs = ("body",)
+
+    overrides: dict[str, Any] = {}
+    body: bytes = b""
 
 
 class SentPrompt(msgspec.Struct):
@@ -44,27 +111,54 @@ class SentPrompt(msgspec.Struct):
     audit_tail: list[int] = []  # empty unless this bridge is to be audited
 
 
-class Hello(Call):
-    """The relay's first call. Answered with a Welcome and the filter of stored session ids."""
+class Prepared(Message):
+    """With neither `sent` nor `declined`, the request continues no recorded turn."""
 
-    has_deadline = False
+    blobs = ("prompt_key",)
 
-    run_id: str
-
-
-class Goodbye(Call):
-    """The relay's last call. Without it, the next Hello marks the open sessions as perhaps lacking a turn."""
-
-    has_deadline = False
+    sent: SentPrompt | None = None
+    prompt_key: bytes = b""  # encoded, to be spliced in
+    declined: str | None = None
+    may_pass: bool = False  # asking again may succeed
+    by_choice: bool = False  # the settings ask for this break
 
 
-class Welcome(msgspec.Struct):
-    fleet: str | None
-    open_sessions: list[SessionFacts]
+class Prepare(Call[Prepared]):
+    """Build the exact prompt for this request."""
+
+    blobs = ("body",)
+    may_take_long = True
+
+    session_id: str
+    worker: WorkerRef
+    distrust: str | None = None  # why the worker may not be given exact tokens
+    overrides: dict[str, Any] = {}
+    body: bytes = b""
 
 
-class Record(Call):
-    """One model call, with the request body and the raw reply. Answered once it is committed."""
+# A request, after it has ended.
+
+
+class AttemptFacts(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """One try at a request, on one worker."""
+
+    worker: WorkerRef
+    logprobs_mode: str | None = None
+    context_length: int | None = None
+    weight_version: int
+    final_version: int | None = None  # if the worker's version changed under it
+    version_labels: dict[str, int | None] = {}
+    ended_frozen: bool = False
+    sent_prompt: SentPrompt | None = None
+    not_bridged: str | None = None
+    http_status: int | None = None
+    streamed: bool = False
+
+
+class Record(Call[None]):
+    """One model call. Answered once it is committed."""
+
+    blobs = ("body", "reply")
 
     exchange_id: str
     session_id: str
@@ -73,104 +167,50 @@ class Record(Call):
     dialect: str = "openai"
     ending: Ending = "answered"
     error: str | None = None
-    http_status: int | None = None
-    streamed: bool = False
     choices: int = 1
     overrides: dict[str, Any] = {}
     notes: list[str] = []
     agent: str | None = None
     kind: str | None = None
     marked_by: str | None = None
-    sent_prompt: SentPrompt | None = None
-    not_bridged: str | None = None
-    worker_id: str | None = None
-    worker: WorkerAddress | None = None
-    logprobs_mode: str | None = None
-    weight_version: int | None = None
-    final_version: int | None = None
-    version_labels: dict[str, int | None] = {}
-    ended_frozen: bool = False
+    attempt: AttemptFacts | None = None  # the last; None if the request never passed the gate
     latency_ms: float = 0.0
     held_ms: float = 0.0
     first_byte_ms: float | None = None
+    body: bytes = b""
+    reply: bytes = b""
 
 
-class ReadBody(Call):
-    """Unpack, translate and skim a body for the relay. Answered with a BodyRead, and the body if new."""
-
-    route: str  # as in the harness's URL
-    encoding: str
+# Workers.
 
 
-class BodyRead(msgspec.Struct):
-    asked: Asked
-    notes: list[str] = []  # these three of a translated request
-    context: dict[str, Any] = {}
-    max_tokens: int | None = None
-
-
-class CountTokens(Call):
-    """Answered with the length of this chat request's prompt."""
-
-    may_take_long = True
-
-    worker: WorkerAddress
-
-
-class Prepare(Call):
-    """Build the exact prompt for this request body. Answered with a Prepared and the key to splice in."""
-
-    may_take_long = True
-    session_id: str
-    worker: WorkerAddress
-    overrides: dict[str, Any] = {}
-
-
-class Prepared(msgspec.Struct, omit_defaults=True):
-    """With neither `sent` nor `declined`, the request continues no recorded turn."""
-
-    sent: SentPrompt | None = None
-    declined: str | None = None
-    may_pass: bool = False
-    by_choice: bool = False
-    worker_fault: str | None = None
-
-
-class TestWorker(Call):
-    """Answered with why the worker cannot be given exact tokens, or with None."""
+class SelfTest(Call[str | None]):
+    """Why the worker cannot be given exact tokens, or None if it can. Refused if the worker's gate closes."""
 
     may_take_long = True
     has_deadline = False
-    worker: WorkerAddress
-    trust_again: bool = False
+
+    worker: WorkerRef
 
 
-class PollWorker(Call):
-    """Answered with the worker's Report."""
-
+class PollWorker(Call[WorkerReport]):
     may_take_long = True
 
-    worker: WorkerAddress
-    rank: int | None = None
+    worker: WorkerRef
 
 
-class LastTokens(Call):
-    """Answered with the model of the session's latest turn, and that turn's ids as a JSON array."""
+class SaveFleet(Call[None]):
+    fleet: str
 
+
+# Sessions.
+
+
+class FindSession(Call[SessionFacts | None]):
     session_id: str
 
 
-class Locate(Call):
-    """Answered with the id of the one session that this request body continues, or with None."""
-
-    overrides: dict[str, Any] = {}
-
-
-class FindSession(Call):
-    session_id: str
-
-
-class SaveSession(Call):
+class SaveSession(Call[None]):
     session_id: str
     group: str | None = None
     metadata: dict[str, Any] = {}
@@ -178,19 +218,19 @@ class SaveSession(Call):
     key_nonce: str | None = None
 
 
-class PlaceSession(Call):
+class PlaceSession(Call[None]):
     session_id: str
     worker_id: str
-    created_at: float  # if the store does not have it yet
+    created_at: float  # used if the store does not have the session yet
 
 
-class ReleaseSession(Call):
-    """The relay no longer counts it as open."""
+class ReleaseSession(Call[None]):
+    """The relay has stopped counting it as open."""
 
     session_id: str
 
 
-class FinishSession(Call):
+class FinishSession(Call[None]):
     may_take_long = True
 
     session_id: str
@@ -199,73 +239,70 @@ class FinishSession(Call):
     metadata: dict[str, Any] = {}
 
 
-class DeleteSessions(Call):
+class DeleteSessions(Call[int]):
+    """Answered with how many turns went with them."""
+
     session_ids: list[str]
 
 
-class PinSnapshot(Call):
-    """Keep the packed document that comes with it."""
+class TurnTokens(Message):
+    blobs = ("ids_json",)
+
+    model: str | None = None
+    ids_json: bytes = b""  # empty if there is no such turn
+
+
+class LastTokens(Call[TurnTokens]):
+    """The prompt and completion of the session's latest turn."""
+
+    session_id: str
+
+
+class Flush(Call[None]):
+    """Answered once the earlier calls of this session, or of all, are committed, and their audits are in."""
+
+    may_take_long = True
+
+    session_id: str | None = None
+
+
+# The store itself.
+
+
+class PinSnapshot(Call[None]):
+    blobs = ("packed",)
 
     snapshot_id: str
     sample_id: str
-    of_session: str
+    session_id: str
     cause: str
+    packed: bytes = b""
 
 
-class DeleteSnapshot(Call):
+class DeleteSnapshot(Call[int]):
     """Answered with how many were deleted."""
 
     snapshot_id: str
 
 
-class SaveFleet(Call):
-    fleet: str
+class Reclaimed(msgspec.Struct):
+    before: dict[str, int]
+    after: dict[str, int]
+    wal_truncated: bool
 
 
-class Flush(Call):
-    """Answered once the earlier calls of this session, or of all, are committed, and their audits are in."""
-
-    may_take_long = True
-    session_id: str | None = None
-
-
-class Reclaim(Call):
-    """Answered with the sizes before and after, once free pages are given back and the WAL is empty."""
+class Reclaim(Call[Reclaimed]):
+    """Answered once free pages are given back and the WAL is empty."""
 
     may_take_long = True
     has_deadline = False
 
 
-class Scrape(Call):
-    """Answered with the recorder's metrics as a blob."""
+class Scraped(Message):
+    blobs = ("text",)
+
+    text: bytes = b""
 
 
-AnyCall = (
-    Hello
-    | Goodbye
-    | Record
-    | Prepare
-    | TestWorker
-    | PollWorker
-    | LastTokens
-    | Locate
-    | ReadBody
-    | CountTokens
-    | FindSession
-    | SaveSession
-    | PlaceSession
-    | ReleaseSession
-    | FinishSession
-    | DeleteSessions
-    | PinSnapshot
-    | DeleteSnapshot
-    | SaveFleet
-    | Flush
-    | Reclaim
-    | Scrape
-)
-
-
-class Answer(msgspec.Struct, array_like=True):
-    value: Any = None
-    refusal: tuple[int, str, str] | None = None
+class Scrape(Call[Scraped]):
+    """The recorder's metrics."""

@@ -3,10 +3,11 @@ import logging
 from pathlib import Path
 
 from gateway.ipc.answerer import Answerer
-from gateway.recorder.service import Recorder
+from gateway.recorder.services import running_services
 from gateway.runtime.child import run_child
 from gateway.runtime.launch import Launch
-from storage.schema import StoreError, open_for_reading, open_for_writing
+from storage.async_reading import AsyncReader, connect
+from storage.schema import StoreError, open_for_writing
 from storage.writer import Writer
 
 
@@ -17,11 +18,9 @@ async def main(launch: Launch, stop: asyncio.Event) -> None:
     except StoreError as error:
         logging.getLogger(__name__).error("%s", error)
         raise SystemExit(1) from error
-    db = open_for_reading(path)
-    recorder = Recorder(launch.settings, db, writer)
-    await Answerer(recorder.handle).serve(launch.listener(), stop)
-    recorder.close()
-    db.close()  # the last connection to close folds the WAL into the file, and only a writer can
+    async with connect(path) as db, running_services(launch, AsyncReader(db, path), writer) as handlers:
+        await Answerer("recorder", handlers).serve(launch.listener(), stop)
+    # The writer closes last: the last connection folds the WAL into the file, and only a writer can.
     await writer.close()
 
 

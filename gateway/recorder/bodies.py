@@ -5,34 +5,32 @@ from typing import Any
 import msgspec
 
 from gateway.dialects.routes import MODEL_ROUTES
-from gateway.engines.client import Engine, EngineError
-from gateway.engines.request import read_request
-from gateway.engines.splice import skim
-from gateway.engines.vllm import rendering
+from gateway.engines.client import EngineError
+from gateway.engines.parsing import read_request
+from gateway.engines.protocol import Engine
+from gateway.engines.skimming import skim
 from gateway.http.body import as_strict_json, as_utf8, decompress
 from gateway.http.refusal import Refusal
-from gateway.ipc.answerer import WithBlob
-from gateway.ipc.calls import BodyRead, ReadBody
+from gateway.ipc.calls import BodyRead, CountTokens, ReadBody
 
 _NOT_STRICT = (ValueError, RecursionError)
 
 
-def read_body(call: ReadBody, sent: bytes, max_bytes: int) -> WithBlob:
+def read_body(call: ReadBody, max_bytes: int) -> BodyRead:
     dialect, route = MODEL_ROUTES[call.route]
-    body = as_utf8(decompress(sent, call.encoding, max_bytes))
+    body = as_utf8(decompress(call.body, call.encoding, max_bytes))
     if dialect.to_chat is None:
         try:
-            asked = skim(body, route)
+            head = skim(body, route)
         except _NOT_STRICT:
-            asked = skim(as_strict_json(body), route)
-        return WithBlob(BodyRead(asked), b"" if body is sent else body)
+            head = skim(as_strict_json(body), route)
+        return BodyRead(head, b"" if body is call.body else body)
     translation = dialect.to_chat(_parsed(body))
     chat = translation.chat
     if chat.get("stream"):
         chat["stream_options"] = {"include_usage": True}
     body = msgspec.json.encode(chat)
-    read = BodyRead(skim(body, route), translation.notes, translation.context, chat.get("max_tokens"))
-    return WithBlob(read, body)
+    return BodyRead(skim(body, route), body, translation.notes, translation.context, translation.prefill)
 
 
 def _parsed(body: bytes) -> dict[str, Any]:
@@ -45,12 +43,11 @@ def _parsed(body: bytes) -> dict[str, Any]:
     return document
 
 
-async def count_tokens(engine: Engine, chat_body: bytes) -> int:
-    request = read_request(chat_body, {})
-    keys = rendering.as_tokenize_keys(request.template_arguments)
+async def count_tokens(call: CountTokens, engine: Engine) -> int:
+    request = read_request(call.body, {})
     try:
         return len(
-            (await rendering.tokenize(engine, messages=request.messages, tools=request.tools, **keys)).tokens
+            (await engine.renderer.render(request.messages, request.template_arguments, request.tools)).ids
         )
     except EngineError as error:
         if error.refused:

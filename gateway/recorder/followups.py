@@ -1,6 +1,7 @@
 """Questions put to a worker after a turn is recorded: was its bridge right, and why did its prefix break?"""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import logging
@@ -11,15 +12,14 @@ from typing import Any
 
 import msgspec
 
-from gateway.engines.client import EngineError
-from gateway.engines.vllm import rendering
+from gateway.engines.client import EngineError, GateClosed
 from gateway.exact import bridge
-from gateway.exact.self_test import TemplateProofs
 from gateway.exact.turn_boundary import Declined
 from gateway.http.body import as_strict_json
 from gateway.ipc.calls import Record, SentPrompt
 from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.tree_cache import TreeCache
+from gateway.recorder.workers import KnownWorker, Workers
 from gateway.sessions.tree import Node
 from storage import writing
 from storage.codec import to_json
@@ -31,61 +31,104 @@ log = logging.getLogger(__name__)
 
 READ_WAIT_S = 10.0  # how long after its start a follow-up may hold up a read
 MAX_RUNNING = 256
+GATE_RETRY_S = 0.5
+GATE_WAIT_S = 600.0  # how long an audit waits for its worker to be resumed or restored
 
 
 class Followups:
-    def __init__(self, forest: TreeCache, writer: Writer, metrics: RecorderMetrics) -> None:
-        self._metrics = metrics
-        self._forest = forest
+    def __init__(self, trees: TreeCache, writer: Writer, workers: Workers, metrics: RecorderMetrics) -> None:
+        self._trees = trees
         self._writer = writer
+        self._workers = workers
+        self._metrics = metrics
+        # Each one's session, and until when a read of that session waits for it.
         self._running: dict[asyncio.Task[None], tuple[str, float]] = {}
 
-    def start(self, template: TemplateProofs, record: Record, body: bytes, nodes: list[Node]) -> None:
-        sent = record.sent_prompt
-        if sent and nodes[0].turn.prompt_tokens and not nodes[0].turn.bridged:
-            _stop(template, "the engine did not use the prompt ids that it was sent")
-        elif sent and sent.audit_tail and nodes[0].turn.bridged:
-            self._spawn(record.session_id, self._audit(template, record, body, sent))
+    def start(self, record: Record, nodes: list[Node]) -> None:
+        if record.attempt is None:
+            return
+        worker, sent, first = (
+            self._workers.get(record.attempt.worker),
+            record.attempt.sent_prompt,
+            nodes[0].turn,
+        )
+        if sent and first.prompt_tokens and not first.bridged:
+            self._workers.report_failed_bridge(
+                worker.ref, "the engine did not use the prompt ids that it was sent"
+            )
+        elif sent and sent.audit_tail and first.bridged:
+            self._spawn(record.session_id, self._audit(worker, record, sent))
         elif sent and sent.audit_tail:
-            template.audit_due_at.pop(sent.shape, None)  # the turn failed, so the next one is audited
+            worker.proofs.audit_due_at.pop(sent.shape, None)  # the turn failed, so the next one is audited
         for node in nodes:
-            if node.turn.prefix_break and not self._spawn(record.session_id, self._explain(template, node)):
+            if node.turn.prefix_break and not self._spawn(record.session_id, self._explain(worker, node)):
                 self._metrics.count_break(node.turn.prefix_break.kind)
 
     async def wait(self, session_id: str | None) -> None:
         """Lets a read see the outcome, unless the worker is slow to give it."""
-        mine = {task: end for task, (owner, end) in self._running.items() if session_id in (None, owner)}
+        now = time.monotonic()
+        mine = {
+            task: end
+            for task, (owner, end) in self._running.items()
+            if session_id in (None, owner) and end > now
+        }
         if mine:
-            await asyncio.wait(mine, timeout=max(0, max(mine.values()) - time.monotonic()))
+            await asyncio.wait(mine, timeout=max(mine.values()) - now)
 
-    def _spawn(self, session_id: str, work: Coroutine[Any, Any, None]) -> bool:
+    def _spawn(
+        self, session_id: str, work: Coroutine[Any, Any, None], read_wait_s: float = READ_WAIT_S
+    ) -> bool:
         if len(self._running) >= MAX_RUNNING:
             work.close()
             return False
         task = asyncio.create_task(work)
-        self._running[task] = (session_id, time.monotonic() + READ_WAIT_S)
+        self._running[task] = (session_id, time.monotonic() + read_wait_s)
         task.add_done_callback(self._running.pop)
         return True
 
-    async def _audit(self, template: TemplateProofs, record: Record, body: bytes, sent: SentPrompt) -> None:
-        parent = self._forest.tree(record.session_id).nodes.get(sent.parent_id)
+    async def _audit(self, worker: KnownWorker, record: Record, sent: SentPrompt) -> None:
         try:
-            keys: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+            await self._audit_now(worker, record, sent)
+        except GateClosed:
+            # A trainer reads its samples during the pause, and must not wait for an audit that waits for the resume.
+            self._spawn(record.session_id, self._audit_when_open(worker, record, sent), read_wait_s=0)
+
+    async def _audit_when_open(self, worker: KnownWorker, record: Record, sent: SentPrompt) -> None:
+        for _ in range(int(GATE_WAIT_S / GATE_RETRY_S)):
+            await asyncio.sleep(GATE_RETRY_S)
+            if await self._workers.is_open(worker.ref):
+                with contextlib.suppress(GateClosed):
+                    await self._audit_now(worker, record, sent)
+                    return
+        log.info("the audit of exchange %s is dropped, since its worker stayed closed", record.exchange_id)
+
+    async def _audit_now(self, worker: KnownWorker, record: Record, sent: SentPrompt) -> None:
+        parent = (await self._trees.tree(record.session_id)).nodes.get(sent.parent_id)
+        if parent is None:  # the session has been deleted
+            worker.proofs.audit_due_at.pop(sent.shape, None)
+            return
+        try:
+            keys: dict[str, Any] = msgspec.json.decode(record.body, type=dict[str, msgspec.Raw])
         except ValueError:
-            keys = msgspec.json.decode(as_strict_json(body), type=dict[str, msgspec.Raw])
+            keys = msgspec.json.decode(as_strict_json(record.body), type=dict[str, msgspec.Raw])
         try:
-            calls = parent.calls if parent else []
             fault = await bridge.audit(
-                template, keys | record.overrides, sent.position, calls, sent.audit_tail
+                worker.proofs, keys | record.overrides, sent.position, parent.calls, sent.audit_tail
             )
+        except GateClosed:
+            raise
         except (EngineError, Declined):
             log.info("the audit of exchange %s got no usable answer", record.exchange_id)
             return
-        if fault is None or parent is None:
-            template.audit_due_at[sent.shape] = math.inf if parent else 0
-            self._amend(record.session_id, lambda turn: _note_audit(turn, record.exchange_id))
-            return
-        _stop(template, f"an audit failed: {fault}")
+        if fault is None:
+            worker.proofs.audit_due_at[sent.shape] = math.inf
+            await self._amend(record.session_id, lambda turn: _note_audit(turn, record.exchange_id))
+        else:
+            self._workers.report_failed_bridge(worker.ref, f"an audit failed: {fault}")
+            await self._taint(record, fault)
+
+    async def _taint(self, record: Record, fault: str) -> None:
+        """Makes the audited turn untrainable, and every turn that descends from it."""
         tainted: set[str | None] = set()
 
         def taint(turn: Turn) -> bool:
@@ -100,14 +143,14 @@ class Followups:
                 self._metrics.count_untrainable(Problem.AUDIT_FAILED)
             return True
 
-        self._amend(record.session_id, taint)
+        await self._amend(record.session_id, taint)
 
-    async def _explain(self, template: TemplateProofs, node: Node) -> None:
+    async def _explain(self, worker: KnownWorker, node: Node) -> None:
         broken = copy.copy(node.turn.prefix_break)
         assert broken is not None
         try:
-            broken.expected = await rendering.detokenize(template.engine, broken.expected_ids)
-            broken.found = await rendering.detokenize(template.engine, broken.found_ids)
+            broken.expected = await worker.engine.renderer.detokenize(broken.expected_ids)
+            broken.found = await worker.engine.renderer.detokenize(broken.found_ids)
         except EngineError:
             self._metrics.count_break(broken.kind)
             return
@@ -127,25 +170,19 @@ class Followups:
                 turn.prefix_break = broken
             return turn.prefix_break is broken
 
-        self._amend(node.turn.session_id, explain)
+        await self._amend(node.turn.session_id, explain)
 
-    def _amend(self, session_id: str, change: Callable[[Turn], bool]) -> None:
+    async def _amend(self, session_id: str, change: Callable[[Turn], bool]) -> None:
         """Offers every turn of the session to `change`, in order, and stores those that it changed."""
-        for node in self._forest.tree(session_id).nodes.values():
+        for node in (await self._trees.tree(session_id)).nodes.values():
             if change(node.turn):
                 store = functools.partial(
                     writing.update_facts, trace_id=node.turn.trace_id, facts=to_json(node.turn)
                 )
-                self._forest.changed(session_id, self._writer.submit(store))
+                self._trees.changed(session_id, self._writer.submit(store))
 
 
 def _note_audit(turn: Turn, exchange_id: str) -> bool:
     if turn.exchange_id == exchange_id:
         turn.notes.append(Note.AUDITED)
     return turn.exchange_id == exchange_id
-
-
-def _stop(template: TemplateProofs, cause: str) -> None:
-    if template.stopped is None:
-        log.error("no more exact tokens for worker %s: %s", template.engine.url, cause)
-    template.stopped = cause

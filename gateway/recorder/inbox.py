@@ -5,52 +5,55 @@ meanwhile, and a call that depends on a record has it recorded first.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from gateway.ipc.calls import Record
 
 GATHER_S = 0.07  # with the run itself, a turn is still committed within 100 ms
 
 
-class _Waiting(NamedTuple):
-    record: Record
-    body: bytes
-    reply: bytes
-    stored: "asyncio.Future[None]"
-
-
 class Inbox:
     def __init__(
-        self, record: "Callable[[Record, bytes, bytes], asyncio.Future[None]]", commit: Callable[[], None]
+        self, record: "Callable[[Record], Awaitable[asyncio.Future[None]]]", commit: Callable[[], None]
     ) -> None:
+        """`record` submits a record to the store, and gives the future of its commit."""
         self._record = record
         self._commit = commit
-        self._waiting: dict[str, list[_Waiting]] = {}  # by session
+        self._waiting: dict[str, list[tuple[Record, asyncio.Future[None]]]] = {}  # by session
+        # Recording may have to wait for a session's tree. Its later calls queue here, and other sessions' do not.
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._run: asyncio.Task[None] | None = None
 
-    def add(self, record: Record, body: bytes, reply: bytes) -> "asyncio.Future[None]":
+    def add(self, record: Record) -> "asyncio.Future[None]":
         """The future resolves once it is committed."""
         stored = asyncio.get_running_loop().create_future()
-        self._waiting.setdefault(record.session_id, []).append(_Waiting(record, body, reply, stored))
+        self._waiting.setdefault(record.session_id, []).append((record, stored))
         self._run = self._run or asyncio.create_task(self._empty_soon())
         return stored
 
-    def empty(self, session_id: str | None = None) -> None:
-        """Records what waits of this session, or of all."""
-        for each in list(self._waiting) if session_id is None else [session_id]:
-            for record, body, reply, stored in self._waiting.pop(each, ()):
+    async def empty(self, session_id: str) -> None:
+        """Records what waits of this session. Its callers return in the order that they came."""
+        if session_id not in self._waiting and session_id not in self._locks:
+            return
+        lock = self._locks.setdefault(session_id, asyncio.Lock())
+        async with lock:
+            for record, stored in self._waiting.pop(session_id, ()):
                 try:
-                    self._record(record, body, reply).add_done_callback(partial(_settle, stored))
+                    (await self._record(record)).add_done_callback(partial(_settle, stored))
                 except Exception as error:  # the relay must hear of it, and the others go on
                     stored.set_exception(error)
+
+    async def empty_all(self) -> None:
+        for session_id in {**self._waiting, **self._locks}:
+            await self.empty(session_id)
 
     async def _empty_soon(self) -> None:
         await asyncio.sleep(GATHER_S)
         self._run = None
         for session_id in list(self._waiting):
-            self.empty(session_id)
+            await self.empty(session_id)
             await asyncio.sleep(0)  # a request may be waiting for its prompt
         self._commit()
 

@@ -3,14 +3,13 @@
 import asyncio
 import itertools
 import re
-from sqlite3 import Connection
 from typing import Any
 
 from gateway.recorder.tree_cache import TreeCache
 from gateway.sessions import lineage
 from gateway.sessions.conversation import Conversation, continuation_key, echo_of
 from gateway.sessions.tree import Node
-from storage import reading
+from storage.async_reading import AsyncReader
 
 MAX_CANDIDATES = 64
 MAX_TURNS_BACK = 4
@@ -19,27 +18,27 @@ _COUNTED_ID = re.compile(r"(?:call_?|functions\..*:)?\d{0,6}")
 
 
 class Locator:
-    def __init__(self, db: Connection, forest: TreeCache) -> None:
-        self._db = db
-        self._forest = forest
+    def __init__(self, reader: AsyncReader, trees: TreeCache) -> None:
+        self._reader = reader
+        self._trees = trees
         self._uncommitted: dict[asyncio.Future[Any], tuple[str, list[int | None]]] = {}
 
     def expect(self, session_id: str, keys: list[int | None], committed: "asyncio.Future[Any]") -> None:
         self._uncommitted[committed] = (session_id, keys)
         committed.add_done_callback(self._uncommitted.pop)
 
-    def locate(self, conversation: Conversation) -> str | None:
+    async def locate(self, conversation: Conversation) -> str | None:
         for position in itertools.islice(conversation.reply_positions(), MAX_TURNS_BACK):
             context = conversation.prefixes[position].meaning
             key = continuation_key(conversation.setting, context, conversation.message(position))
             sessions = {session_id for session_id, keys in self._uncommitted.values() if key in keys}
-            sessions.update(reading.sessions_with_continuation(self._db, key, MAX_CANDIDATES + 1))
+            sessions.update(await self._reader.sessions_with_continuation(key, MAX_CANDIDATES + 1))
             if len(sessions) > MAX_CANDIDATES:
                 return None
             echoed = [
                 node
                 for session_id in sessions
-                for node in lineage.echoed_at(self._forest.tree(session_id), conversation, position)
+                for node in lineage.echoed_at(await self._trees.tree(session_id), conversation, position)
                 if _proves_identity(node, conversation.message(position))
             ]
             if fitting := {node.turn.session_id for node in lineage.narrowed(echoed, conversation, position)}:

@@ -1,4 +1,4 @@
-"""Retention, large deletes and reclaiming space, each in steps short enough for records to pass between."""
+"""Deleting sessions, by retention or on request, in steps short enough for records to pass between."""
 
 import asyncio
 import logging
@@ -9,14 +9,15 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from gateway.recorder.inbox import Inbox
 from gateway.recorder.metrics import RecorderMetrics
+from gateway.recorder.tree_cache import TreeCache
 from gateway.runtime.settings import Settings
-from storage import retention
+from storage import retention, writing
+from storage.async_reading import AsyncReader
 from storage.schema import explain, open_for_reading
-from storage.upkeep import sizes
 from storage.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -34,18 +35,18 @@ class Retention:
     def __init__(
         self,
         settings: Settings,
-        db: sqlite3.Connection,
+        reader: AsyncReader,
         writer: Writer,
+        trees: TreeCache,
         inbox: Inbox,
         metrics: RecorderMetrics,
-        delete: "Callable[[list[str]], asyncio.Future[int]]",
     ) -> None:
         self._settings = settings
-        self._db = db
+        self._reader = reader
         self._writer = writer
         self._inbox = inbox
         self._metrics = metrics
-        self._delete = delete
+        self._trees = trees
         self._spared: set[str] | None = None
         self._unmet_bytes = 0
         affordable = (settings.retention_bytes or math.inf) / BYTES_PER_TOMBSTONE
@@ -65,7 +66,7 @@ class Retention:
             try:
                 if age_s and time.monotonic() >= age_due:
                     age_due = time.monotonic() + age_look_s / 2
-                    await self._remove("retention_s", time.time() - age_s, lambda: retention.BATCH_BYTES)
+                    await self._remove("retention_s", time.time() - age_s, None)
                 if size:
                     await self._meet_size(size)
             except sqlite3.Error as error:
@@ -77,6 +78,8 @@ class Retention:
             self._spared.add(session_id)
 
     async def delete_in_batches(self, session_ids: list[str]) -> int:
+        if len(session_ids) == 1:
+            return await self._delete(session_ids)
         turns = 0
         while session_ids:
             batch = await self._read(partial(retention.first_batch, session_ids=session_ids))
@@ -84,33 +87,36 @@ class Retention:
             session_ids = session_ids[len(batch) :]
         return turns
 
-    async def reclaim(self) -> dict[str, Any]:
-        before = sizes(self._db)
-        truncated = await self._writer.reclaim()
-        return {"before": before._asdict(), "after": sizes(self._db)._asdict(), "wal_truncated": truncated}
+    def _delete(self, session_ids: list[str]) -> "asyncio.Future[int]":
+        committed = self._writer.submit(lambda db: writing.delete_sessions(db, session_ids), hurry=True)
+        for session_id in session_ids:
+            self._trees.clear(session_id, committed)
+        return committed
+
+    async def _bytes_wanted(self, size: int | None) -> int:
+        if size is None:
+            return retention.BATCH_BYTES
+        return max(0, (await self._reader.sizes()).live_bytes - size)
 
     async def _meet_size(self, size: int) -> None:
-        def excess() -> int:
-            return max(0, sizes(self._db).live_bytes - size)
-
-        unmet = 0 if await self._remove("retention_bytes", math.inf, excess) else excess()
+        unmet = 0 if await self._remove("retention_bytes", math.inf, size) else await self._bytes_wanted(size)
         if unmet and not self._unmet_bytes:
             log.warning("retention_bytes cannot be met: open sessions keep the data %d bytes over", unmet)
         self._unmet_bytes = unmet
 
-    async def _remove(self, rule: retention.Rule, unused_since: float, wanted: Callable[[], int]) -> bool:
-        """Removes sessions while bytes are `wanted`. False if it ran out of sessions first."""
+    async def _remove(self, rule: retention.Rule, unused_since: float, size: int | None) -> bool:
+        """Removes sessions until the data is under `size`, if given. False if it ran out of sessions first."""
         try:
-            while wanted():
+            while await self._bytes_wanted(size):
                 spared = self._spared = set[str]()
-                self._inbox.empty()
+                await self._inbox.empty_all()
                 await self._writer.flush()  # from here on, a session in use is in the store or is spared
                 ids = await self._read(
                     partial(retention.removable, unused_since=unused_since, limit=CANDIDATES)
                 )
                 if spared.issuperset(ids):
                     return False
-                while ids and (enough := wanted()):
+                while ids and (enough := await self._bytes_wanted(size)):
                     batch = await self._read(
                         partial(retention.first_batch, session_ids=ids, enough_bytes=enough)
                     )
@@ -128,6 +134,8 @@ class Retention:
         log.info("%s removed %d sessions with %d turns: %r", rule, len(session_ids), turns, session_ids)
 
     async def _read(self, query: Callable[[sqlite3.Connection], T]) -> T:
+        """On a connection of its own, since a scan of the sessions would keep the turns' reads waiting."""
+
         def read() -> T:
             with closing(open_for_reading(Path(self._settings.db))) as db:
                 return query(db)

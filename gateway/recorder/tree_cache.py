@@ -2,30 +2,46 @@
 
 import asyncio
 from collections import OrderedDict
-from sqlite3 import Connection
 from typing import Any
 
 import msgspec
 
+from gateway.ipc.known_ids import KnownIds
 from gateway.sessions import id_text
 from gateway.sessions.conversation import EMPTY, Prefix, extend_prefixes, setting_of
 from gateway.sessions.deltas import preamble_digest
 from gateway.sessions.tree import Tree, text_mark
+from storage.async_reading import AsyncReader
 from storage.history import History
 
 
 class TreeCache:
-    def __init__(self, db: Connection, budget_bytes: int) -> None:
+    def __init__(self, reader: AsyncReader, budget_bytes: int) -> None:
         self.size_bytes = 0
-        self._db = db
+        self._reader = reader
         self._budget_bytes = budget_bytes
         self._trees: OrderedDict[str, Tree] = OrderedDict()
         self._sizes: dict[str, int] = {}
         self._last_writes: dict[str, asyncio.Future[Any]] = {}
+        self._loads: dict[str, object] = {}  # a ticket for each read under way, withdrawn if it goes stale
+        # The sessions that may have stored turns. A new session is not among them, so it costs no query.
+        self._maybe_stored = KnownIds()
+        self._knows_all_stored = False
 
-    def tree(self, session_id: str) -> Tree:
-        if session_id not in self._trees:
-            self._trees[session_id] = _rebuild(History(self._db, session_id))
+    async def learn_stored_ids(self) -> None:
+        async for page in self._reader.session_ids():
+            for session_id in page:
+                self._maybe_stored.add(session_id)
+        self._knows_all_stored = True
+
+    async def tree(self, session_id: str) -> Tree:
+        """Change the tree, and say so with `changed`, before the next await: after it the tree may be evicted."""
+        while session_id not in self._trees:
+            if self._knows_all_stored and not self._maybe_stored.may_hold(session_id):
+                self._trees[session_id] = Tree()
+            else:
+                await self._load(session_id)
+            self._maybe_stored.add(session_id)
         self._trees.move_to_end(session_id)
         self._account(session_id)
         return self._trees[session_id]
@@ -39,6 +55,8 @@ class TreeCache:
             self._account(session_id)
 
     def clear(self, session_id: str, committed: "asyncio.Future[Any]") -> None:
+        self._loads.pop(session_id, None)
+        self._maybe_stored.add(session_id)
         self._trees[session_id] = Tree()
         self.retire(session_id, committed)
 
@@ -51,6 +69,13 @@ class TreeCache:
                 self._drop(session_id)
 
         committed.add_done_callback(drop)
+
+    async def _load(self, session_id: str) -> None:
+        ticket = self._loads.setdefault(session_id, object())
+        history = await self._reader.history(session_id)
+        if self._loads.get(session_id) is ticket:
+            del self._loads[session_id]
+            self._trees[session_id] = _rebuild(history)
 
     def _account(self, session_id: str) -> None:
         size = self._trees[session_id].size_bytes

@@ -1,14 +1,15 @@
 """From one raw exchange to one turn per choice."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest as digest_of
 
-from gateway.engines.request import Request
+from gateway.dialects.chat import error_message
+from gateway.engines.protocol import Engine
+from gateway.engines.reply import Choice, Reply, TokenLimits
+from gateway.engines.request import Request, count_of
 from gateway.engines.soundness import token_problems
-from gateway.engines.splice import count_of
-from gateway.engines.vllm.reply import Choice, Reply, error_message, read_reply
 from gateway.http.body import canonical
 from gateway.ipc.calls import Record
 from gateway.recorder import verdict
@@ -23,9 +24,10 @@ from gateway.sessions.rereading import read_conversation
 from gateway.sessions.tree import Node, Tree, text_mark
 from storage.codec import EncodedTurn, NewTokens, encode_turn
 from storage.rows import Text, Turn
-from storage.vocabulary import Note, Problem
+from storage.vocabulary import Note
 
 MAX_MISSING_CHOICES = 1024
+_CONSTRAINED = Note.CONSTRAINED.because("its logprobs are those among the tokens that a grammar allowed")
 
 
 @dataclass(slots=True)
@@ -38,106 +40,72 @@ class _Draft:
     prompt_text: str | None
 
 
-@dataclass(slots=True)
-class TraceMaker:
-    end_ids: set[int] = field(default_factory=set)  # seen to end a turn
-
-    def add_exchange(
-        self, tree: Tree, record: Record, body: bytes, raw_reply: bytes
-    ) -> Iterator[tuple[Node, EncodedTurn]]:
-        """Adds to the tree each choice that it does not hold yet."""
-        request, conversation, tree.last_read = read_conversation(body, record.overrides, tree.last_read)
-        reply = _read_reply(record, raw_reply, echo=bool(request.options.get("echo")))
-        per_prompt = count_of(request.options.get("n"))
-        prompts = request.text_prompts() if record.route == "completions" else []
-        expected = range(min(record.choices, MAX_MISSING_CHOICES) if reply.choices else 1)
-        prompt_problems: list[str] | None = None
-        for index in sorted({*expected, *reply.choices}):
-            turn = self._facts(record, request, reply, index)
-            if turn.trace_id in tree.nodes:
-                continue
-            prompt_text = prompts[index // per_prompt] if 0 <= index // per_prompt < len(prompts) else None
-            if prompt_text is not None:
-                conversation = conversation_of(request, pieces_of(prompt_text))
-            draft = _Draft(turn, reply.choices.get(index) or Choice(), conversation, prompt_text)
-            tokens, text, shared_bytes = _place(tree, draft, request)
-            if turn.status in ("complete", "truncated"):
-                if prompt_problems is None:
-                    prompt_problems = verdict.usage_problems(reply, _prompt_tokens(turn, reply, per_prompt))
-                turn.problems += token_problems(draft.choice) + prompt_problems
-            yield _add_to_tree(tree, draft, tokens, text, shared_bytes)
-
-    def _facts(self, record: Record, request: Request, reply: Reply, index: int) -> Turn:
-        choice = reply.choices.get(index)
-        status, cause = verdict.status_of(record, reply, choice)
-        details = reply.usage and reply.usage.prompt_tokens_details
-        turn = Turn(
-            trace_id=f"{record.exchange_id}-{index}",
-            session_id=record.session_id,
-            exchange_id=record.exchange_id,
-            choice=index,
-            route=record.route,
-            dialect=record.dialect,
-            model=request.model,
-            timestamp=record.timestamp,
-            status=status,
-            problems=verdict.mode_problems(record.logprobs_mode),
-            notes=list(record.notes),
-            http_status=record.http_status,
-            worker_id=record.worker_id,
-            weight_version=record.weight_version,
-            final_version=record.final_version,
-            sampling=request.sampling,
-            cached_tokens=details.cached_tokens if details else None,
-            latency_ms=record.latency_ms,
-            held_ms=round(record.held_ms, 3),
-            first_byte_ms=record.first_byte_ms,
-            with_tools=request.has_tools,
-            agent=record.agent,
-            kind=record.kind,
-            marked_by=record.marked_by,
-        )
-        if request.has_grammar:
-            turn.notes.append(
-                Note.CONSTRAINED.because("its logprobs are those among the tokens that a grammar allowed")
-            )
-        if record.not_bridged:
-            turn.notes.append(Note.NOT_BRIDGED.because(record.not_bridged))
-        if record.sent_prompt and choice and choice.prompt_ids:
-            turn.bridged = choice.prompt_ids.digest() == record.sent_prompt.digest
-            if not turn.bridged:
-                turn.notes.append(
-                    Note.NOT_BRIDGED.because("the engine echoed other prompt ids than it was sent")
-                )
-        if reply.model and reply.model != turn.model:
-            turn.served_model = reply.model
-        if record.logprobs_mode:
-            turn.sampling["logprobs_mode"] = record.logprobs_mode
-        if cause is not None:
-            turn.problems.append(Problem(status).because(cause))
-        elif choice is None:
-            turn.problems.append(
-                Problem.CHOICE_MISSING.because(f"the reply holds no choice {index} of {record.choices}")
-            )
-        turn.version_spans, mixed = verdict.versions_of(record, choice)
-        turn.problems += mixed
-        if choice is not None:
-            turn.finish_reason, turn.stop_reason = choice.finish_reason, choice.stop_reason
-            if status == "complete":
-                self._check_ending(turn, choice)
-        return turn
-
-    def _check_ending(self, turn: Turn, choice: Choice) -> None:
-        if verdict.was_cut_short(choice, turn.sampling.get("max_tokens"), self.end_ids):
-            turn.status = "truncated"
-        elif choice.finish_reason == "stop" and choice.stop_reason is None and len(self.end_ids) < 64:
-            self.end_ids.update(choice.token_ids[-1:])
+def add_exchange(tree: Tree, record: Record, engine: Engine | None) -> Iterator[tuple[Node, EncodedTurn]]:
+    """Adds to the tree each choice that it does not hold yet. `engine` is that of the record's attempt."""
+    request, conversation, tree.last_read = read_conversation(record.body, record.overrides, tree.last_read)
+    reply = _read_reply(record, request, engine)
+    per_prompt = count_of(request.options.get("n"))
+    prompts = request.text_prompts() if record.route == "completions" else []
+    expected = range(min(record.choices, MAX_MISSING_CHOICES) if reply.choices else 1)
+    usage_problems: list[str] | None = None
+    for index in sorted({*expected, *reply.choices}):
+        turn = _facts(record, request, reply, index)
+        if turn.trace_id in tree.nodes:
+            continue
+        if engine and engine.has_grammar(request):
+            turn.notes.append(_CONSTRAINED)
+        verdict.judge(turn, record, reply)
+        prompt_text = prompts[index // per_prompt] if 0 <= index // per_prompt < len(prompts) else None
+        if prompt_text is not None:
+            conversation = conversation_of(request, pieces_of(prompt_text))
+        draft = _Draft(turn, reply.choices.get(index) or Choice(), conversation, prompt_text)
+        tokens, text, shared_bytes = _place(tree, draft, request)
+        if turn.status in ("complete", "truncated"):
+            if usage_problems is None:
+                usage_problems = verdict.usage_problems(reply, _prompt_tokens(turn, reply, per_prompt))
+            turn.problems += token_problems(draft.choice) + usage_problems
+        yield _add_to_tree(tree, draft, tokens, text, shared_bytes)
 
 
-def _read_reply(record: Record, raw: bytes, echo: bool) -> Reply:
-    if record.http_status == 200 and raw:
-        return read_reply(raw, streamed=record.streamed, echo=echo and record.route == "completions")
-    return Reply(error=error_message(raw) if raw else None)
+def _read_reply(record: Record, request: Request, engine: Engine | None) -> Reply:
+    attempt = record.attempt
+    if engine and attempt and attempt.http_status == 200 and record.reply:
+        limits = TokenLimits.of(request.sampling.get("max_tokens"), attempt.context_length)
+        return engine.read_reply(record.reply, request, limits, streamed=attempt.streamed)
+    return Reply(error=error_message(record.reply) if record.reply else None)
+
+
+def _facts(record: Record, request: Request, reply: Reply, index: int) -> Turn:
+    turn = Turn(
+        trace_id=f"{record.exchange_id}-{index}",
+        session_id=record.session_id,
+        exchange_id=record.exchange_id,
+        choice=index,
+        route=record.route,
+        dialect=record.dialect,
+        model=request.model,
+        timestamp=record.timestamp,
+        notes=list(record.notes),
+        sampling=dict(request.sampling),
+        cached_tokens=reply.usage.cached_tokens if reply.usage else None,
+        latency_ms=record.latency_ms,
+        held_ms=round(record.held_ms, 3),
+        first_byte_ms=record.first_byte_ms,
+        with_tools=request.has_tools,
+        agent=record.agent,
+        kind=record.kind,
+        marked_by=record.marked_by,
+    )
+    if reply.model and reply.model != turn.model:
+        turn.served_model = reply.model
+    if attempt := record.attempt:
+        turn.http_status, turn.worker_id = attempt.http_status, attempt.worker.id
+        turn.weight_version, turn.final_version = attempt.weight_version, attempt.final_version
+        if attempt.logprobs_mode:
+            turn.sampling["logprobs_mode"] = attempt.logprobs_mode
+    if choice := reply.choices.get(index):
+        turn.finish_reason, turn.stop_reason = choice.finish_reason, choice.stop_reason
+    return turn
 
 
 def _prompt_tokens(turn: Turn, reply: Reply, per_prompt: int) -> int:

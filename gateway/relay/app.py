@@ -85,8 +85,9 @@ class App:
             worker = min(whole, key=lambda worker: (worker.state.drained, len(worker.slots)))
             await _pass_through(client, worker.pool, f"{worker.api_path}/models".encode(), to_worker=True)
         else:
+            owner = workers[0].engine.name
             cards = [
-                {"id": name, "object": "model", "created": 0, "owned_by": "vllm", "max_model_len": length}
+                {"id": name, "object": "model", "created": 0, "owned_by": owner, "max_model_len": length}
                 for name, length in lengths.items()
             ]
             await client.reply(200, JSON, encode({"object": "list", "data": cards}))

@@ -13,11 +13,12 @@ from gateway.fleet.fleet import Fleet
 from gateway.fleet.sync import WeightSync
 from gateway.http.pool import Pool
 from gateway.ipc.caller import Caller
-from gateway.ipc.calls import Flush, Goodbye, Hello, Welcome
+from gateway.ipc.calls import Flush, Goodbye, Hello
 from gateway.ipc.known_ids import KnownIds
 from gateway.relay.access import Access
 from gateway.relay.backpressure import Backpressure
 from gateway.relay.metrics import RelayMetrics
+from gateway.relay.recorder_calls import answer_recorder
 from gateway.relay.sessions import Sessions
 from gateway.runtime.child import report_load
 from gateway.runtime.launch import Launch
@@ -40,7 +41,7 @@ class Relay:
     async def flush(self, session_id: str | None = None) -> None:
         """Returns once every turn that a harness has seen end is in the store."""
         await self.sessions.wait_for_records(None if session_id is None else {session_id})
-        await self.recorder.ask(Flush(session_id=session_id), None)
+        await self.recorder.ask(Flush(session_id))
 
 
 def relay_of(request: Request) -> Relay:
@@ -57,11 +58,11 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
         2 * settings.max_backlog_bytes + settings.max_buffered_bytes,
     )
     tasks = [asyncio.create_task(recorder.stay_connected())]
-    welcome: Welcome
-    welcome, known = await recorder.ask_with_blob(Hello(run_id=os.urandom(8).hex()), Welcome)
+    welcome = await recorder.ask(Hello(os.urandom(8).hex()))
     fleet = Fleet(settings, recorder, welcome.fleet)
+    tasks.append(asyncio.create_task(answer_recorder(fleet, launch.socket_path("relay"))))
     checks = Checks(settings, fleet, recorder)
-    sessions = Sessions(recorder, KnownIds(known), fleet, settings.session_idle_s)
+    sessions = Sessions(recorder, KnownIds(welcome.known_ids), fleet, settings.session_idle_s)
     sessions.restore(welcome.open_sessions)
     await fleet.save()
     await checks.check_all()
@@ -90,7 +91,7 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     try:
         yield relay
         if not recorder.lost:
-            await recorder.ask(Goodbye(), None)
+            await recorder.ask(Goodbye())
         await relay.flush()
     finally:
         for task in tasks:

@@ -1,8 +1,8 @@
-"""The client's end of one request, over plain ASGI."""
+"""The downstream end of one request, where the harness or the trainer is, over plain ASGI."""
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
@@ -34,8 +34,8 @@ class Downstream:
         self._backpressure = backpressure
         self._held_bytes = 0
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.status = 0  # until a byte of a reply has gone out
-        self.may_leave = False  # whether the work goes on if it does
+        self.status = 0  # 0 until a reply has begun
+        self.may_leave = False  # if so, the work goes on when the client hangs up
         self.receive = receive
         self._send = send
 
@@ -46,8 +46,8 @@ class Downstream:
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode(errors="replace")
 
-    def forwarded_headers(self, *, to_rank: bool = False) -> Headers:
-        dropped = _NOT_FORWARDED | {b"x-data-parallel-rank"} if to_rank else _NOT_FORWARDED
+    def forwarded_headers(self, overridden: Iterable[bytes] = ()) -> Headers:
+        dropped = _NOT_FORWARDED.union(overridden) if overridden else _NOT_FORWARDED
         kept = [header for header in self.scope["headers"] if header[0] not in dropped]
         return kept + JSON
 

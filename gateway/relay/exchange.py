@@ -1,259 +1,145 @@
-"""One model call, from the gate to its one record: admit, bridge, splice, send, relay, record."""
+"""One model call, from the gate to its one record. It takes as many attempts as it needs and may have."""
 
 import asyncio
 import os
 import time
-from typing import Any
 
-from gateway.engines.splice import PATHS, count_of, pinned_keys, splice
-from gateway.engines.vllm.rendering import in_usual_words
-from gateway.engines.vllm.reply_filter import ReplyFilter, is_whole_object
-from gateway.engines.vllm.weights import joined_salt
+from gateway.engines.request import count_of
+from gateway.engines.splice import pinned_keys
 from gateway.fleet.placement import Need
 from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Slot
-from gateway.http.pool import Response, Unreachable, UpstreamError
+from gateway.http.pool import UpstreamError
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import Ending, Record
+from gateway.relay.attempt import Aborted, Attempt, Cut, Order
 from gateway.relay.context import Relay
-from gateway.relay.downstream import ClientGone, Downstream, reply_headers
-from gateway.relay.exact import exact_prompt
+from gateway.relay.downstream import ClientGone, Downstream
 from gateway.relay.model_call import ModelCall
 from gateway.relay.reply_writer import ReplyWriter
-from storage.vocabulary import MAIN, Note
+from storage.vocabulary import Note
 
-TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
 CUTS_PER_ATTEMPT = 8  # a cut is Pane's own doing, so it uses up less of max_attempts than a failure
 _BYTES_PER_TOKEN = 4
 _MAX_GUESSED_TOKENS = 32_768  # the rest of a large body is likelier an image than text
 
 
-class _Aborted(Exception):
-    """The engine gave the turn up, though it answered 200."""
-
-
-class _Cut(Exception):
-    """A pause or a drain would not wait for the turn."""
-
-
 class Exchange:
     def __init__(self, relay: Relay, client: Downstream, session: LiveSession, call: ModelCall) -> None:
-        self._relay = relay
-        self._client = client
-        self._session = session
-        self._call = call
-        settings = relay.settings
-        overrides: dict[str, Any] = pinned_keys(session.facts.sampling_params, call.route)
+        self._relay, self._session, self._call = relay, session, call
+        settings, head = relay.settings, call.read.head
+        overrides = pinned_keys(session.facts.sampling_params, call.route)
         if settings.model:
             overrides["model"] = settings.model
-        self._overrides = overrides
-        session.own_salt = self._own_salt = overrides.get("cache_salt", call.read.asked.cache_salt)
+        keepalive_s = settings.stream_keepalive_s if head.stream and settings.stream == "whole" else None
+        self._writer = ReplyWriter(client, call.dialect.translator(call.read.context), keepalive_s)
+        choices = count_of(overrides.get("n", head.n)) * head.prompts
+        self._order = Order(call, overrides, choices, client, self._writer)
         tokens = min(len(call.body) // _BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS)
-        self._need = Need(str(overrides.get("model", call.read.asked.model) or "") or None, tokens + 1)
-        self._record = Record(
-            exchange_id=f"{time.time_ns() >> 20:011x}{os.urandom(7).hex()}",  # ordered ids index cheaply
-            session_id=session.id,
-            route=call.route,
-            timestamp=time.time() - (time.monotonic() - call.arrived),
-            choices=count_of(overrides.get("n", call.read.asked.n)) * call.read.asked.prompts,
-            overrides=overrides,
-            dialect=call.dialect.name,
-            notes=list(call.read.notes),
-            agent=call.marks.agent,
-            kind=call.marks.kind,
-            marked_by=call.marks.source,
-        )
-        holds = call.read.asked.stream and settings.stream == "whole"
-        pinned_limit = {"max_tokens": overrides["max_tokens"]} if "max_tokens" in overrides else {}
-        writer = call.dialect.writer(call.read.context | pinned_limit)
-        self._outlet = ReplyWriter(client, writer, settings.stream_keepalive_s if holds else None)
-        self._received: list[bytes] = []
-        self._own_time_s: float | None = None  # spent before the request first left
-        # Set once the harness has seen every choice finish.
-        self._recorded: asyncio.Future[None] | None = None
+        self._need = Need(str(overrides.get("model", head.model) or "") or None, tokens + 1)
+
+        self._id = f"{time.time_ns() >> 20:011x}{os.urandom(7).hex()}"  # ordered ids index cheaply
+        self._timestamp = time.time() - (time.monotonic() - call.arrived)
+        self._notes = list(call.read.notes)
+        self._attempt: Attempt | None = None  # the latest
+        self._held_s = 0.0
+        self._own_time_s: float | None = None  # what Pane spent before the request first left
 
     async def run(self) -> None:
         """Whatever happens, this ends in exactly one record."""
         self._session.open_requests += 1
+        ending: Ending = "broken"
+        error: str | None = None
         try:
-            with self._client.watched():
-                await self._answer()
+            with self._order.client.watched():
+                ending, error, refusal = await self._try_until_answered()
+                if refusal:
+                    await self._writer.refuse(refusal)
         except ClientGone:
-            self._end("client_gone", "the client hung up before the reply ended")
+            ending, error = "client_gone", "the client hung up before the reply ended"
         except asyncio.CancelledError:
-            self._end("cut", "the gateway shut down")
+            ending, error = "cut", "the gateway shut down"
             raise
-        except Exception as error:
-            self._end("broken", f"the gateway failed: {type(error).__name__}")
+        except Exception as failure:
+            ending, error = "broken", f"the gateway failed: {type(failure).__name__}"
             raise
         finally:
             self._session.open_requests -= 1
-            self._outlet.close()
-            self._record.latency_ms = self._elapsed_ms()
-            self._relay.recorder.tell(self._record, self._call.body, b"".join(self._received))
-            if self._recorded is not None:
-                self._recorded.set_result(None)
+            self._writer.close()
+            self._hand_over(ending, error)
 
-    async def _answer(self) -> None:
+    async def _try_until_answered(self) -> tuple[Ending, str | None, Refusal | None]:
         """Tries again, unseen, for as long as the harness has had no byte of the turn."""
-        record, tries_left = self._record, float(self._relay.settings.max_attempts)
+        tries_left = float(self._relay.settings.max_attempts)
+        ending: Ending
         while True:
             try:
-                await self._attempt()
-                return
+                slot = await self._admit()
+                await self._try_on(slot)
+                return "answered", None, None
             except Refusal as refusal:
-                self._end("refused", refusal.message)
-                await self._outlet.refuse(refusal)
-                return
-            except _Cut as cut:
-                self._end("cut", str(cut))
-                tries_left -= 1 / CUTS_PER_ATTEMPT
-            except _Aborted:
-                self._end("cut", "the engine aborted the turn")
-                tries_left -= 1
-            except UpstreamError as error:
-                self._end("broken", f"worker {record.worker_id} failed: {error}")
-                tries_left -= 1
-            if self._outlet.seen or tries_left <= 0:
-                break
-            record.notes.append(Note.REDONE.because(record.error))
+                return "refused", refusal.message, refusal
+            except Cut as cut:
+                ending, error, cost = "cut", str(cut), 1 / CUTS_PER_ATTEMPT
+            except Aborted:
+                ending, error, cost = "cut", "the engine aborted the turn", 1
+            except UpstreamError as failure:
+                ending, error, cost = "broken", f"worker {slot.worker.id} failed: {failure}", 1
+            tries_left -= cost
+            if self._writer.seen or tries_left <= 0:
+                return ending, error, Refusal(503, "turn_lost", f"The turn was lost, try again: {error}.")
+            self._notes.append(Note.REDONE.because(error))
             self._relay.metrics.redone.inc()
-        await self._outlet.refuse(Refusal(503, "turn_lost", f"The turn was lost, try again: {record.error}."))
 
-    async def _attempt(self) -> None:
-        record, gate = self._record, self._relay.fleet.gate
+    async def _admit(self) -> Slot:
         waiting_since = time.monotonic()
         try:
-            slot = await gate.admit(self._session, self._need)
+            return await self._relay.fleet.gate.admit(self._session, self._need)
         finally:
-            record.held_ms += (time.monotonic() - waiting_since) * 1000
-        try:
-            try:
-                async with slot.scope:
-                    self._start_afresh(slot)
-                    await self._run_on(slot)
-            finally:
-                record.final_version, record.ended_frozen = slot.later_version, slot.frozen
-                record.version_labels = slot.version_labels
-                gate.release(slot)
-        except TimeoutError:
-            raise _Cut(slot.cut_reason) from None
-        except Unreachable as error:
-            slot.worker.mark_down(str(error))
-            raise
-        except UpstreamError:
-            await self._relay.checks.after_failure(slot.worker)
-            raise
+            self._held_s += time.monotonic() - waiting_since
 
-    def _start_afresh(self, slot: Slot) -> None:
-        record = self._record
-        record.ending, record.error, record.http_status = "answered", None, None
-        record.worker_id, record.weight_version = slot.worker.id, slot.weight_version
-        record.worker = slot.worker.address
-        record.logprobs_mode = slot.worker.spec.logprobs_mode
-        record.overrides, notes = self._call.fitted_to(slot.worker, self._overrides)
-        record.notes += [note for note in notes if note not in record.notes]
-        if slot.salt:
-            record.overrides["cache_salt"] = joined_salt(self._own_salt, slot.salt)
-        self._received = []
-        self._outlet.start_over()
-
-    async def _run_on(self, slot: Slot) -> None:
-        record, worker = self._record, slot.worker
-        response = await self._send(slot)
-        shown = ReplyFilter(self._call.read.asked, record.choices, worker.fingerprint)
-        record.http_status = response.status
-        is_stream = response.header(b"content-type").startswith(b"text/event")
-        record.streamed = response.status == 200 and is_stream
+    async def _try_on(self, slot: Slot) -> None:
         try:
-            await (self._pass_stream if record.streamed else self._pass_whole)(slot, response, shown)
+            attempt = self._attempt = Attempt(self._relay, self._order, slot)
+            self._notes += [note for note in attempt.notes if note not in self._notes]
+        except BaseException:
+            self._relay.fleet.gate.release(slot)
+            raise
+        try:
+            await attempt.run()
         finally:
-            worker.fingerprint = shown.fingerprint
-            response.close()
-        if tokens := shown.total_tokens:
-            is_main = record.agent in (None, MAIN)  # a subagent's context comes on top of the main one's
-            self._relay.fleet.gate.note_turn(slot, tokens if is_main else max(tokens, self._session.claim))
+            if self._own_time_s is None and attempt.sent_at:
+                self._own_time_s = attempt.sent_at - self._call.arrived - self._held_s
 
-    async def _send(self, slot: Slot) -> Response:
-        call, record, worker = self._call, self._record, slot.worker
-        prompt_ids = b""
-        if call.read.asked.has_replies and self._relay.settings.exact_tokens != "off":
-            prompt_ids = await exact_prompt(self._relay, worker, record, call.body)
-        body = splice(call.body, call.read.asked, record.overrides, prompt_ids)
-        target = self._client.with_query((worker.api_path + PATHS[call.route]).encode())
-        if self._own_time_s is None:
-            self._own_time_s = time.monotonic() - call.arrived - record.held_ms / 1000
-        slot.sent = True
-        headers = self._client.forwarded_headers(to_rank=worker.rank is not None)
-        return await worker.pool.request(b"POST", target, headers, body)
+    def _hand_over(self, ending: Ending, error: str | None) -> None:
+        call, attempt = self._call, self._attempt
+        record = Record(
+            exchange_id=self._id,
+            session_id=self._session.id,
+            route=call.route,
+            timestamp=self._timestamp,
+            dialect=call.dialect.name,
+            ending=ending,
+            error=error,
+            choices=self._order.choices,
+            overrides=attempt.overrides if attempt else self._order.overrides,
+            notes=self._notes,
+            agent=call.agent_headers.agent,
+            kind=call.agent_headers.kind,
+            marked_by=call.agent_headers.source,
+            latency_ms=self._ms_until(time.monotonic()),
+            held_ms=self._held_s * 1000,
+            body=call.body,
+        )
+        if attempt:
+            record.attempt, record.reply = attempt.facts, b"".join(attempt.received)
+        if attempt and attempt.first_byte_at:
+            record.first_byte_ms = self._ms_until(attempt.first_byte_at)
+            added_s = (self._own_time_s or 0) + attempt.first_byte_at - attempt.heard_at
+            self._relay.metrics.added_latency.observe(added_s)
+        self._relay.recorder.tell(record)
+        if attempt and attempt.recorded is not None:
+            attempt.recorded.set_result(None)
 
-    async def _pass_whole(self, slot: Slot, response: Response, shown: ReplyFilter) -> None:
-        visible = body = await response.read_all()
-        heard_at = time.monotonic()
-        if response.status == 200:
-            visible = shown.whole(body)
-            if not is_whole_object(visible):
-                raise UpstreamError("the reply is not a whole JSON object")
-        elif response.status >= 500:
-            await self._check_it_is_alive(slot)
-        elif self._record.sent_prompt:
-            visible = in_usual_words(body)
-        self._received.append(body)
-        if shown.aborted:
-            raise _Aborted
-        slot.finished = True
-        self._note_first_byte(heard_at)
-        await self._outlet.reply(response.status, reply_headers(response), visible)
-
-    async def _pass_stream(self, slot: Slot, response: Response, shown: ReplyFilter) -> None:
-        outlet, headers = self._outlet, reply_headers(response)
-        while chunk := await (_read_tail(response) if slot.finished else response.read_some()):
-            self._received.append(chunk)
-            heard_at = 0.0 if outlet.seen else time.monotonic()
-            events = shown.events(chunk)
-            if shown.aborted:
-                raise _Aborted
-            if shown.failed and not outlet.seen:
-                await self._check_it_is_alive(slot)
-            if shown.finished and not slot.finished:
-                slot.finished = True
-                if not outlet.holds:
-                    self._client.may_leave = True  # it has its turn, but the usage that proves it is to come
-                    self._recorded = self._relay.sessions.expect_record(self._session.id)
-            if events:
-                if not (outlet.seen or outlet.holds):
-                    self._note_first_byte(heard_at)
-                await outlet.events(headers, events)
-            if outlet.seen and not response.shortcut:
-                response.shortcut = outlet.shortcut(shown, self._received)
-        if shown.ended_early:
-            raise UpstreamError("the stream ended before the turn did")
-        if outlet.holds:
-            self._note_first_byte(time.monotonic())
-        await outlet.end_stream(headers)
-
-    async def _check_it_is_alive(self, slot: Slot) -> None:
-        """A dying engine answers with errors for a moment. Those of a living one are the harness's to see."""
-        await self._relay.checks.after_failure(slot.worker)
-        if not slot.worker.healthy:
-            raise Unreachable(slot.worker.fault)
-
-    def _note_first_byte(self, heard_at: float) -> None:
-        now, metrics = time.monotonic(), self._relay.metrics
-        self._record.first_byte_ms = self._elapsed_ms()
-        metrics.first_byte.observe(now - self._call.arrived)
-        metrics.added_latency.observe((self._own_time_s or 0) + now - heard_at)
-
-    def _end(self, ending: Ending, error: str) -> None:
-        self._record.ending, self._record.error = ending, error
-
-    def _elapsed_ms(self) -> float:
-        return round((time.monotonic() - self._call.arrived) * 1000, 3)
-
-
-async def _read_tail(response: Response) -> bytes:
-    try:
-        async with asyncio.timeout(TAIL_TIMEOUT_S):
-            return await response.read_some()
-    except TimeoutError:
-        raise UpstreamError("the stream did not end after its last choice") from None
+    def _ms_until(self, moment: float) -> float:
+        return round((moment - self._call.arrived) * 1000, 3)

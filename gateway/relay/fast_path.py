@@ -3,32 +3,30 @@
 Among hundreds of streams each object that an event touches is a miss in the CPU's cache, so it touches few.
 """
 
-from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
-
 from gateway.dialects.dialect import Translator
-from gateway.engines.vllm.reply_filter import ReplyFilter
+from gateway.engines.protocol import Capture
+from gateway.http.connections import ChunkWriter
 
 
 class FastPath:
-    __slots__ = ("_flow", "_received", "_shown", "_transport", "_writer")
+    __slots__ = ("_filter", "_reader", "_received", "_socket", "_translator")
 
     def __init__(
-        self, reply: RequestResponseCycle, shown: ReplyFilter, writer: Translator, received: list[bytes]
+        self, socket: ChunkWriter, capture: Capture, translator: Translator, received: list[bytes]
     ) -> None:
-        """`reply` has begun, in chunks."""
-        self._transport, self._flow = reply.transport, reply.flow
-        self._shown, self._writer, self._received = shown, writer, received
+        self._socket, self._translator, self._received = socket, translator, received
+        self._filter, self._reader = capture.filter, capture.reader
 
     def take(self, chunks: list[bytes]) -> bool:
         """Passes them on in one write, unless one needs a closer look, or the harness is behind or gone."""
-        if self._flow.write_paused or self._transport.is_closing():
+        if not self._socket.ready():
             return False
         events = b""
         for chunk in chunks:
-            if (event := self._shown.plain_event(chunk)) is None:
+            if (event := self._filter.plain_event(chunk)) is None:
                 return False
             events += event
         self._received += chunks
-        if events and (events := self._writer.events(events)):
-            self._transport.write(b"%x\r\n%s\r\n" % (len(events), events))
+        if events and (events := self._translator.events(events, self._reader)):
+            self._socket.write(events)
         return True

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from gateway.dialects.dialect import Translator
-from gateway.engines.vllm.reply_filter import ReplyFilter
+from gateway.engines.protocol import Capture
+from gateway.http.connections import chunk_writer
 from gateway.http.pool import Headers
 from gateway.http.refusal import Refusal
 from gateway.relay.downstream import Downstream
@@ -15,14 +16,18 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 
 class ReplyWriter:
-    def __init__(self, client: Downstream, writer: Translator, keepalive_s: float | None) -> None:
+    def __init__(self, client: Downstream, translator: Translator, keepalive_s: float | None) -> None:
         """With `keepalive_s`, a stream is held back until its turn is complete."""
         self.holds = keepalive_s is not None
         self.seen = False  # whether any of the turn has gone out, after which it cannot be redone
         self._client = client
-        self._writer = writer
+        self._translator = translator
         self._held: list[bytes] = []
         self._keeping_alive = keepalive_s and asyncio.create_task(self._keep_alive(keepalive_s))
+
+    def begin_attempt(self, capture: Capture) -> None:
+        self._capture = capture
+        self._held.clear()
 
     async def events(self, headers: Headers, events: bytes) -> None:
         if self.holds:
@@ -31,19 +36,19 @@ class ReplyWriter:
         if not self.seen:
             self.seen = True
             await self._client.begin(200, headers)
-        if shown := self._writer.events(events):
+        if shown := self._translator.events(events, self._capture.reader):
             await self._client.write(shown)
 
-    def shortcut(self, shown: ReplyFilter, received: list[bytes]) -> Callable[[list[bytes]], bool] | None:
+    def fast_path(self, received: list[bytes]) -> Callable[[list[bytes]], bool] | None:
         """For the rest of a stream, once it has begun."""
-        reply = self._client.scope["state"]["cycle"]
-        return FastPath(reply, shown, self._writer, received).take if reply.chunked_encoding else None
+        socket = chunk_writer(self._client.scope)
+        return FastPath(socket, self._capture, self._translator, received).take if socket else None
 
     async def end_stream(self, headers: Headers) -> None:
         self.close()
         self.seen, shown = True, []
         for count, events in enumerate(self._held, 1):
-            shown.append(self._writer.events(events))
+            shown.append(self._translator.events(events, self._capture.reader))
             if count % _EVENTS_A_STEP == 0:
                 await asyncio.sleep(0)
         if not self._client.answered:
@@ -54,17 +59,14 @@ class ReplyWriter:
         self.close()
         if self._client.answered:
             # Left without its last chunk, the reply is closed as broken, which every client notices.
-            await self._client.write(self._writer.error_event(status, body))
+            await self._client.write(self._translator.error_event(status, body))
         elif status == 200:
-            await self._client.reply(status, headers, self._writer.whole(body))
+            await self._client.reply(status, headers, self._translator.whole(body, self._capture.reader))
         else:
             await self._client.reply(status, headers, self._client.dialect.error(status, body))
 
     async def refuse(self, refusal: Refusal) -> None:
         await self.reply(refusal.status, refusal.headers(), refusal.body())
-
-    def start_over(self) -> None:
-        self._held.clear()
 
     def close(self) -> None:
         if self._keeping_alive:
@@ -75,4 +77,4 @@ class ReplyWriter:
             await asyncio.sleep(interval_s)
             if not self._client.answered:
                 await self._client.begin(200, _STREAM_HEADERS)
-            await self._client.write(self._writer.keepalive())
+            await self._client.write(self._translator.keepalive())

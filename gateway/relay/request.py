@@ -3,14 +3,14 @@
 import time
 
 from gateway.dialects.routes import COUNT_TOKENS, MODEL_ROUTES
-from gateway.engines.splice import skim, skim_chat
+from gateway.engines.skimming import skim, skim_chat
 from gateway.fleet.session import LiveSession
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import BodyRead, CountTokens, ReadBody
 from gateway.relay.access import SessionKey
 from gateway.relay.context import Relay
 from gateway.relay.downstream import JSON, Downstream
-from gateway.relay.exact import session_of_unnamed
+from gateway.relay.exact_tokens import session_of_unnamed
 from gateway.relay.exchange import Exchange
 from gateway.relay.harness_headers import agent_headers_of, session_named_by
 from gateway.relay.model_call import ModelCall
@@ -25,9 +25,9 @@ async def relay_model_call(
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
     named, parent_id = session_named_by(client)
-    body, read = await _skimmed(relay, client, body, route, relay.sessions.in_mind(session_id or named))
+    body, read = await _skimmed(relay, client, body, route, relay.sessions.live(session_id or named))
     if route == COUNT_TOKENS:
-        await _count_tokens(relay, client, body, read.asked.model)
+        await _count_tokens(relay, client, body, read.head.model)
         return
     call = ModelCall(*MODEL_ROUTES[route], body, read, agent_headers_of(client), arrived)
     if key:  # it may have been revoked while the body arrived
@@ -49,15 +49,13 @@ async def _skimmed(
         try:
             if session is None or upstream != "chat":
                 return body, BodyRead(skim(body, upstream))
-            asked, session.seen = skim_chat(body, session.seen)
-            return body, BodyRead(asked)
+            head, session.seen = skim_chat(body, session.seen)
+            return body, BodyRead(head)
         except (ValueError, RecursionError):
             pass
-    read, changed = await relay.recorder.ask_with_blob(
-        ReadBody(route=route, encoding=encoding), BodyRead, body
-    )
-    client.hold(len(changed))
-    return changed or body, read
+    read = await relay.recorder.ask(ReadBody(route, encoding, body))
+    client.hold(len(read.new_body))
+    return read.new_body or body, read
 
 
 async def _count_tokens(relay: Relay, client: Downstream, body: bytes, model: str | None) -> None:
@@ -67,5 +65,5 @@ async def _count_tokens(relay: Relay, client: Downstream, body: bytes, model: st
     worker = min(
         healthy, key=lambda worker: (not worker.serves(model), worker.state.drained, len(worker.slots))
     )
-    count = await relay.recorder.ask(CountTokens(worker=worker.address), int, body)
+    count = await relay.recorder.ask(CountTokens(worker.ref, body))
     await client.reply(200, JSON, b'{"input_tokens":%d}' % count)

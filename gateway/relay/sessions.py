@@ -1,4 +1,4 @@
-"""The sessions that the relay has in mind. The store has the rest."""
+"""The live sessions: those that were used lately. The store has the rest."""
 
 import asyncio
 import os
@@ -61,13 +61,13 @@ class Sessions:
                 session.set_claim(facts.context_tokens)
                 session.salt = worker.state.salt
 
-    def in_mind(self, session_id: str) -> LiveSession | None:
+    def live(self, session_id: str) -> LiveSession | None:
         return self._live.get(session_id)
 
     async def find(self, session_id: str) -> LiveSession | None:
         if session_id not in self._live and self._known.may_hold(checked_id(session_id)):
             call = FindSession(session_id=session_id)
-            if facts := await self._recorder.ask(call, SessionFacts | None):
+            if facts := await self._recorder.ask(call):
                 self._live.setdefault(session_id, LiveSession(facts))
         return self._live.get(session_id)
 
@@ -86,7 +86,7 @@ class Sessions:
                 409, "session_exists", f"The session {call.session_id!r} has run; delete it, or name another."
             )
         facts.key_nonce = call.key_nonce = facts.key_nonce or os.urandom(6).hex()
-        await self._recorder.ask(call, None)
+        await self._recorder.ask(call)
         facts.group = facts.group if call.group is None else call.group
         facts.sampling_params = call.sampling_params or facts.sampling_params
         return SessionKey(call.session_id, call.key_nonce)
@@ -120,7 +120,7 @@ class Sessions:
         if await self.find(call.session_id) is None:
             raise Refusal(404, "session_not_found", f"No session has the id {call.session_id!r}.")
         await self.wait_for_records({call.session_id})
-        await self._recorder.ask(call, None)
+        await self._recorder.ask(call)
         self._forget(call.session_id)
 
     async def release(self, session_id: str) -> None:
@@ -132,7 +132,7 @@ class Sessions:
 
     async def delete(self, session_ids: list[str]) -> int:
         await self.wait_for_records(set(session_ids))
-        deleted: int = await self._recorder.ask(DeleteSessions(session_ids=session_ids), int)
+        deleted = await self._recorder.ask(DeleteSessions(session_ids))
         for session_id in session_ids:
             self._forget(session_id)
         return deleted

@@ -3,10 +3,7 @@
 import asyncio
 import contextlib
 
-import msgspec
-
 from gateway.engines.client import EngineError
-from gateway.engines.vllm.weights import joined_salt
 from gateway.fleet.placement import Need
 from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Slot
@@ -15,7 +12,6 @@ from gateway.ipc.calls import LastTokens
 from gateway.relay.context import Relay
 
 AT_ONCE = 4  # real turns share those workers
-PREFILL_TIMEOUT_S = 120.0
 
 
 async def warm(relay: Relay, sessions: list[LiveSession]) -> None:
@@ -31,18 +27,17 @@ async def warm(relay: Relay, sessions: list[LiveSession]) -> None:
 
 
 async def _warm_one(relay: Relay, session: LiveSession) -> None:
-    model, ids = await relay.recorder.ask_with_blob(LastTokens(session_id=session.id), str | None)
-    if not ids or session.seat or session.closed or session.open_requests:
+    last = await relay.recorder.ask(LastTokens(session.id))
+    if not last.ids_json or session.seat or session.closed or session.open_requests:
         return
     gate = relay.fleet.gate
-    # A slot like any turn's, so that no pause ends while this runs.
-    if isinstance(slot := gate.try_to_admit(session, Need(model, 0)), Slot):
-        salt = joined_salt(session.own_salt, slot.salt) if slot.salt else session.own_salt
-        body = {"model": model, "prompt": msgspec.Raw(ids), "max_tokens": 1, "cache_salt": salt}
+    # It is placed as the session's next turn would be, and that turn then follows it.
+    if isinstance(slot := gate.try_to_admit(session, Need(last.model, 0)), Slot):
+        engine = slot.worker.engine
         try:
             async with slot.scope:
-                await slot.worker.engine.fetch(
-                    "POST", f"{slot.worker.api_path}/completions", body, PREFILL_TIMEOUT_S
+                await engine.scorer.warm(
+                    last.model, last.ids_json, engine.salt_keys(session.own_salt, slot.salt)
                 )
         finally:
             gate.release(slot)

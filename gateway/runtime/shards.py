@@ -79,7 +79,6 @@ class Shard:
 
 
 def supervise_shards(settings: Settings) -> None:
-    configure_logging("shards", settings)
     signals = catch_signals()
     first_port = _free_ports(settings)
     try:
@@ -174,6 +173,8 @@ def _stop(shards: list[Shard], shutdown_timeout_s: float) -> None:
 def _run_shard(number: str) -> None:
     """Stops when its standard input closes, which it also does if the parent is killed."""
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
+
+    configure_logging(f"shard-{number}/supervisor", settings)
 
     def report_in() -> None:
         with contextlib.suppress(BrokenPipeError):

@@ -19,7 +19,6 @@ import msgspec
 
 from gateway.runtime.errors import UsageError
 from gateway.runtime.launch import BACKLOG, CHILDREN, Launch
-from gateway.runtime.logs import configure_logging
 from gateway.runtime.settings import Settings
 from probes.board import Board, ProcessSlot, create_memory
 from probes.stacks import Dumper
@@ -110,7 +109,6 @@ class Child:
 def supervise(
     settings: Settings, log_prefix: str = "", on_listening: Callable[[], None] | None = None
 ) -> None:
-    configure_logging(log_prefix + "supervisor", settings)
     signals = catch_signals()
     _raise_file_limit()
     with contextlib.ExitStack() as stack:

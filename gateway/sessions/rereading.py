@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from gateway.engines.parsing import mend, read_request
 from gateway.engines.repeats import PLACEHOLDER, WORTHWHILE_BYTES, Seen, position_of, seen_in
-from gateway.engines.request import Request, mend, read_request
+from gateway.engines.request import Request
 from gateway.sessions.conversation import Conversation, Prefix, conversation_of, extend_prefixes, setting_of
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from gateway.dialects.messages import MESSAGES
 from gateway.dialects.responses import RESPONSES
+from gateway.engines.reply import TokenLimits
+from gateway.engines.vllm.chat_reader import VllmChatReader
 from gateway.engines.vllm.reply import read_reply
 from tests.support.calls import documents_in
 
@@ -103,8 +105,10 @@ def test_the_harness_reads_nulls_and_pieces_of_a_name_as_the_recorder_does(route
     choices = [None, *([{"delta": delta}] for delta in deltas), [{"finish_reason": "tool_calls"}]]
     events = [json.dumps({"id": None, "model": None, "choices": each}) for each in choices]
     stream = "".join(f"data: {event}\n\n" for event in (*events, "[DONE]")).encode()
-    [recorded] = read_reply(stream, streamed=True).choices[0].message["tool_calls"]
-    shown = dialect.writer(dialect.to_chat(ASKS[route]).context).events(stream)
+    [recorded] = read_reply(stream, TokenLimits(), streamed=True).choices[0].message["tool_calls"]
+    shown = dialect.translator(dialect.to_chat(ASKS[route]).context).events(
+        stream, VllmChatReader(TokenLimits())
+    )
     assert told(route, shown)[1] == [tuple(recorded["function"].values())] == [("look", "{}")]
 
 

@@ -11,6 +11,8 @@ import pytest
 from openai.types.responses import Response
 
 from gateway.dialects.responses import RESPONSES
+from gateway.engines.reply import TokenLimits
+from gateway.engines.vllm.chat_reader import VllmChatReader
 from gateway.http.refusal import Refusal
 from gateway.simulator import Options, running
 from tests.support.cluster import assert_sampled_by
@@ -344,8 +346,10 @@ def test_malformed_requests_raise_nothing_but_refusals():
 
 def test_a_stream_of_real_vllm_is_translated():
     reply = json.loads((FIXTURES / "vllm" / "tool-call-stream.json").read_text())["reply"]
-    writer = RESPONSES.writer(RESPONSES.to_chat({"input": "Hello"}).context)
-    last = writer.events(reply.encode()).splitlines()[-2].removeprefix(b"data: ")
+    writer = RESPONSES.translator(RESPONSES.to_chat({"input": "Hello"}).context)
+    last = (
+        writer.events(reply.encode(), VllmChatReader(TokenLimits())).splitlines()[-2].removeprefix(b"data: ")
+    )
     response = Response.model_validate(json.loads(last)["response"])
     [call] = calls_in(response)
     assert (response.status, call.name) == ("completed", "browse")

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gateway.engines.splice import skim, skim_chat
+from gateway.engines.skimming import skim, skim_chat
 from gateway.sessions.rereading import read_conversation
 
 

@@ -9,9 +9,10 @@ import pytest
 from xxhash import xxh3_128_digest
 
 from gateway.engines.prompt_ids import PromptIds
-from gateway.engines.splice import Asked
+from gateway.engines.reply import TokenLimits
+from gateway.engines.vllm.capture import Asked
 from gateway.engines.vllm.reply import read_reply
-from gateway.engines.vllm.reply_filter import ReplyFilter
+from gateway.engines.vllm.reply_filter import ServerId, VllmReplyFilter
 from tests.support.calls import documents_in
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "vllm"
@@ -46,7 +47,7 @@ def parts_of(raw):
 
 def filtered(name, raw, asked, step):
     learnt = b"".join(re.findall(rb'"system_fingerprint":"[^"]*"', REPLIES[name])[-1:])
-    shown = ReplyFilter(asked, len({part["index"] for part in parts_of(raw)}), learnt)
+    shown = VllmReplyFilter(asked, len({part["index"] for part in parts_of(raw)}), ServerId(learnt))
     if name in STREAMS:
         visible = b"".join(shown.events(raw[at : at + step]) for at in range(0, len(raw), step))
     else:
@@ -94,11 +95,11 @@ def test_the_shortcut_shows_an_event_as_the_filter_does(name, spelling, asked):
     events = re.findall(rb"(?s).*?\n\r?\n", spelled(name, spelling))
     awkward = rb'"content":"\"},\"logprobs\":{\"content\":[{\"token\":}]},\\'
     events += [event.replace(b'"content":"', awkward) for event in events]
-    shown = {event: ReplyFilter(asked, 1).plain_event(event) for event in events}
+    shown = {event: VllmReplyFilter(asked, 1, ServerId()).plain_event(event) for event in events}
     for event, visible in shown.items():
-        whole = ReplyFilter(asked, 1)
+        whole = VllmReplyFilter(asked, 1, ServerId())
         assert visible is None or (visible == whole.events(event) and not whole.finished)
-        assert ReplyFilter(asked, 1).plain_event(event + event) is None
+        assert VllmReplyFilter(asked, 1, ServerId()).plain_event(event + event) is None
     assert any(shown.values()) or spelling != "recorded"
 
 
@@ -117,7 +118,7 @@ def test_prompt_ids_read_as_their_text_wherever_they_are_cut(separator):
 @each_spelling
 def test_the_reader_finds_every_id_and_logprob(name, spelling):
     raw = spelled(name, spelling)
-    reply = read_reply(raw, streamed=name in STREAMS)
+    reply = read_reply(raw, TokenLimits(), streamed=name in STREAMS)
     assert reply.choices.keys() == {part["index"] for part in parts_of(raw)}
     for index, choice in reply.choices.items():
         parts = [part for part in parts_of(raw) if part["index"] == index]
@@ -133,8 +134,8 @@ def test_the_reader_finds_every_id_and_logprob(name, spelling):
 
 @pytest.mark.parametrize("name", ["chat", "tool-call", "completions"])
 def test_a_stream_merges_to_the_unstreamed_message(name):
-    whole = read_reply(REPLIES[name], streamed=False).choices[0].message
-    merged = read_reply(REPLIES[f"{name}-stream"], streamed=True).choices[0].message
+    whole = read_reply(REPLIES[name], TokenLimits(), streamed=False).choices[0].message
+    merged = read_reply(REPLIES[f"{name}-stream"], TokenLimits(), streamed=True).choices[0].message
     for call in whole.get("tool_calls", []) + merged.get("tool_calls", []):
         assert call.pop("id")
     assert merged == whole
@@ -142,7 +143,7 @@ def test_a_stream_merges_to_the_unstreamed_message(name):
 
 def test_a_stream_cut_anywhere_gives_a_prefix_of_its_tokens():
     raw = REPLIES["chat-stream"]
-    ids = read_reply(raw, streamed=True).choices[0].token_ids
+    ids = read_reply(raw, TokenLimits(), streamed=True).choices[0].token_ids
     for end in range(len(raw)):
-        for choice in read_reply(raw[:end], streamed=True).choices.values():
+        for choice in read_reply(raw[:end], TokenLimits(), streamed=True).choices.values():
             assert choice.token_ids == ids[: len(choice.logprobs)]

@@ -15,7 +15,8 @@ import msgspec
 import pytest
 
 from gateway.engines.client import EngineError
-from gateway.engines.request import read_request
+from gateway.engines.parsing import read_request
+from gateway.engines.vllm.rendering import VllmRenderer
 from gateway.exact import bridge
 from gateway.exact.probe_messages import MARKER
 from gateway.exact.self_test import TemplateProofs
@@ -117,7 +118,7 @@ REQUIRED = list(cases(""))[:6]
 
 
 class Worker:
-    """The simulator's renderer and tokenizer behind the interface of `Engine`, with no socket."""
+    """The simulator's renderer and tokenizer behind the interface of `EngineClient`, with no socket."""
 
     api_path = "/v1"
 
@@ -139,6 +140,9 @@ class Worker:
         except ApiError as error:
             raise EngineError(str(error), error.status) from error
         return msgspec.json.encode(answer)
+
+    async def compute(self, path, body, timeout_s):
+        return await self.fetch("POST", path, body)
 
     def whole(self, case):
         """The longest conversation around this case that the template takes, and its text."""
@@ -176,7 +180,7 @@ async def try_cases(name):
     pairs = [[(stop, stop) if isinstance(stop, str) else stop for stop in stops] for stops in family]
     tokens = sorted({token for stops in pairs for pair in stops for token in pair})
     worker = Worker((FOLDER / f"{name}.jinja").read_text(), tokens)
-    template, outcomes = TemplateProofs(worker), {}
+    template, outcomes = TemplateProofs(VllmRenderer(worker)), {}
     for label, case in cases(" ".join(tokens)).items():
         body, text = worker.whole(case)
         request = read_request(json.dumps(body).encode(), {})

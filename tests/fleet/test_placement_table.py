@@ -5,8 +5,10 @@ import time
 import pytest
 
 from gateway.fleet.placement import Hold, Need, Placement
+from gateway.fleet.probes import run_probe
 from gateway.fleet.session import LiveSession
-from gateway.fleet.worker import Pause, Worker, WorkerSpec
+from gateway.fleet.state import Event, Pause, SavedState, WorkerState
+from gateway.fleet.worker import Worker, WorkerSpec
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import SessionFacts
 
@@ -22,9 +24,13 @@ def make_worker(
     name, *, model="policy", weight=1, healthy=True, pause=None, salt=None, cache=100 * K, queued=0, idle_s=0
 ):
     worker = Worker(
-        WorkerSpec(url=f"http://{name}.invalid", worker_id=name, model_name=model, weight=weight), None
+        WorkerSpec(url=f"http://{name}.invalid", worker_id=name, model_name=model, weight=weight),
+        None,
+        run_probe,
     )
-    worker.healthy, worker.state.pause, worker.state.salt = healthy, pause, salt
+    worker.state = WorkerState.restored(SavedState(pause=pause, salt=salt))
+    if healthy:
+        worker.state.apply(Event.CHECK_PASSED)
     worker.report.kv_tokens, worker.report.queued = cache, queued
     worker.idle_since = time.monotonic() - idle_s if idle_s else float("inf")
     return worker

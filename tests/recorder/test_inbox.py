@@ -9,7 +9,7 @@ from gateway.recorder.inbox import Inbox
 async def test_a_record_that_fails_takes_no_other_with_it():
     recorded, commits = [], []
 
-    def record(call, body, reply):
+    async def record(call):
         recorded.append(call.exchange_id)
         if call.exchange_id == "a1":
             raise MemoryError
@@ -22,10 +22,9 @@ async def test_a_record_that_fails_takes_no_other_with_it():
     inbox = Inbox(record, lambda: commits.append(len(recorded)))
     names = ["a1", "b1", "c1", "a2", "b2"]
     stored = [
-        inbox.add(Record(exchange_id=name, session_id=name[0], route="chat", timestamp=0), b"", b"")
-        for name in names
+        inbox.add(Record(exchange_id=name, session_id=name[0], route="chat", timestamp=0)) for name in names
     ]
-    inbox.empty("b")
+    await inbox.empty("b")
     assert recorded == ["b1", "b2"]
     outcomes = await asyncio.gather(*stored, return_exceptions=True)
     assert [outcome and type(outcome) for outcome in outcomes] == [MemoryError, None, OSError, None, None]

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from gateway.engines.parsing import read_request
 from gateway.engines.prompt_ids import PromptIds
-from gateway.engines.request import read_request
 from gateway.sessions import deltas, id_text, parents
 from gateway.sessions.conversation import conversation_of
 from storage.rows import Turn

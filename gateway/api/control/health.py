@@ -77,7 +77,7 @@ async def _scrape(relay: Relay, process: str) -> bytes | None:
     try:
         async with asyncio.timeout(SCRAPE_TIMEOUT_S):
             if process == "recorder":
-                return (await relay.recorder.ask_with_blob(Scrape(), None))[1]
+                return (await relay.recorder.ask(Scrape())).text
             response = await relay.api.request(b"GET", b"/metrics", [])
             try:
                 return await response.read_all() if response.status == 200 else None

@@ -11,16 +11,15 @@ from gateway.engines.splice import UNPINNABLE
 from gateway.http.bounds import MAX_IDS
 from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteTable
-from gateway.ipc.calls import FinishSession, Reclaim, SaveSession
+from gateway.ipc.calls import FinishSession, Reclaim, Reclaimed, SaveSession
 from gateway.relay.context import relay_of
 from gateway.relay.sessions import MAX_ID_CHARS
 
 ROUTES = RouteTable("relay")
 
 
-class NewSession(
-    msgspec.Struct, forbid_unknown_fields=True
-):  # or a misspelt sampling_params would be ignored
+# These refuse unknown fields: a misspelt sampling_params would otherwise pin nothing.
+class NewSession(msgspec.Struct, forbid_unknown_fields=True):
     session_id: str | None = None
     metadata: dict[str, Any] | None = None
     sampling_params: dict[str, Any] | None = None
@@ -60,12 +59,6 @@ class Released(msgspec.Struct):
 
 class Flushed(msgspec.Struct):
     status: str
-
-
-class Reclaimed(msgspec.Struct):
-    before: dict[str, int]
-    after: dict[str, int]
-    wal_truncated: bool
 
 
 @ROUTES.post("/sessions", "Create or update a session")
@@ -119,4 +112,4 @@ async def flush(request: Request) -> Flushed:
 
 @ROUTES.post("/admin/reclaim", "Give free pages back and truncate the WAL")
 async def reclaim(request: Request) -> Reclaimed:
-    return Reclaimed(**await relay_of(request).recorder.ask(Reclaim(), dict))
+    return await relay_of(request).recorder.ask(Reclaim())

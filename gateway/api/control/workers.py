@@ -8,8 +8,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.shapes import Removed, field_types, shape
+from gateway.fleet.state import PauseMode
 from gateway.fleet.sync import Kv, Resumed, Stopped
-from gateway.fleet.worker import ListedWorker, PauseMode
+from gateway.fleet.worker import ListedWorker
 from gateway.http.bounds import Natural
 from gateway.http.replies import json_reply
 from gateway.http.routes import RouteTable
@@ -65,8 +66,7 @@ async def list_workers(request: Request) -> list[Worker]:
 async def add_worker(request: Request, body: ListedWorker) -> Worker:
     relay = relay_of(request)
     worker = await relay.fleet.add(body.spec())
-    await relay.checks.check(worker, just_added=True)
-    relay.fleet.gate.reconsider()
+    await relay.checks.welcome(worker)
     return _as_reply(worker.describe())
 
 

@@ -94,7 +94,7 @@ def conversation(request: Request, query: ConversationQuery) -> Json:
     or `tool_call`, `name` is the tool's, and `text` is the first `max_chars` (0: all) of `chars` characters.
     """
     store = store_of(request)
-    history = History(store.db, store.session(query.session).session_id)
+    history = History.read(store.db, store.session(query.session).session_id)
     turns = list(history.turns.values())
     if query.trace:
         turns = path_to(history.turns, _turn(history, query.trace))
@@ -111,7 +111,7 @@ def tokens(request: Request, query: TokensQuery) -> Json:
     """
     store = store_of(request)
     session = store.session(query.session)
-    history = History(store.db, session.session_id, with_text=False)
+    history = History.read(store.db, session.session_id, with_text=False)
     trained = {turn.trace_id for turn in choose(session, history.turns, SampleOptions(), 0)[0]}
     return token_window(history, _turn(history, query.trace), trained, query.start, query.limit)
 

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from gateway.api.shapes import Json
 from gateway.api.store import Store, store_of
 from gateway.engines.address import split_worker_url
-from gateway.engines.client import Engine, EngineError
-from gateway.http.pool import bearer
+from gateway.engines.client import EngineError
+from gateway.engines.registry import engine_at
 from gateway.http.routes import RouteTable
 from gateway.runtime.settings import Settings
 from storage import reading
@@ -53,12 +53,11 @@ class TokenTexts:
         return texts, None if len(texts) == len(set(ids)) else fault
 
     async def _ask(self, root: str, model: str, missing: set[int]) -> str | None:
-        engine = Engine(root, headers=bearer(self._settings.worker_key))
-        named = {"model": model or None}  # a worker with another model's tokenizer then refuses
+        engine = engine_at(root, self._settings.worker_key)
+        named = model or None  # a worker with another model's tokenizer then refuses
 
         async def text_of(ids: list[int]) -> str:
-            answer = await engine.call("POST", "/detokenize", named | {"tokens": ids}, TIMEOUT_S)
-            return str(answer["prompt"])
+            return await asyncio.wait_for(engine.renderer.detokenize(ids, named), TIMEOUT_S)
 
         async def work_off(lead: list[int], lead_text: str) -> None:
             while missing:
@@ -68,17 +67,16 @@ class TokenTexts:
         fault = None
         try:
             # Some tokenizers drop the space that opens a text, so each id is decoded behind another.
-            letter = named | {"prompt": "a", "add_special_tokens": False}
-            lead = (await engine.call("POST", "/tokenize", letter, TIMEOUT_S))["tokens"]
+            lead = await asyncio.wait_for(engine.renderer.tokenize("a", named), TIMEOUT_S)
             lead_text = await text_of(lead)
             async with asyncio.TaskGroup() as group:
                 for _ in range(CALLS_AT_ONCE):
                     group.create_task(work_off(lead, lead_text))
             self._last_helpful = root
-        except* (EngineError, KeyError) as errors:
-            fault = f"{root}: {errors.exceptions[0]}"
+        except* (EngineError, TimeoutError) as errors:
+            fault = f"{root}: {str(errors.exceptions[0]) or f'it gave no answer in {TIMEOUT_S:g} s'}"
         finally:
-            engine.pool.close_idle(0)
+            engine.client.pool.close_idle(0)
         return fault
 
 

@@ -10,6 +10,7 @@ from gateway.dialects.chat import (
     UNFINISHED,
     ChatChoice,
     ChatEvent,
+    ChatReader,
     ChatUsage,
     Delta,
     Failure,
@@ -78,8 +79,8 @@ def _stop(choice: ChatChoice, has_calls: bool) -> Json:
         return {"stop_reason": "max_tokens", "stop_sequence": None}
     if has_calls:
         return {"stop_reason": "tool_use", "stop_sequence": None}
-    if isinstance(choice.stop_reason, str):
-        return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
+    if isinstance(choice.stop, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop}
     return {"stop_reason": "end_turn", "stop_sequence": None}
 
 
@@ -92,7 +93,6 @@ class MessageWriter:
 
     def __init__(self, context: Json) -> None:
         self._model: str | None = context.get("model")
-        self._max_tokens: int | None = context.get("max_tokens")
         self._started = self._ended = False
         self._blank = True  # harnesses leave a blank turn out, so it gets an empty thinking block
         self._index = -1
@@ -107,8 +107,8 @@ class MessageWriter:
     def error_event(self, status: int, chat_error: bytes) -> bytes:
         return b"" if self._ended else self._fail(status, read_error(chat_error))
 
-    def whole(self, chat_reply: bytes) -> bytes:
-        reply, choice = read_whole(chat_reply, self._max_tokens)
+    def whole(self, chat_reply: bytes, reader: ChatReader) -> bytes:
+        reply, choice = read_whole(chat_reply, reader)
         said = choice.said
         content: list[Json] = []
         if said.thought or not (said.tool_calls or (said.content or "").strip()):
@@ -119,9 +119,9 @@ class MessageWriter:
         content += [_tool_use(call, msgspec.Raw(text)) for call, text in self._inputs(choice)]
         return _encode(self._message(reply) | {"content": content} | _stop(choice, bool(self._calls)))
 
-    def events(self, chat_events: bytes) -> bytes:
+    def events(self, chat_events: bytes, reader: ChatReader) -> bytes:
         out: list[bytes] = []
-        for event in read_events(chat_events):
+        for event in read_events(chat_events, reader):
             if self._ended:
                 break
             if event is None:

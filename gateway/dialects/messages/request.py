@@ -81,7 +81,7 @@ class _Request(msgspec.Struct):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
-    seed: int | None = None  # these two are vLLM's own
+    seed: int | None = None  # these two are not Anthropic's, but the engines take them
     chat_template_kwargs: Json | None = None
     thinking: Json | None = None
     output_config: Json | None = None
@@ -116,13 +116,12 @@ def to_chat(body: Json) -> Translation:
     }
     chat: Json = {name: value for name, value in settings.items() if value is not None}
     chat |= {"messages": messages, **_tool_settings(builder, request)}
-    if request.messages[-1].role == "assistant":
-        if "tool_calls" in messages[-1]:
-            raise Refusal(400, "bad_request", "messages ends with a tool_use that has no tool_result.")
-        chat |= {"continue_final_message": True, "add_generation_prompt": False}
+    prefill = request.messages[-1].role == "assistant"
+    if prefill and "tool_calls" in messages[-1]:
+        raise Refusal(400, "bad_request", "messages ends with a tool_use that has no tool_result.")
     if request.thinking:
         builder.note(Note.LEFT_OUT.because("thinking (the chat template decides whether the model reasons)"))
-    return Translation(chat, builder.notes(), {"model": request.model, "max_tokens": request.max_tokens})
+    return Translation(chat, builder.notes(), {"model": request.model}, prefill)
 
 
 def _blocks(builder: MessageBuilder, content: str | list[_Block]) -> list[_Block]:

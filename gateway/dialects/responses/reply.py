@@ -16,6 +16,7 @@ from gateway.dialects.chat import (
     CUT_MARK,
     UNFINISHED,
     ChatChoice,
+    ChatReader,
     ChatUsage,
     Failure,
     ToolCall,
@@ -70,7 +71,6 @@ class ResponseWriter:
     def __init__(self, context: Json) -> None:
         self._id = token_hex(12)
         self._aliases: dict[str, Json] = context["aliases"]
-        self._max_tokens: int | None = context["max_tokens"]
         self._head = context["echo"] | {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -86,9 +86,9 @@ class ResponseWriter:
         self._pending: list[bytes] = []
         self._ended = False
 
-    def events(self, chat_events: bytes) -> bytes:
+    def events(self, chat_events: bytes, reader: ChatReader) -> bytes:
         self._begin()
-        for event in read_events(chat_events):
+        for event in read_events(chat_events, reader):
             if self._ended:
                 break
             if event is None:
@@ -115,8 +115,8 @@ class ResponseWriter:
             self._fail(status, read_error(chat_error))
         return self._flush()
 
-    def whole(self, chat_reply: bytes) -> bytes:
-        reply, choice = read_whole(chat_reply, self._max_tokens)
+    def whole(self, chat_reply: bytes, reader: ChatReader) -> bytes:
+        reply, choice = read_whole(chat_reply, reader)
         self._usage = reply.usage
         self._take(choice)
         return _encode(self._finished())

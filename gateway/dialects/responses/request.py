@@ -12,7 +12,7 @@ from gateway.http.refusal import Refusal
 from storage.vocabulary import Note
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
-# The same in chat. All but the first three are vLLM's, which a client sends as `extra_body`.
+# The same in chat. All but the first three are the engines' own, which a client sends as `extra_body`.
 _PASSED_ON = (
     *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "presence_penalty"),
     *("frequency_penalty", "repetition_penalty", "chat_template_kwargs"),
@@ -132,7 +132,7 @@ def to_chat(body: Json) -> Translation:
     return Translation(
         {key: value for key, value in chat.items() if value is not None},
         list(dict.fromkeys(notes)),
-        {"echo": echo, "aliases": toolbox.aliases, "max_tokens": request.max_output_tokens},
+        {"echo": echo, "aliases": toolbox.aliases},
     )
 
 

@@ -1,14 +1,15 @@
 """Finding out what a worker supports, with reads and short generations that leave its other work alone."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import msgspec
-
-from gateway.engines.client import Engine, EngineError
+from gateway.engines.client import EngineClient, EngineError
+from gateway.engines.protocol import Diagnosis, Finding
+from gateway.engines.reply import Choice, TokenLimits, Usage
 from gateway.engines.soundness import logprob_problems, token_problems
 from gateway.engines.vllm.rendering import CHAT_TIMEOUT_S
-from gateway.engines.vllm.reply import Choice, Usage, read_reply
-from gateway.engines.vllm.report import Model
+from gateway.engines.vllm.reply import read_reply
+from gateway.engines.vllm.report import served_models
 
 DEV_MODE = "start vLLM with VLLM_SERVER_DEV_MODE=1"
 NEWER_VLLM = "no flag adds this: use vLLM 0.32 or newer, and no proxy that drops unknown keys"
@@ -40,31 +41,8 @@ _TOOL_REQUEST = {
 }
 
 
-class Finding(NamedTuple):
-    supported: bool | None  # None: it could not be found out
-    detail: str
-    remedy: str = ""
-
-
-async def served_model(engine: Engine) -> Model:
-    path = f"{engine.api_path}/models"
-    listing = await engine.call("GET", path)
-    try:
-        return msgspec.convert(listing["data"][0], Model)
-    except (LookupError, TypeError, msgspec.ValidationError) as error:
-        raise EngineError(f"{path} lists no model", 200) from error
-
-
-async def is_paused(engine: Engine) -> bool:
-    """False also where the worker cannot say."""
-    try:
-        return (await engine.call("GET", "/is_paused")).get("is_paused") is True
-    except EngineError:
-        return False
-
-
-async def token_ids(engine: Engine) -> Finding:
-    choice, usage = await _chat(engine, _GREETING)
+async def token_ids(client: EngineClient) -> Finding:
+    choice, usage = await _chat(client, _GREETING)
     counts = (choice.prompt_ids.count(), len(choice.token_ids))
     detail = f"{counts[0]} prompt ids and {counts[1]} sampled ids"
     if counts == (usage.prompt_tokens, usage.completion_tokens):
@@ -74,8 +52,8 @@ async def token_ids(engine: Engine) -> Finding:
     )
 
 
-async def logprobs(engine: Engine) -> Finding:
-    choice, usage = await _chat(engine, _GREETING)
+async def logprobs(client: EngineClient) -> Finding:
+    choice, usage = await _chat(client, _GREETING)
     if problems := logprob_problems(choice):
         return Finding(False, "; ".join(problems), NEWER_VLLM)
     detail = f"{len(choice.logprobs)} for {usage.completion_tokens} sampled tokens"
@@ -84,10 +62,10 @@ async def logprobs(engine: Engine) -> Finding:
     return Finding(False, detail, NEWER_VLLM)
 
 
-async def streamed_tool_call_ids(engine: Engine) -> Finding:
+async def streamed_tool_call_ids(client: EngineClient) -> Finding:
     """A parser that holds text back must still send each token's id."""
     try:
-        choice, usage = await _chat(engine, _TOOL_REQUEST)
+        choice, usage = await _chat(client, _TOOL_REQUEST)
     except EngineError as error:
         if error.status != 400:
             raise
@@ -96,7 +74,7 @@ async def streamed_tool_call_ids(engine: Engine) -> Finding:
     if not choice.message.get("tool_calls"):
         call = "a forced call (the model made none by itself)"
         forced = {"tool_choice": {"type": "function", "function": {"name": "look"}}}
-        choice, usage = await _chat(engine, _TOOL_REQUEST | forced)
+        choice, usage = await _chat(client, _TOOL_REQUEST | forced)
     if not choice.message.get("tool_calls"):
         return Finding(None, "no tool call came back, even when forced", TOOL_PARSER)
     ids, total = len(choice.token_ids), usage.completion_tokens
@@ -111,12 +89,13 @@ async def streamed_tool_call_ids(engine: Engine) -> Finding:
     )
 
 
-async def cached_token_usage(engine: Engine) -> Finding:
-    words = min(_CACHED_WORDS, ((await served_model(engine)).max_model_len or 1 << 20) // 2)
+async def cached_token_usage(client: EngineClient) -> Finding:
+    length = next(iter((await served_models(client)).values()))
+    words = min(_CACHED_WORDS, (length or 1 << 20) // 2)
     request = {"messages": [{"role": "user", "content": " the" * words}], "max_tokens": 1}
-    await _chat(engine, request)
-    _, usage = await _chat(engine, request)
-    cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
+    await _chat(client, request)
+    _, usage = await _chat(client, request)
+    cached = usage.cached_tokens
     if cached is None:
         remedy = "start vLLM with --enable-prompt-tokens-details and --enable-prefix-caching"
         return Finding(False, "usage does not count cached tokens", remedy)
@@ -126,9 +105,9 @@ async def cached_token_usage(engine: Engine) -> Finding:
     )
 
 
-async def logprobs_mode(engine: Engine) -> Finding:
+async def logprobs_mode(client: EngineClient) -> Finding:
     try:
-        info = await engine.call("GET", "/server_info?config_format=json")
+        info = await client.call("GET", "/server_info?config_format=json")
         mode = info["vllm_config"]["model_config"]["logprobs_mode"]
     except EngineError as error:
         if error.status != 404:
@@ -142,10 +121,10 @@ async def logprobs_mode(engine: Engine) -> Finding:
     return Finding(False, f"{mode} are not logprobs", "start vLLM with --logprobs-mode processed_logprobs")
 
 
-async def serves_post(engine: Engine, path: str) -> Finding:
+async def serves_post(client: EngineClient, path: str) -> Finding:
     """Asks with GET, which a route that exists refuses as 405 without acting."""
     try:
-        await engine.fetch("GET", path)
+        await client.fetch("GET", path)
     except EngineError as error:
         if error.status == 405:
             return Finding(True, f"POST {path} is served (not called)")
@@ -155,11 +134,11 @@ async def serves_post(engine: Engine, path: str) -> Finding:
     return Finding(None, f"{path} answers GET, unlike vLLM's")
 
 
-async def _chat(engine: Engine, request: dict[str, Any]) -> tuple[Choice, Usage]:
-    path = f"{engine.api_path}/chat/completions"
-    raw = await engine.fetch("POST", path, request | _CAPTURE, CHAT_TIMEOUT_S)
+async def _chat(client: EngineClient, request: dict[str, Any]) -> tuple[Choice, Usage]:
+    path = f"{client.api_path}/chat/completions"
+    raw = await client.compute(path, request | _CAPTURE, CHAT_TIMEOUT_S)
     try:
-        reply = read_reply(raw, streamed=bool(request.get("stream")))
+        reply = read_reply(raw, TokenLimits(), streamed=bool(request.get("stream")))
     except ValueError as error:
         raise EngineError(f"{path} gave an unexpected answer: {error}", 200) from error
     if 0 not in reply.choices or reply.usage is None:
@@ -167,3 +146,20 @@ async def _chat(engine: Engine, request: dict[str, Any]) -> tuple[Choice, Usage]
             f"{path} answered without a choice or usage: {reply.error or 'no error given'}", 200
         )
     return reply.choices[0], reply.usage
+
+
+DIAGNOSIS = Diagnosis(
+    generating={
+        "token ids": token_ids,
+        "logprobs": logprobs,
+        "streamed tool-call ids": streamed_tool_call_ids,
+        "cached-token usage": cached_token_usage,
+    },
+    reading={
+        "pause": partial(serves_post, path="/pause"),
+        "cache reset": partial(serves_post, path="/reset_prefix_cache"),
+        "logprobs mode": logprobs_mode,
+    },
+    if_ids_are_ignored=NEWER_VLLM,
+    if_template_fails="start vLLM with a --chat-template that renders each message in its place",
+)

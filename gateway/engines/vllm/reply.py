@@ -1,13 +1,21 @@
-"""Reading a worker's raw reply, streamed or not, into one result per choice."""
+"""Reading vLLM's raw reply, streamed or not, into one result per choice."""
 
-from dataclasses import dataclass, field
+import re
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from gateway.engines.prompt_ids import PromptIds, arrays_in
+from gateway.dialects.chat import merge_deltas, words_of
+from gateway.engines.prompt_ids import PromptIds
+from gateway.engines.reply import Choice, LabelSpan, Reply, TokenLimits, Usage
+from gateway.engines.vllm.finish import ending_of
 
 MISSING_LOGPROB = -9999.0  # what vLLM writes for a logprob that is absent or floored
+
+_PROMPT_KEY = b'"prompt_token_ids"'
+_ARRAY_OPENS = re.compile(rb"\s*:\s*\[")
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -36,7 +44,7 @@ class _PromptDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct):
+class _Usage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
@@ -45,76 +53,63 @@ class Usage(msgspec.Struct):
 class _Event(msgspec.Struct, gc=False):
     model: str | None = None
     choices: list[_Choice] | None = None
-    usage: Usage | None = None
+    usage: _Usage | None = None
     prompt_token_ids: int | None = None
     error: Any = None
 
 
 _read_event = msgspec.json.Decoder(_Event).decode
-_NO_IDS = PromptIds()
 
 
-@dataclass(slots=True)
-class Choice:
-    prompt_ids: PromptIds = _NO_IDS
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float | None] = field(default_factory=list)
-    message: dict[str, Any] = field(default_factory=dict)
-    finish_reason: str | None = None
-    stop_reason: int | str | None = None
-    weight_versions: list[dict[str, Any]] | None = None
-    misaligned: bool = False  # some event carried unequal numbers of ids and logprobs
-    deltas: list[dict[str, Any]] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class Reply:
-    model: str | None = None
-    choices: dict[int, Choice] = field(default_factory=dict)
-    usage: Usage | None = None
-    error: str | None = None
-
-
-def read_reply(raw: bytes, *, streamed: bool, echo: bool = False) -> Reply:
-    """Raises msgspec.DecodeError if the bytes are not a reply. A stream may stop anywhere."""
+def read_reply(raw: bytes, limits: TokenLimits, *, streamed: bool, echo: bool = False) -> Reply:
     rest, prompts = _lift_prompt_ids(raw)
     reply = Reply()
+    deltas: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
     for payload in _payloads(rest) if streamed else [rest]:
         event = _read_event(payload)
         reply.model = event.model or reply.model
-        reply.usage = event.usage or reply.usage
+        if usage := event.usage:
+            cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+            reply.usage = Usage(usage.prompt_tokens, usage.completion_tokens, cached)
         if event.error is not None:
-            reply.error = _message_of(event.error)
+            reply.error = words_of(event.error)
         for part in event.choices or ():
-            choice = reply.choices.get(part.index) or reply.choices.setdefault(part.index, Choice())
+            if (choice := reply.choices.get(part.index)) is None:
+                choice = reply.choices[part.index] = Choice(logprob_floor=MISSING_LOGPROB)
             prompt = event.prompt_token_ids if part.prompt_token_ids is None else part.prompt_token_ids
             if prompt is not None and not choice.prompt_ids:
                 choice.prompt_ids = prompts[prompt]
-            _absorb(choice, part, echo)
-    for choice in reply.choices.values():
-        if choice.deltas:
-            choice.message = merge_deltas(choice.deltas)
+            _absorb(choice, deltas[part.index], part, echo)
+    prompt_tokens = (reply.usage and reply.usage.prompt_tokens) or 0
+    for index, choice in reply.choices.items():
+        choice.ending = ending_of(
+            choice.finish_reason,
+            choice.stop_reason,
+            at_limit=limits.reached(prompt_tokens, len(choice.token_ids)),
+            last_arguments=_last_arguments(choice.message),
+        )
+        if deltas[index]:
+            choice.message = merge_deltas(deltas[index])
     return reply
 
 
-def error_message(raw: bytes) -> str:
-    """The words of an error reply, whatever its form."""
-    try:
-        document = msgspec.json.decode(raw)
-    except ValueError:
-        return raw[:500].decode(errors="replace")
-    return _message_of(document.get("error", document) if isinstance(document, dict) else document)
-
-
-def _message_of(error: Any) -> str:
-    return str(error.get("message", error) if isinstance(error, dict) else error)[:500]
+def prompt_arrays_in(data: bytes) -> Iterator[tuple[int, int]]:
+    """Where each array of prompt ids opens and closes, found without reading the numbers."""
+    position = 0
+    while (key := data.find(_PROMPT_KEY, position)) >= 0:
+        position = key + len(_PROMPT_KEY)
+        if opens := _ARRAY_OPENS.match(data, position):
+            position = data.find(b"]", opens.end()) + 1
+            if not position:
+                return
+            yield opens.end() - 1, position
 
 
 def _lift_prompt_ids(raw: bytes) -> tuple[bytes, list[PromptIds]]:
     rest: list[bytes] = []
     prompts: list[PromptIds] = []
     position = 0
-    for start, end in arrays_in(raw):
+    for start, end in prompt_arrays_in(raw):
         rest += (raw[position:start], b"%d" % len(prompts))
         prompts.append(PromptIds(raw, start + 1, end - 1))
         position = end
@@ -126,13 +121,13 @@ def _payloads(stream: bytes) -> list[bytes]:
     return [line[5:] for line in lines if line.startswith(b"data:") and line[5:13].strip() != b"[DONE]"]
 
 
-def _absorb(choice: Choice, part: _Choice, echo: bool) -> None:
+def _absorb(choice: Choice, deltas: list[dict[str, Any]], part: _Choice, echo: bool) -> None:
     ids = part.token_ids or []
     logprobs: list[float | None] = []
     if part.logprobs is not None:
         entries = part.logprobs.content
         logprobs = [entry.logprob for entry in entries] if entries else part.logprobs.token_logprobs or []
-    if echo and not choice.deltas and choice.prompt_ids:  # the prompt's own logprobs come first
+    if echo and not deltas and choice.prompt_ids:  # the prompt's own logprobs come first
         echoed = choice.prompt_ids.count()
         logprobs = logprobs[echoed:] if len(logprobs) == echoed + len(ids) else logprobs
     choice.token_ids += ids
@@ -141,38 +136,22 @@ def _absorb(choice: Choice, part: _Choice, echo: bool) -> None:
     if part.message is not None:
         choice.message = {key: value for key, value in part.message.items() if value or key == "content"}
     elif part.delta:
-        choice.deltas.append(part.delta)
+        deltas.append(part.delta)
     elif part.text is not None:
-        choice.deltas.append({"content": part.text})
+        deltas.append({"content": part.text})
     if part.finish_reason is not None:
         choice.finish_reason, choice.stop_reason = part.finish_reason, part.stop_reason
     if part.weight_versions:
-        choice.weight_versions = part.weight_versions
+        choice.label_spans = [_label_span(span) for span in part.weight_versions]
 
 
-def merge_deltas(deltas: list[dict[str, Any]]) -> dict[str, Any]:
-    """The message that an unstreamed call would have returned."""
-    texts: dict[str, list[str]] = {}
-    calls: dict[int, dict[str, Any]] = {}
-    for delta in deltas:
-        for key, value in delta.items():
-            if key == "tool_calls":
-                for piece in value or ():
-                    _merge_call(calls, piece)
-            elif value and key != "role" and isinstance(value, str):
-                texts.setdefault(key, []).append(value)
-    message: dict[str, Any] = {"role": "assistant", "content": None}
-    message.update((key, "".join(pieces)) for key, pieces in texts.items())
-    if calls:
-        message["tool_calls"] = [calls[index] for index in sorted(calls)]
-    return message
+def _label_span(span: dict[str, Any]) -> LabelSpan:
+    start, end = (value if isinstance(value, int) else -1 for value in (span.get("start"), span.get("end")))
+    return LabelSpan(str(span.get("version")), start, end)
 
 
-def _merge_call(calls: dict[int, dict[str, Any]], piece: dict[str, Any]) -> None:
-    blank = {"id": None, "type": "function", "function": {"name": "", "arguments": ""}}
-    call = calls.setdefault(piece.get("index") or 0, blank)
-    call["id"] = call["id"] or piece.get("id")
-    function = piece.get("function") or {}
-    if (name := function.get("name")) and name != call["function"]["name"]:  # some parsers repeat it
-        call["function"]["name"] += name
-    call["function"]["arguments"] += function.get("arguments") or ""
+def _last_arguments(message: dict[str, Any]) -> Any:
+    try:
+        return message["tool_calls"][-1]["function"]["arguments"]
+    except (LookupError, TypeError):
+        return None

@@ -5,11 +5,10 @@ vLLM writes null for a field that was not asked for, and so does this module.
 """
 
 import re
+from dataclasses import dataclass
 
-import msgspec
-
-from gateway.engines import prompt_ids
-from gateway.engines.splice import Asked
+from gateway.engines.vllm.capture import Asked
+from gateway.engines.vllm.reply import prompt_arrays_in
 
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _OBJECT = rb'\{(?:[^{}"]++|%s|%%s)*+\}' % _STRING
@@ -36,25 +35,11 @@ _TEXT_EVENT = re.compile(
 
 _GOES_ON = b'"finish_reason":null'
 _LONG_BYTES = 2048
-_CHECKED_BYTES = 1 << 20  # stepping over more than this would hold the loop
-
-_step_over = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-
-
-def is_whole_object(body: bytes) -> bool:
-    """Whether a body is a JSON object that was not cut short. A large one is judged by its end."""
-    if len(body) > _CHECKED_BYTES:
-        return body[-64:].rstrip().endswith(b"}")
-    try:
-        _step_over(body)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _without_prompt_ids(data: bytes) -> bytes:
     kept, position = [], 0
-    for start, end in prompt_ids.arrays_in(data):
+    for start, end in prompt_arrays_in(data):
         kept.append(data[position:start])
         position = end
     return b"null".join([*kept, data[position:]]) if kept else data
@@ -77,11 +62,16 @@ def _without_logprobs(data: bytes) -> bytes:
     return b'"logprobs":null'.join([*kept, data[position:]])
 
 
-class ReplyFilter:
-    """Takes a worker's bytes and gives the client's, noting on the way how far the turn has come."""
+@dataclass(slots=True)
+class ServerId:
+    """A worker's latest `system_fingerprint`, as the key and its value. All its replies share this."""
 
-    def __init__(self, asked: Asked, choices: int, fingerprint: bytes = b"") -> None:
-        self.fingerprint = fingerprint  # the worker's latest, as a key and its value
+    entry: bytes = b""
+
+
+class VllmReplyFilter:
+    def __init__(self, asked: Asked, choices: int, server_id: ServerId) -> None:
+        self._server_id = server_id
         self._asked = asked
         self._text_only = not (asked.ids or asked.logprobs or asked.hides_reasoning)
         self._choices = choices
@@ -94,12 +84,10 @@ class ReplyFilter:
 
     @property
     def finished(self) -> bool:
-        """Whether every choice has its finish reason."""
         return self._finishes >= self._choices
 
     @property
     def ended_early(self) -> bool:
-        """Whether a stream that stops here would pass for a good turn without being one."""
         return not (self.finished or self._done)
 
     def whole(self, body: bytes) -> bytes:
@@ -108,7 +96,6 @@ class ReplyFilter:
         return self._without_versions(visible)
 
     def plain_event(self, chunk: bytes) -> bytes | None:
-        """As `events`, for the usual chunk: one whole event that ends nothing. Otherwise None, and no effect."""
         if self._partial or chunk.find(b"\n") != len(chunk) - 2 or not chunk.endswith(b"\n"):
             return None
         if self._text_only and (event := _TEXT_EVENT.fullmatch(chunk)):
@@ -119,14 +106,13 @@ class ReplyFilter:
         return self._without_added_events(visible) if _MAY_BE_ADDED.search(visible) else visible
 
     def events(self, chunk: bytes) -> bytes:
-        """The events that `chunk` completes. A partial event waits for the rest."""
         if self._partial or not chunk.endswith(b"\n\n"):
             chunk = self._complete_events(chunk)
         visible = self._hide(chunk)
         self._watch(visible)
         if self._finishes:
             visible = self._without_versions(visible)
-        if self._finishes and self.fingerprint and not self._asked.usage:
+        if self._finishes and self._server_id.entry and not self._asked.usage:
             visible = b"".join(map(self._with_fingerprint, visible.splitlines(keepends=True)))
         if b"[DONE]" in visible and visible.rstrip().endswith((b"data: [DONE]", b"data:[DONE]")):
             self._done = bool(self._finishes or self.failed)
@@ -167,14 +153,14 @@ class ReplyFilter:
             self.failed = True
         if self._finishes and (usage := _TOTAL_TOKENS.search(data)):
             self.total_tokens = int(usage[1])
-            self.fingerprint = b"".join(_FINGERPRINT.findall(data)[-1:])
+            self._server_id.entry = b"".join(_FINGERPRINT.findall(data)[-1:])
 
     def _with_fingerprint(self, line: bytes) -> bytes:
-        """Asking for usage moves this key from the finishing events to the one that the client will not see."""
+        """Asking for usage moves this key into the usage event, which is hidden. So it is put back."""
         if b'"system_fingerprint"' in line or not _FINISH.search(line):
             return line
         event, _, line_end = line.rpartition(b"}")
-        return b"%s,%s}%s" % (event, self.fingerprint, line_end)
+        return b"%s,%s}%s" % (event, self._server_id.entry, line_end)
 
     def _without_added_events(self, data: bytes) -> bytes:
         kept = []

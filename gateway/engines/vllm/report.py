@@ -7,7 +7,8 @@ import re
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.engines.client import Engine, EngineError
+from gateway.engines.client import EngineClient, EngineError, read_answer
+from gateway.engines.protocol import WorkerReport
 
 TIMEOUT_S = 2.0
 
@@ -16,50 +17,56 @@ _WANTED = re.compile(
 )
 
 
-class WorkerReport(msgspec.Struct):
-    models: dict[str, int | None] = {}  # each name, with its context length
-    kv_tokens: int | None = None
-    queued: int = 0
-    started_at: float | None = None
-
-
-class Model(msgspec.Struct):
+class _Model(msgspec.Struct):
     id: str
     max_model_len: int | None = None
 
 
 class _Models(msgspec.Struct):
-    data: list[Model]
+    data: list[_Model]
 
 
-async def report_of(engine: Engine, rank: int | None) -> WorkerReport:
-    report = WorkerReport()
-    await asyncio.gather(_read_models(engine, report), _read_metrics(engine, rank, report))
-    return report
+async def served_models(client: EngineClient) -> dict[str, int | None]:
+    path = f"{client.api_path}/models"
+    listing = read_answer(await client.fetch("GET", path, timeout_s=TIMEOUT_S), _Models, path)
+    if not listing.data:
+        raise EngineError(f"{path} lists no model", 200)
+    return {model.id: model.max_model_len for model in listing.data}
 
 
-async def _read_models(engine: Engine, report: WorkerReport) -> None:
-    with contextlib.suppress(EngineError, ValueError):
-        raw = await engine.fetch("GET", f"{engine.api_path}/models", timeout_s=TIMEOUT_S)
-        report.models = {
-            model.id: model.max_model_len for model in msgspec.json.decode(raw, type=_Models).data
-        }
+class VllmMonitor:
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
 
+    async def check_health(self, timeout_s: float) -> None:
+        await self._client.fetch("GET", "/health", timeout_s=timeout_s)
 
-async def _read_metrics(engine: Engine, rank: int | None, report: WorkerReport) -> None:
-    """A server that is addressed as a whole counts with all its ranks."""
-    with contextlib.suppress(EngineError, ValueError, OverflowError):
-        text = await engine.fetch("GET", "/metrics", timeout_s=TIMEOUT_S)
-        for family in text_string_to_metric_families(b"\n".join(_WANTED.findall(b"\n" + text)).decode()):
-            for name, labels, value, *_ in family.samples:
-                if name == "process_start_time_seconds":
-                    report.started_at = value
-                elif rank is not None and labels.get("engine") != str(rank):
-                    continue
-                elif name == "vllm:num_requests_waiting":
-                    report.queued += int(value)
-                elif tokens := _kv_tokens(labels):
-                    report.kv_tokens = (report.kv_tokens or 0) + tokens
+    async def models(self) -> dict[str, int | None]:
+        return await served_models(self._client)
+
+    async def report(self, rank: int | None) -> WorkerReport:
+        report = WorkerReport()
+        await asyncio.gather(self._read_models(report), self._read_metrics(rank, report))
+        return report
+
+    async def _read_models(self, report: WorkerReport) -> None:
+        with contextlib.suppress(EngineError):
+            report.models = await self.models()
+
+    async def _read_metrics(self, rank: int | None, report: WorkerReport) -> None:
+        """A server that is addressed as a whole counts with all its ranks."""
+        with contextlib.suppress(EngineError, ValueError, OverflowError):
+            text = await self._client.fetch("GET", "/metrics", timeout_s=TIMEOUT_S)
+            for family in text_string_to_metric_families(b"\n".join(_WANTED.findall(b"\n" + text)).decode()):
+                for name, labels, value, *_ in family.samples:
+                    if name == "process_start_time_seconds":
+                        report.started_at = value
+                    elif rank is not None and labels.get("engine") != str(rank):
+                        continue
+                    elif name == "vllm:num_requests_waiting":
+                        report.queued += int(value)
+                    elif tokens := _kv_tokens(labels):
+                        report.kv_tokens = (report.kv_tokens or 0) + tokens
 
 
 def _kv_tokens(labels: dict[str, str]) -> int:

@@ -1,11 +1,14 @@
-"""Asking a worker for the logprobs of given tokens."""
+"""Running vLLM's model on given token ids."""
 
 import uuid
 
 import msgspec
 
-from gateway.engines.client import Engine, EngineError
+from gateway.engines.client import EngineClient, EngineError
+from gateway.engines.protocol import Json
 from gateway.engines.vllm.reply import MISSING_LOGPROB
+
+WARM_TIMEOUT_S = 120.0
 
 
 class _Logprob(msgspec.Struct):
@@ -20,23 +23,25 @@ class _Reply(msgspec.Struct):
     choices: tuple[_Choice]
 
 
-async def score(engine: Engine, model: str | None, ids: list[int], timeout_s: float) -> list[float | None]:
-    """Position i describes token i, and is None where the worker gave nothing. No cached state is used."""
-    body = {
-        "model": model,
-        "prompt": ids,
-        "max_tokens": 1,
-        "prompt_logprobs": 0,
-        "cache_salt": uuid.uuid4().hex,
-    }
-    raw = await engine.fetch("POST", f"{engine.api_path}/completions", body, timeout_s)
-    try:
-        [choice] = msgspec.json.decode(raw, type=_Reply).choices
-    except ValueError as error:
-        raise EngineError(f"it gave no prompt_logprobs: {error}", 200) from error
-    if len(choice.prompt_logprobs) != len(ids):
-        raise EngineError(f"it gave {len(choice.prompt_logprobs)} prompt_logprobs for {len(ids)} tokens", 200)
-    found = (
-        entry.get(token) if entry else None for token, entry in zip(ids, choice.prompt_logprobs, strict=True)
-    )
-    return [one.logprob if one and one.logprob != MISSING_LOGPROB else None for one in found]
+class VllmScorer:
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+
+    async def warm(self, model: str | None, ids_json: bytes, salt_keys: Json) -> None:
+        await self._complete({"model": model, "prompt": msgspec.Raw(ids_json), **salt_keys}, WARM_TIMEOUT_S)
+
+    async def score(self, model: str | None, ids: list[int], timeout_s: float) -> list[float | None]:
+        body = {"model": model, "prompt": ids, "prompt_logprobs": 0, "cache_salt": uuid.uuid4().hex}
+        raw = await self._complete(body, timeout_s)
+        try:
+            entries = msgspec.json.decode(raw, type=_Reply).choices[0].prompt_logprobs
+        except ValueError as error:
+            raise EngineError(f"it gave no prompt_logprobs: {error}", 200) from error
+        if len(entries) != len(ids):
+            raise EngineError(f"it gave {len(entries)} prompt_logprobs for {len(ids)} tokens", 200)
+        found = (entry.get(token) if entry else None for token, entry in zip(ids, entries, strict=True))
+        return [one.logprob if one and one.logprob != MISSING_LOGPROB else None for one in found]
+
+    async def _complete(self, body: Json, timeout_s: float) -> bytes:
+        path = f"{self._client.api_path}/completions"
+        return await self._client.compute(path, body | {"max_tokens": 1}, timeout_s)

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import os
+from typing import Any
 
+from gateway.fleet.state import Event
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
-from gateway.ipc.calls import Locate, Prepare, Prepared, Record
+from gateway.ipc.calls import Locate, Prepare, Prepared
 from gateway.relay.context import Relay
 from gateway.relay.model_call import ModelCall
 
@@ -14,32 +16,39 @@ from gateway.relay.model_call import ModelCall
 async def session_of_unnamed(relay: Relay, call: ModelCall) -> str:
     """The one session whose turn the request continues, or a new one."""
     found: str | None = None
-    if call.read.asked.has_replies:
+    if call.read.head.has_replies:
         overrides = {"model": relay.settings.model} if relay.settings.model else {}
         if workers := list(relay.fleet.workers.values()):
-            likely = max(workers, key=lambda worker: (worker.serves(call.read.asked.model), worker.healthy))
+            likely = max(workers, key=lambda worker: (worker.serves(call.read.head.model), worker.healthy))
             overrides = call.fitted_to(likely, overrides)[0]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(relay.settings.bridge_timeout_s):
                 await relay.sessions.wait_for_records()
-                found = await relay.recorder.ask(Locate(overrides=overrides), str | None, call.body)
+                found = await relay.recorder.ask(Locate(overrides, call.body))
     return found or f"auto-{os.urandom(12).hex()}"
 
 
-async def exact_prompt(relay: Relay, worker: Worker, record: Record, body: bytes) -> bytes:
-    """The key that carries the prompt's ids, or nothing if the engine is to render. Notes which in the record."""
-    call = Prepare(session_id=record.session_id, worker=worker.address, overrides=record.overrides)
+async def exact_prompt(
+    relay: Relay, worker: Worker, session_id: str, body: bytes, overrides: dict[str, Any]
+) -> Prepared:
     try:
         async with asyncio.timeout(relay.settings.bridge_timeout_s):
-            await relay.sessions.wait_for_records({record.session_id})
-            prepared, key = await relay.recorder.ask_with_blob(call, Prepared, body)
+            await relay.sessions.wait_for_records({session_id})
+            prepared = await relay.recorder.ask(
+                Prepare(session_id, worker.ref, worker.state.distrust, overrides, body)
+            )
     except TimeoutError:
-        prepared, key = Prepared(declined="no bridge was ready within bridge_timeout_s", may_pass=True), b""
+        return Prepared(declined="no bridge was ready within bridge_timeout_s", may_pass=True)
     except Refusal as refusal:
-        prepared, key = Prepared(declined=refusal.message), b""
-    record.sent_prompt, record.not_bridged = prepared.sent, prepared.declined
-    worker.exact_tokens_fault = prepared.worker_fault or (None if key else worker.exact_tokens_fault)
+        return Prepared(declined=refusal.message)
+    if prepared.sent and worker.state.distrust:  # the turn before, recorded just now, proved its bridge wrong
+        return Prepared(declined=worker.state.distrust)
+    if prepared.sent:
+        worker.state.apply(Event.BRIDGE_BUILT)
+    return prepared
+
+
+def refuse_if_required(relay: Relay, prepared: Prepared) -> None:
     if prepared.declined and not prepared.by_choice and relay.settings.exact_tokens == "require":
         message = f"Exact tokens are required, and this request cannot have them: {prepared.declined}."
         raise Refusal(503 if prepared.may_pass else 400, "exact_tokens_unavailable", message)
-    return key

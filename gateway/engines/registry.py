@@ -1,0 +1,30 @@
+"""The engines that Pane knows. A new one is added here, and nowhere else."""
+
+from gateway.engines.address import rank_of, split_worker_url
+from gateway.engines.client import EngineClient, ThroughGate
+from gateway.engines.protocol import Engine
+from gateway.engines.vllm.engine import Vllm
+from gateway.http.pool import Headers, bearer
+
+ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Vllm,)}
+DEFAULT_ENGINE = Vllm.name
+
+
+def headers_for(worker_url: str, key: str | None, name: str = DEFAULT_ENGINE) -> Headers:
+    """What every request to this worker carries."""
+    rank = rank_of(worker_url)
+    return bearer(key) + ([] if rank is None else ENGINES[name].rank_headers(rank))
+
+
+def engine_at(
+    worker_url: str,
+    key: str | None,
+    *,
+    api_path: str | None = None,
+    name: str = DEFAULT_ENGINE,
+    gate: ThroughGate | None = None,
+) -> Engine:
+    """Raises ValueError if the URL is no worker's."""
+    root, usual_path = split_worker_url(worker_url)
+    path = usual_path if api_path is None else api_path.rstrip("/")
+    return ENGINES[name](EngineClient(root, path, headers_for(worker_url, key, name), gate))

@@ -1,0 +1,69 @@
+"""vLLM as an `Engine`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import xxhash
+
+from gateway.engines.client import EngineClient
+from gateway.engines.protocol import Capture, Diagnosis, Json, Monitor, Renderer, Scorer, Weights
+from gateway.engines.reply import Reply, TokenLimits
+from gateway.engines.request import Request, RequestHead, RequestKeys
+from gateway.engines.vllm.capture import capture_keys
+from gateway.engines.vllm.chat_reader import VllmChatReader, in_usual_words
+from gateway.engines.vllm.diagnosis import DIAGNOSIS
+from gateway.engines.vllm.keys import KEYS, has_grammar
+from gateway.engines.vllm.rendering import VllmRenderer
+from gateway.engines.vllm.reply import read_reply
+from gateway.engines.vllm.reply_filter import ServerId, VllmReplyFilter
+from gateway.engines.vllm.report import VllmMonitor
+from gateway.engines.vllm.scoring import VllmScorer
+from gateway.engines.vllm.weights import VllmWeights
+from gateway.http.pool import Headers
+
+_MAX_SALT_CHARS = 128  # vLLM's limit
+
+
+class Vllm:
+    name: ClassVar[str] = "vllm"
+    keys: ClassVar[RequestKeys] = KEYS
+    diagnosis: ClassVar[Diagnosis] = DIAGNOSIS
+
+    def __init__(self, client: EngineClient) -> None:
+        self.client = client
+        self.renderer: Renderer = VllmRenderer(client)
+        self.scorer: Scorer = VllmScorer(client)
+        self.monitor: Monitor = VllmMonitor(client)
+        self.weights: Weights = VllmWeights(client)
+        self._server_id = ServerId()
+
+    @staticmethod
+    def rank_headers(rank: int) -> Headers:
+        return [(b"x-data-parallel-rank", b"%d" % rank)]
+
+    def capture(self, head: RequestHead, choices: int, limits: TokenLimits) -> Capture:
+        keys, asked = capture_keys(head)
+        return Capture(keys, VllmReplyFilter(asked, choices, self._server_id), VllmChatReader(limits))
+
+    def prefill_keys(self) -> Json:
+        return {"continue_final_message": True, "add_generation_prompt": False}
+
+    def own_salt(self, keys: Mapping[str, Any]) -> str | None:
+        salt = keys.get("cache_salt")
+        return salt if isinstance(salt, str) else None
+
+    def salt_keys(self, own_salt: str | None, worker_salt: str | None) -> Json:
+        salt = ".".join(filter(None, (own_salt, worker_salt)))
+        if worker_salt and len(salt) > _MAX_SALT_CHARS:
+            salt = f"{xxhash.xxh3_128_hexdigest(salt.encode())}.{worker_salt}"
+        return {"cache_salt": salt} if salt else {}
+
+    def in_usual_words(self, error_body: bytes) -> bytes:
+        return in_usual_words(error_body)
+
+    def read_reply(self, raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:
+        echo = not request.messages and bool(request.options.get("echo"))
+        return read_reply(raw, limits, streamed=streamed, echo=echo)
+
+    def has_grammar(self, request: Request) -> bool:
+        return has_grammar(request.options)

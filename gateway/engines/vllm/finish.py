@@ -1,0 +1,25 @@
+"""How a turn ended, by vLLM's finish reason. The record and every dialect go by this."""
+
+import json
+
+from gateway.engines.reply import Ending
+
+
+def ending_of(
+    finish_reason: str | None, stop_reason: object, *, at_limit: bool, last_arguments: str | None = None
+) -> Ending:
+    """`last_arguments` are those of the last tool call, in a reply that was not streamed."""
+    if finish_reason in (None, "error", "abort"):
+        return "failed"
+    # vLLM says "tool_calls" whenever it parsed a call, even a call that was cut off.
+    cut_call = finish_reason == "tool_calls" and stop_reason is None and (at_limit or _is_cut(last_arguments))
+    return "truncated" if finish_reason == "length" or cut_call else "complete"
+
+
+def _is_cut(arguments: str | None) -> bool:
+    """This is all that shows a limit that Pane does not know, such as the server's own."""
+    try:
+        json.loads(arguments or "{}")
+    except (ValueError, TypeError, RecursionError):
+        return True
+    return False

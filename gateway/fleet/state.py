@@ -1,0 +1,225 @@
+"""A worker's state. Every way in which it can change stands in `TRANSITIONS`, and `WorkerState.apply` makes it so.
+
+A worker is in one state of each kind at once. For example, it can be up, serving and closed for a pause. An event
+that a state does not list leaves that state as it is: a second DRAIN changes nothing.
+"""
+
+import enum
+import time
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+PauseMode = Literal["turn", "rollout", "rewind", "continue"]
+
+
+class Health(enum.Enum):
+    UP = enum.auto()
+    DOWN = enum.auto()
+
+
+class Duty(enum.Enum):
+    SERVING = enum.auto()
+    DRAINED = enum.auto()
+
+
+class Admission(enum.Enum):
+    OPEN = enum.auto()
+    WINDING_DOWN = enum.auto()  # a pause waits for the open sessions to finish, so their requests still pass
+    CLOSING = enum.auto()  # no turn passes, but audits and self-tests may still finish
+    CLOSED = enum.auto()  # nothing of Pane's runs, so the weights may change
+
+
+class Scheduler(enum.Enum):
+    RUNNING = enum.auto()
+    FROZEN = enum.auto()  # Pane has told the engine itself to pause, and has not seen it resume
+
+
+class Weights(enum.Enum):
+    TRUSTED = enum.auto()
+    DOUBTED = enum.auto()  # they may not be those of the worker's version
+
+
+class ExactTokens(enum.Enum):
+    UNPROVED = enum.auto()  # its self-test has not passed, though each bridge is still tried
+    PROVED = enum.auto()
+    DISTRUSTED = enum.auto()  # a bridge proved wrong, so no more are built
+
+
+class Event(enum.Enum):
+    CHECK_PASSED = enum.auto()
+    CHECK_FAILED = enum.auto()
+    DRAIN = enum.auto()
+    RESTORE = enum.auto()
+    PAUSE = enum.auto()
+    PAUSE_AFTER_ROLLOUTS = enum.auto()
+    SEAL = enum.auto()
+    RESUME = enum.auto()
+    FREEZE = enum.auto()
+    THAW = enum.auto()
+    DOUBT = enum.auto()
+    VERSION_STATED = enum.auto()
+    SELF_TEST_PASSED = enum.auto()
+    SELF_TEST_FAILED = enum.auto()
+    BRIDGE_BUILT = enum.auto()
+    BRIDGE_FAILED = enum.auto()
+    ADDED = enum.auto()
+
+
+State = Health | Duty | Admission | Scheduler | Weights | ExactTokens
+
+TRANSITIONS: dict[Event, dict[State, State]] = {
+    Event.CHECK_PASSED: {Health.DOWN: Health.UP},
+    Event.CHECK_FAILED: {Health.UP: Health.DOWN, Health.DOWN: Health.DOWN},
+    Event.DRAIN: {Duty.SERVING: Duty.DRAINED},
+    Event.RESTORE: {Duty.DRAINED: Duty.SERVING},
+    Event.PAUSE: {Admission.OPEN: Admission.CLOSING, Admission.WINDING_DOWN: Admission.CLOSING},
+    Event.PAUSE_AFTER_ROLLOUTS: {Admission.OPEN: Admission.WINDING_DOWN},
+    Event.SEAL: {Admission.CLOSING: Admission.CLOSED},
+    Event.RESUME: dict.fromkeys(
+        (Admission.WINDING_DOWN, Admission.CLOSING, Admission.CLOSED), Admission.OPEN
+    ),
+    Event.FREEZE: {Scheduler.RUNNING: Scheduler.FROZEN},
+    Event.THAW: {Scheduler.FROZEN: Scheduler.RUNNING},
+    Event.DOUBT: {Weights.TRUSTED: Weights.DOUBTED},
+    Event.VERSION_STATED: {Weights.DOUBTED: Weights.TRUSTED},
+    Event.SELF_TEST_PASSED: {ExactTokens.UNPROVED: ExactTokens.PROVED},
+    Event.SELF_TEST_FAILED: {
+        ExactTokens.UNPROVED: ExactTokens.UNPROVED,
+        ExactTokens.PROVED: ExactTokens.UNPROVED,
+    },
+    Event.BRIDGE_BUILT: {ExactTokens.UNPROVED: ExactTokens.PROVED},
+    Event.BRIDGE_FAILED: {
+        ExactTokens.UNPROVED: ExactTokens.DISTRUSTED,
+        ExactTokens.PROVED: ExactTokens.DISTRUSTED,
+    },
+    Event.ADDED: {ExactTokens.DISTRUSTED: ExactTokens.UNPROVED},
+}
+
+_FIELD_OF_KIND: dict[type, str] = {
+    Health: "health",
+    Duty: "duty",
+    Admission: "admission",
+    Scheduler: "scheduler",
+    Weights: "weights",
+    ExactTokens: "exact_tokens",
+}
+NOT_TESTED = "not tested"
+
+
+class Pause(msgspec.Struct):
+    mode: PauseMode
+    since: float
+    winding_down: bool = False  # in the store alone; a live worker's `admission` tells
+
+
+class SavedState(msgspec.Struct, kw_only=True):
+    """What outlives a restart of the gateway. The field names are part of the stored format."""
+
+    weight_version: int = 0
+    salt: str | None = None
+    pause: Pause | None = None
+    frozen: bool = False
+    drained: bool = False
+    doubt: str | None = None
+    started_at: float | None = None
+
+
+@dataclass(slots=True)
+class WorkerState:
+    health: Health = Health.DOWN
+    duty: Duty = Duty.SERVING
+    admission: Admission = Admission.OPEN
+    scheduler: Scheduler = Scheduler.RUNNING
+    weights: Weights = Weights.TRUSTED
+    exact_tokens: ExactTokens = ExactTokens.UNPROVED
+    # For each kind of state, the cause given with the event that led there.
+    causes: dict[type, str | None] = field(default_factory=lambda: {ExactTokens: NOT_TESTED})
+
+    pause: Pause | None = None  # set while admission is not OPEN
+    weight_version: int = 0
+    salt: str | None = None  # added to each request's cache salt, so that older weights' cache is not hit
+    started_at: float | None = None  # of the engine's process
+
+    def apply(self, event: Event, cause: str | None = None) -> bool:
+        """Whether the event applied to the state that the worker was in."""
+        for before, after in TRANSITIONS[event].items():
+            name = _FIELD_OF_KIND[type(before)]
+            if getattr(self, name) is before:
+                setattr(self, name, after)
+                self.causes[type(before)] = cause
+                if after is Admission.OPEN:
+                    self.pause = None
+                return True
+        return False
+
+    def begin_pause(self, mode: PauseMode) -> None:
+        """A second pause changes the mode of the first, and keeps its age."""
+        self.apply(Event.PAUSE_AFTER_ROLLOUTS if mode == "rollout" else Event.PAUSE)
+        self.pause = self.pause or Pause(mode, time.time())
+        self.pause.mode = mode
+
+    @property
+    def in_service(self) -> bool:
+        """Whether the worker takes requests, once any pause is over."""
+        return (
+            self.health is Health.UP
+            and self.duty is Duty.SERVING
+            and self.weights is Weights.TRUSTED
+            and (self.scheduler is Scheduler.RUNNING or self.admission is not Admission.OPEN)
+        )
+
+    @property
+    def drained(self) -> bool:
+        return self.duty is Duty.DRAINED
+
+    @property
+    def frozen(self) -> bool:
+        return self.scheduler is Scheduler.FROZEN
+
+    @property
+    def winding_down(self) -> bool:
+        return self.admission is Admission.WINDING_DOWN
+
+    @property
+    def fault(self) -> str | None:
+        return self.causes.get(Health)
+
+    @property
+    def doubt(self) -> str | None:
+        return self.causes.get(Weights)
+
+    @property
+    def exact_tokens_fault(self) -> str | None:
+        return self.causes.get(ExactTokens)
+
+    @property
+    def distrust(self) -> str | None:
+        return self.exact_tokens_fault if self.exact_tokens is ExactTokens.DISTRUSTED else None
+
+    def saved(self) -> SavedState:
+        return SavedState(
+            weight_version=self.weight_version,
+            salt=self.salt,
+            pause=self.pause and Pause(self.pause.mode, self.pause.since, self.winding_down),
+            frozen=self.frozen,
+            drained=self.drained,
+            doubt=self.doubt,
+            started_at=self.started_at,
+        )
+
+    @classmethod
+    def restored(cls, saved: SavedState) -> "WorkerState":
+        state = cls(weight_version=saved.weight_version, salt=saved.salt, started_at=saved.started_at)
+        if saved.pause:
+            state.apply(Event.PAUSE_AFTER_ROLLOUTS if saved.pause.winding_down else Event.PAUSE)
+            state.apply(Event.SEAL)
+            state.pause = Pause(saved.pause.mode, saved.pause.since)
+        if saved.frozen:
+            state.apply(Event.FREEZE)
+        if saved.drained:
+            state.apply(Event.DRAIN)
+        if saved.doubt:
+            state.apply(Event.DOUBT, saved.doubt)
+        return state

@@ -1,0 +1,94 @@
+"""Recording an exchange: its turns go into their session's tree and into the store, or it is set aside."""
+
+import asyncio
+import contextlib
+import logging
+from sqlite3 import Connection
+
+import msgspec
+
+from gateway.ipc.calls import Record
+from gateway.ipc.messages import pack
+from gateway.recorder.followups import Followups
+from gateway.recorder.locator import Locator
+from gateway.recorder.metrics import RecorderMetrics
+from gateway.recorder.tree_cache import TreeCache
+from gateway.recorder.turns import add_exchange
+from gateway.recorder.workers import Workers
+from gateway.sessions.tree import Node
+from storage import writing
+from storage.codec import EncodedTurn
+from storage.writer import Writer
+
+log = logging.getLogger(__name__)
+
+
+class Recording:
+    def __init__(
+        self,
+        trees: TreeCache,
+        writer: Writer,
+        workers: Workers,
+        locator: Locator,
+        followups: Followups,
+        metrics: RecorderMetrics,
+    ) -> None:
+        self._trees = trees
+        self._writer = writer
+        self._workers = workers
+        self._locator = locator
+        self._followups = followups
+        self._metrics = metrics
+
+    async def record(self, record: Record) -> "asyncio.Future[None]":
+        """Returns once the turns are in the tree. The future resolves once they are in the store."""
+        nodes: list[Node] = []
+        rows: list[EncodedTurn] = []
+        unreadable: str | None = None
+
+        async def add(exchange: Record) -> None:
+            tree = await self._trees.tree(record.session_id)
+            engine = self._workers.get(record.attempt.worker).engine if record.attempt else None
+            for node, row in add_exchange(tree, exchange, engine):
+                nodes.append(node)
+                rows.append(row)
+                extended = tree.nodes.get(node.turn.extends_id or "")
+                self._metrics.count_turn(node.turn, extended.turn if extended else None)
+
+        try:
+            await add(record)
+        except Exception as error:  # one bad record must neither stop the others nor vanish
+            unreadable = self._note_set_aside(record, error)
+            cause = f"unreadable, set aside: {unreadable}"
+            with contextlib.suppress(Exception):  # if only the reply was at fault, a trace says so
+                await add(msgspec.structs.replace(record, ending="broken", error=cause, reply=b""))
+
+        def store(db: Connection) -> None:
+            for row in rows:
+                writing.add_turn(db, row)
+            if unreadable:
+                _set_aside(db, record, unreadable)
+
+        committed = self._writer.submit(store)
+        self._trees.changed(record.session_id, committed)
+        self._locator.expect(record.session_id, [row.continuation for row in rows], committed)
+        if nodes:
+            self._followups.start(record, nodes)
+        return asyncio.ensure_future(self._stored_or_set_aside(committed, record))
+
+    async def _stored_or_set_aside(self, committed: "asyncio.Future[None]", record: Record) -> None:
+        try:
+            await committed
+        except Exception as error:
+            cause = self._note_set_aside(record, error)
+            await self._writer.submit(lambda db: _set_aside(db, record, cause), hurry=True)
+
+    def _note_set_aside(self, record: Record, error: Exception) -> str:
+        log.error("exchange %s is set aside (%s)", record.exchange_id, type(error).__name__)
+        self._metrics.set_aside.inc()
+        return f"{type(error).__name__}: {error}"[:300]
+
+
+def _set_aside(db: Connection, record: Record, cause: str) -> None:
+    facts, body, reply = pack(record)
+    writing.set_aside(db, record.exchange_id, record.session_id, cause, facts.decode(), body, reply)

@@ -1,0 +1,184 @@
+"""One try at a model call, on one worker: bridge, splice, send, and relay the reply."""
+
+import asyncio
+import time
+from typing import Any, NamedTuple
+
+from gateway.engines.reply import TokenLimits
+from gateway.engines.splice import PATHS, splice
+from gateway.fleet.slot import Slot
+from gateway.http.body import is_whole_object
+from gateway.http.pool import Response, Unreachable, UpstreamError
+from gateway.ipc.calls import AttemptFacts
+from gateway.relay.context import Relay
+from gateway.relay.downstream import Downstream, reply_headers
+from gateway.relay.exact_tokens import exact_prompt, refuse_if_required
+from gateway.relay.model_call import ModelCall
+from gateway.relay.reply_writer import ReplyWriter
+from storage.vocabulary import MAIN
+
+TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
+
+
+class Aborted(Exception):
+    """The engine gave the turn up, though it answered 200."""
+
+
+class Cut(Exception):
+    """A pause or a drain would not wait for the turn."""
+
+
+class Order(NamedTuple):
+    """What every attempt of one exchange is to do, and for whom."""
+
+    call: ModelCall
+    overrides: dict[str, Any]  # the session's pins, and `--model`
+    choices: int
+    client: Downstream
+    writer: ReplyWriter
+
+
+class Attempt:
+    def __init__(self, relay: Relay, order: Order, slot: Slot) -> None:
+        self._relay, self._slot, self._worker = relay, slot, slot.worker
+        self._call, self._client, self._writer = order.call, order.client, order.writer
+        head, worker, engine = order.call.read.head, slot.worker, slot.worker.engine
+
+        self.overrides, self.notes = order.call.fitted_to(worker, order.overrides)
+        slot.session.own_salt = engine.own_salt(order.overrides) or engine.own_salt(head.keys)
+        if slot.salt:
+            self.overrides |= engine.salt_keys(slot.session.own_salt, slot.salt)
+        self.facts = AttemptFacts(
+            worker=worker.ref,
+            logprobs_mode=worker.spec.logprobs_mode,
+            context_length=worker.context_length(self.overrides.get("model", head.model)),
+            weight_version=slot.weight_version,
+        )
+        limits = TokenLimits.of(self.overrides.get("max_tokens", head.max_tokens), self.facts.context_length)
+        self._capture = engine.capture(head, order.choices, limits)
+        self._filter = self._capture.filter
+
+        self.received: list[bytes] = []
+        self.sent_at: float | None = None
+        self.first_byte_at: float | None = None  # when the harness got its first byte
+        self.heard_at = 0.0  # when that byte had come from the worker
+        self.recorded: asyncio.Future[None] | None = None  # set once the harness has seen every choice finish
+
+    async def run(self) -> None:
+        """Gives the slot back however it ends. Raises Cut, Aborted, UpstreamError or Refusal."""
+        slot = self._slot
+        try:
+            try:
+                async with slot.scope:
+                    self._writer.begin_attempt(self._capture)
+                    await self._relay_reply(await self._send(await self._bridge()))
+            finally:
+                self.facts.final_version, self.facts.ended_frozen = slot.later_version, slot.frozen
+                self.facts.version_labels = slot.version_labels
+                self._relay.fleet.gate.release(slot)
+        except TimeoutError:
+            raise Cut(slot.cut_reason) from None
+        except Unreachable as error:
+            self._worker.mark_down(str(error))
+            raise
+        except UpstreamError:
+            await self._relay.checks.after_failure(self._worker)
+            raise
+
+    async def _bridge(self) -> bytes:
+        """The key that carries the prompt's ids, or nothing if the engine is to render the messages."""
+        if not self._call.read.head.has_replies or self._relay.settings.exact_tokens == "off":
+            return b""
+        prepared = await exact_prompt(
+            self._relay, self._worker, self._slot.session.id, self._call.body, self.overrides
+        )
+        self.facts.sent_prompt, self.facts.not_bridged = prepared.sent, prepared.declined
+        refuse_if_required(self._relay, prepared)
+        return prepared.prompt_key
+
+    async def _send(self, prompt_key: bytes) -> Response:
+        call, worker = self._call, self._worker
+        body = splice(call.body, call.read.head, self.overrides | self._capture.keys, prompt_key)
+        target = self._client.with_query((worker.api_path + PATHS[call.route]).encode())
+        rank_headers = [] if worker.rank is None else worker.engine.rank_headers(worker.rank)
+        headers = self._client.forwarded_headers([name for name, _ in rank_headers])
+        self._slot.sent, self.sent_at = True, time.monotonic()
+        return await worker.pool.request(b"POST", target, headers, body)
+
+    async def _relay_reply(self, response: Response) -> None:
+        self.facts.http_status = response.status
+        self.facts.streamed = response.status == 200 and response.header(b"content-type").startswith(
+            b"text/event"
+        )
+        try:
+            await (self._relay_stream if self.facts.streamed else self._relay_whole)(response)
+        finally:
+            response.close()
+        if tokens := self._filter.total_tokens:
+            if self._call.agent_headers.agent not in (None, MAIN):
+                tokens = max(tokens, self._slot.session.claim)  # the main agent's context is still wanted
+            self._relay.fleet.gate.note_turn(self._slot, tokens)
+
+    async def _relay_whole(self, response: Response) -> None:
+        visible = body = await response.read_all()
+        heard_at = time.monotonic()
+        if response.status == 200:
+            visible = self._filter.whole(body)
+            if not is_whole_object(visible):
+                raise UpstreamError("the reply is not a whole JSON object")
+        elif response.status >= 500:
+            await self._check_it_is_alive()
+        elif self.facts.sent_prompt or self._call.dialect.to_chat:
+            visible = self._worker.engine.in_usual_words(body)
+        self.received.append(body)
+        if self._filter.aborted:
+            raise Aborted
+        self._slot.finished = True
+        self._note_first_byte(heard_at)
+        await self._writer.reply(response.status, reply_headers(response), visible)
+
+    async def _relay_stream(self, response: Response) -> None:
+        slot, writer, shown, headers = self._slot, self._writer, self._filter, reply_headers(response)
+        while chunk := await (_read_tail(response) if slot.finished else response.read_some()):
+            self.received.append(chunk)
+            heard_at = 0.0 if writer.seen else time.monotonic()
+            events = shown.events(chunk)
+            if shown.aborted:
+                raise Aborted
+            if shown.failed and not writer.seen:
+                await self._check_it_is_alive()
+            if shown.finished and not slot.finished:
+                slot.finished = True
+                if not writer.holds:
+                    # The harness has its turn and may hang up, but the usage that proves the turn is still to come.
+                    self._client.may_leave = True
+                    self.recorded = self._relay.sessions.expect_record(slot.session.id)
+            if events:
+                if not (writer.seen or writer.holds):
+                    self._note_first_byte(heard_at)
+                await writer.events(headers, events)
+            if writer.seen and not response.fast_path:
+                response.fast_path = writer.fast_path(self.received)
+        if shown.ended_early:
+            raise UpstreamError("the stream ended before the turn did")
+        if writer.holds:
+            self._note_first_byte(time.monotonic())
+        await writer.end_stream(headers)
+
+    async def _check_it_is_alive(self) -> None:
+        """A dying engine answers with errors for a moment. Those of a living one are the harness's to see."""
+        await self._relay.checks.after_failure(self._worker)
+        if not self._worker.healthy:
+            raise Unreachable(self._worker.state.fault)
+
+    def _note_first_byte(self, heard_at: float) -> None:
+        self.heard_at, self.first_byte_at = heard_at, time.monotonic()
+        self._relay.metrics.first_byte.observe(self.first_byte_at - self._call.arrived)
+
+
+async def _read_tail(response: Response) -> bytes:
+    try:
+        async with asyncio.timeout(TAIL_TIMEOUT_S):
+            return await response.read_some()
+    except TimeoutError:
+        raise UpstreamError("the stream did not end after its last choice") from None

@@ -1,0 +1,46 @@
+"""Answering the recorder, which must come through the relay to run a model or to change a worker's state."""
+
+import asyncio
+import contextlib
+import os
+import socket
+
+from gateway.engines.client import EngineError, GateClosed
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.probes import run_probe, takes_probes
+from gateway.ipc.answerer import Answerer
+from gateway.ipc.relay_calls import BridgeFailed, Compute, Computed, TakesProbes
+
+
+async def answer_recorder(fleet: Fleet, socket_path: str) -> None:
+    """Runs until it is cancelled."""
+
+    async def compute(call: Compute) -> Computed:
+        worker = next((worker for worker in fleet.at_work() if worker.id == call.worker_id), None)
+        if worker is None:
+            return Computed(error=f"worker {call.worker_id} has been removed")
+        try:
+            return Computed(await run_probe(worker, call.path, call.body, call.timeout_s))
+        except EngineError as error:
+            return Computed(error=str(error), status=error.status, gate_closed=isinstance(error, GateClosed))
+
+    def is_open(call: TakesProbes) -> bool:
+        """True also of a worker that was removed, so that the caller tries, fails and stops waiting."""
+        worker = fleet.workers.get(call.worker_id)
+        return worker is None or takes_probes(worker)
+
+    def bridge_failed(call: BridgeFailed) -> None:
+        if worker := fleet.workers.get(call.worker_id):
+            worker.distrust_bridges(call.cause)
+
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(socket_path)  # left by the relay before this one
+    answerer = Answerer(
+        "relay",
+        [
+            Compute.answered_by(compute),
+            TakesProbes.answered_by(is_open),
+            BridgeFailed.answered_by(bridge_failed),
+        ],
+    )
+    await answerer.serve(socket.create_server(socket_path, family=socket.AF_UNIX), asyncio.Event())
