@@ -7,7 +7,9 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder -p no:schemathesis -p no:hypothesispytest
+# Engines and harnesses call outside hosts when they can, so they run where only loopback is in reach.
 OFFLINE := unshare --net --map-root-user
+CHECK_OFFLINE := @$(OFFLINE) true || { echo "These tests run only in a network namespace, and '$(OFFLINE)' could not make one. It takes Linux with user namespaces allowed." >&2; exit 1; }
 
 .PHONY: help install demo example test test-slow test-engine engine test-harnesses harnesses test-browser test-deploy lint bench pins
 
@@ -29,13 +31,14 @@ test-slow: .venv/tools-installed ## Run the sweeps and loads that `make test` le
 	$(PYTEST) -n 2 -m slow $(ARGS)
 
 test-engine: .venv/tools-installed engine ## Run the tests against real vLLM on the CPU
-	$(BIN)/pytest tests/real_engines $(ARGS)
+	$(CHECK_OFFLINE)
+	$(OFFLINE) $(BIN)/pytest tests/real_engines $(ARGS)
 
 engine: | $(BIN)/pip ## Install vLLM for CPU and a small model into .cache
 	@PYTHON=$(BIN)/python scripts/install-engine.sh
 
 test-harnesses: .venv/tools-installed harnesses ## Run Claude Code, Codex, opencode and mini-swe-agent through the gateway
-	@$(OFFLINE) true || { echo "The harnesses run only in a network namespace, and '$(OFFLINE)' could not make one. It takes Linux with user namespaces allowed." >&2; exit 1; }
+	$(CHECK_OFFLINE)
 	$(OFFLINE) $(BIN)/pytest tests/harnesses $(ARGS)
 
 harnesses: | $(BIN)/uv ## Install those harnesses into .cache (needs Node.js and npm)

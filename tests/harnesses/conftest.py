@@ -1,25 +1,19 @@
-import fcntl
-import socket
-import struct
-
 import pytest
 
 from tests.harnesses.rollout import INSTALL, Rollout
 from tests.support.cluster import cluster_on
 from tests.support.gateway import Gateway
-
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+from tests.support.loopback import bring_up_loopback, other_interfaces
 
 
 @pytest.fixture(scope="session")
 def loopback_alone():
     """The harnesses call their makers' servers when they can, so they start only where nothing else is in reach."""
-    if (interfaces := [name for _, name in socket.if_nameindex()]) != ["lo"]:
+    if interfaces := other_interfaces():
         pytest.exit(f"Run `make test-harnesses`: these tests allow loopback alone, and see {interfaces}.", 1)
     if not (INSTALL / "installed").exists():
         pytest.exit("Run `make test-harnesses`: the harnesses are not installed.", 1)
-    with socket.socket() as handle:  # it is down in a new namespace
-        fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    bring_up_loopback()
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import pytest
 from tests.real_engines import vllm
 from tests.real_engines.tap import tapping
 from tests.support.gateway import Gateway
+from tests.support.loopback import bring_up_loopback, other_interfaces
 
 
 def pytest_collection_modifyitems(items):
@@ -13,6 +14,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(vllm.ROOT / "tests/real_engines"):
             item.add_marker(pytest.mark.timeout(vllm.START_TIMEOUT_S + 300))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def loopback():
+    if not other_interfaces():
+        bring_up_loopback()
 
 
 @pytest.fixture(scope="session")
