@@ -14,7 +14,7 @@ import msgspec
 import uvloop
 
 from bench import chart
-from bench.contenders import CONTENDERS, Contender, pane
+from bench.contenders import CONTENDERS, Contender, from_checkout, pane
 from bench.errors import BenchError
 from bench.report import Table, render, tabulate
 from bench.runner import Run, start_runner
@@ -43,6 +43,9 @@ def _parse_arguments() -> argparse.Namespace:
         default=[],
         metavar="FLAGS",
         help="also run Pane with these flags, as in --pane-with='--model canned'; may be repeated",
+    )
+    parser.add_argument(
+        "--against", type=Path, metavar="CHECKOUT", help="also run each Pane from this other checkout"
     )
     parser.add_argument("--quick", action="store_true", help="fewer sessions and shorter streams")
     parser.add_argument(
@@ -109,6 +112,8 @@ def main() -> int:
     if arguments.from_json:
         return _redraw(arguments.from_json, arguments.chart)
     contenders = [CONTENDERS[name] for name in arguments.only] + [pane(f) for f in arguments.pane_with]
+    if arguments.against:
+        contenders += [from_checkout(each, arguments.against) for each in contenders if each.is_pane]
     scale = QUICK if arguments.quick else FULL
     # A gateway holds two sockets a stream, and inherits this limit.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -110,6 +110,16 @@ def pane(flags: str = "") -> Contender:
     command = partial(_pane, shlex.split(flags))
     bridges = not re.search(r"--exact-tokens[ =]+off", flags)
     return Contender(f"pane {flags}".strip(), command, records=True, is_pane=True, bridges=bridges)
+
+
+def from_checkout(contender: Contender, checkout: Path) -> Contender:
+    """The same Pane, run from another checkout, such as that of the last release."""
+
+    def command(site: Site) -> list[str]:
+        python, *arguments = contender.command(site)
+        return ["env", f"PYTHONPATH={checkout.resolve()}", python, "-P", *arguments]
+
+    return replace(contender, name=f"{contender.name} in {checkout.name}", command=command)
 
 
 VLLM_ROUTER = Contender("vllm-router", _vllm_router)
