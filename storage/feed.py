@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,11 @@ from storage.rows import StoredSession
 
 _SCANNED_ROWS = 5000  # in one snapshot
 
-# The last column says whether the row completes its group. It is null if the session is delivered alone.
-_FINISHED_AFTER = """
-    SELECT seq, session_id, group_id, CASE WHEN group_id IS NOT NULL AND :size > 1 THEN (
-        SELECT count(*) % :size = 0 FROM finished WHERE group_id = this.group_id AND seq <= this.seq
-    ) END
-    FROM finished AS this WHERE seq > :cursor ORDER BY seq LIMIT :rows"""
+_FINISHED_AFTER = (
+    "SELECT seq, session_id, group_id FROM finished WHERE seq > :cursor ORDER BY seq LIMIT :rows"
+)
+_EARLIER_MEMBERS = f"""SELECT group_id, count(*) FROM finished
+    WHERE seq <= :cursor AND group_id IN (SELECT group_id FROM ({_FINISHED_AFTER})) GROUP BY group_id"""
 
 
 class Feed:
@@ -27,9 +27,8 @@ class Feed:
 
     def __init__(self, db: aiosqlite.Connection) -> None:
         self._db = db
-        self._lock = (
-            asyncio.Lock()
-        )  # polls share the connection, and must not see each other's older snapshot
+        # Polls share the connection, and must not see each other's older snapshot.
+        self._lock = asyncio.Lock()
 
     async def latest_cursor(self) -> int:
         async with self._lock:
@@ -43,14 +42,14 @@ class Feed:
         sessions: list[StoredSession] = []
         due: list[str] = []
         async with self._snapshot():
-            rows = await self._rows(
-                _FINISHED_AFTER, {"cursor": cursor, "size": group_size, "rows": _SCANNED_ROWS}
-            )
-            for seq, session_id, group, completes_group in rows:
+            page = {"cursor": cursor, "rows": _SCANNED_ROWS}
+            members = Counter(dict(await self._rows(_EARLIER_MEMBERS, page)) if group_size > 1 else {})
+            for seq, session_id, group in await self._rows(_FINISHED_AFTER, page):
                 cursor = seq
-                if completes_group is None:
+                members[group] += 1
+                if group is None or group_size == 1:
                     due.append(session_id)
-                elif completes_group:
+                elif members[group] % group_size == 0:
                     due += await self._last_members(group, seq, group_size)
                 if len(sessions) + len(due) >= limit:
                     sessions += await self._sessions(due)

@@ -43,6 +43,7 @@ class Problem(Cause):
     USAGE_MISSING = "usage_missing"
     USAGE_MISMATCH = "usage_mismatch"
     AUDIT_FAILED = "audit_failed"
+    AUDIT_PENDING = "audit_pending"
 
     LOGPROBS_MISSING = "logprobs_missing"
     LOGPROBS_MISMATCH = "logprobs_mismatch"
@@ -68,3 +69,6 @@ class Note(Cause):
 
 
 INHERITED_AUDIT_FAILURE = Problem.AUDIT_FAILED.because("it descends from a turn whose bridge was wrong")
+AUDIT_HELD_UP = Problem.AUDIT_PENDING.because(
+    "a pause or a drain has held up the audit of a bridge that it rests on"
+)

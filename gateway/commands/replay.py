@@ -46,6 +46,7 @@ class _Worker(msgspec.Struct):
     paused: bool
     weight_version: int
     models: list[str]
+    engine: str | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -125,7 +126,7 @@ class _Replay:
     async def agrees_on(self, worker: _Worker) -> bool:
         if self._versions != [worker.weight_version]:
             print(f"  its version is not the sample's ({self._version_names}), so it may honestly disagree")
-        engine = engine_at(worker.url, self._key, api_path=worker.api_path)
+        engine = engine_at(worker.url, self._key, api_path=worker.api_path, name=worker.engine)
         model = self._subject.turns[-1]["model"] or next(iter(worker.models), None)
         try:
             runs = np.array([await self._score(engine, model) for _ in range(self._times)])

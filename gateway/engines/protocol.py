@@ -108,7 +108,7 @@ class Renderer(Protocol):
         """The prompt that the chat route really builds from this request's messages. Runs the model."""
 
 
-class Scorer(Protocol):
+class TokenScorer(Protocol):
     """Runs the model on given ids."""
 
     async def warm(self, model: str | None, ids_json: bytes, salt_keys: Json) -> None:
@@ -128,7 +128,7 @@ class Monitor(Protocol):
         """Never raises: what cannot be read is left out."""
 
 
-class Weights(Protocol):
+class WeightControl(Protocol):
     """The engine's part in a change of weights."""
 
     async def is_paused(self) -> bool:
@@ -157,9 +157,9 @@ class Engine(Protocol):
     diagnosis: ClassVar[Diagnosis]
     client: EngineClient
     renderer: Renderer
-    scorer: Scorer
+    scorer: TokenScorer
     monitor: Monitor
-    weights: Weights
+    weights: WeightControl
 
     def __init__(self, client: EngineClient) -> None: ...
 

@@ -1,4 +1,4 @@
-"""The engines that Pane knows. A new one is added here, and nowhere else."""
+"""The engines that Pane knows."""
 
 from gateway.engines.address import rank_of, split_worker_url
 from gateway.engines.client import EngineClient, ThroughGate
@@ -10,7 +10,7 @@ ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Vllm,)}
 DEFAULT_ENGINE = Vllm.name
 
 
-def headers_for(worker_url: str, key: str | None, name: str = DEFAULT_ENGINE) -> Headers:
+def headers_for(worker_url: str, key: str | None, name: str) -> Headers:
     """What every request to this worker carries."""
     rank = rank_of(worker_url)
     return bearer(key) + ([] if rank is None else ENGINES[name].rank_headers(rank))
@@ -21,10 +21,12 @@ def engine_at(
     key: str | None,
     *,
     api_path: str | None = None,
-    name: str = DEFAULT_ENGINE,
+    name: str | None = None,
     gate: ThroughGate | None = None,
 ) -> Engine:
-    """Raises ValueError if the URL is no worker's."""
+    """Raises ValueError if the URL is no worker's, or the name no engine's."""
+    if (name := name or DEFAULT_ENGINE) not in ENGINES:
+        raise ValueError(f"{name!r} is not an engine that Pane knows; name one of {', '.join(ENGINES)}")
     root, usual_path = split_worker_url(worker_url)
     path = usual_path if api_path is None else api_path.rstrip("/")
     return ENGINES[name](EngineClient(root, path, headers_for(worker_url, key, name), gate))

@@ -110,7 +110,7 @@ class Checks:
         self._fleet.gate.reconsider()
 
     async def let_audits_finish(self) -> None:
-        """A trainer reads its samples during the pause, and should get the verdicts on the last turns with them."""
+        """A trainer reads its samples right after a pause or a drain, and needs the verdicts on the last turns."""
         with contextlib.suppress(TimeoutError, Refusal):
             await asyncio.wait_for(self._recorder.ask(Flush()), PROBE_GRACE_S)
 

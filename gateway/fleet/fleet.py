@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import deque
 
 import msgspec
 
@@ -14,6 +15,8 @@ from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
 from gateway.ipc.calls import SaveFleet
 from gateway.runtime.settings import Settings
+
+MAX_REMOVED = 64
 
 
 class _Saved(msgspec.Struct):
@@ -36,6 +39,8 @@ class Fleet:
         placement = Placement(self.workers, settings.kv_share, lambda: self.saved.pause is not None)
         self.gate = Gate(placement, recorder, settings.hold_timeout_s)
         self._leaving: list[Worker] = []
+        # The audit of a removed worker's last turn comes a moment after that turn has ended.
+        self._removed: deque[Worker] = deque(maxlen=MAX_REMOVED)
         for spec in (*(WorkerSpec(url=url) for url in settings.workers), *self.saved.added_workers.values()):
             self._enlist(spec)
 
@@ -58,6 +63,11 @@ class Fleet:
         if worker_id not in self.workers:
             raise Refusal(404, "worker_not_found", f"No worker has the id {worker_id!r}.")
         return self.workers[worker_id]
+
+    def find_even_if_removed(self, worker_id: str) -> Worker | None:
+        return self.workers.get(worker_id) or next(
+            (each for each in self._removed if each.id == worker_id), None
+        )
 
     def new_salt(self) -> str:
         """Save before a request can use it, or a restart could give it out again."""
@@ -87,6 +97,7 @@ class Fleet:
         """Running requests finish there; the worker's sessions move with their next request."""
         worker = self.workers.pop(self.find(worker_id).id)
         self._leaving.append(worker)
+        self._removed.appendleft(worker)
         self.unseat_all(worker)
         worker.pool.close_idle(0)
         worker.engine.client.pool.close_idle(0)
@@ -121,9 +132,8 @@ class Fleet:
             new.state = WorkerState.restored(saved.states[new.id])
         else:
             new.state.weight_version = saved.weight_version
-            new.state.salt = (
-                self.new_salt() if saved.rebuilds else None
-            )  # it may hold a cache from before it left
+            # It may hold a cache from before it left.
+            new.state.salt = self.new_salt() if saved.rebuilds else None
             if saved.pause:
                 new.state.apply(Event.PAUSE)
                 new.state.pause = Pause(saved.pause.mode, saved.pause.since)

@@ -6,18 +6,15 @@ import msgspec
 
 from gateway.engines.client import GateClosed
 from gateway.fleet.slot import Probe
-from gateway.fleet.state import Admission, Event
+from gateway.fleet.state import Admission, Duty, Event
 from gateway.fleet.worker import Worker
 
-PROBE_GRACE_S = 1.0  # how long a pause lets audits and self-tests finish, before it cuts them
+PROBE_GRACE_S = 10.0  # how long a pause or a drain lets audits and self-tests finish, before it cuts them
 
 
 def takes_probes(worker: Worker) -> bool:
     state = worker.state
-    if not (state.drained or state.frozen or state.admission is Admission.CLOSED):
-        return True
-    # A turn that is past the gate may need a self-test for its bridge, and a drain is waiting for that turn.
-    return any(not slot.sent and slot.cut_reason is None for slot in worker.slots)
+    return not (state.frozen or state.duty is Duty.DRAINED or state.admission is Admission.CLOSED)
 
 
 async def run_probe(worker: Worker, path: str, body: bytes, timeout_s: float) -> bytes:

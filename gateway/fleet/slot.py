@@ -13,7 +13,7 @@ TAIL_GRACE_S = 1.0  # for a turn whose last choice has finished, and whose usage
 
 
 class Probe:
-    """An audit, a self-test or a warming call. If a pause or a drain cuts it, it is tried again later."""
+    """An audit, a self-test or a warming call."""
 
     def __init__(self) -> None:
         self.scope = asyncio.timeout(None)

@@ -14,13 +14,14 @@ import msgspec
 PauseMode = Literal["turn", "rollout", "rewind", "continue"]
 
 
-class Health(enum.Enum):
+class Liveness(enum.Enum):
     UP = enum.auto()
     DOWN = enum.auto()
 
 
 class Duty(enum.Enum):
     SERVING = enum.auto()
+    DRAINING = enum.auto()  # no turn passes, but audits and self-tests may still finish
     DRAINED = enum.auto()
 
 
@@ -67,16 +68,16 @@ class Event(enum.Enum):
     ADDED = enum.auto()
 
 
-State = Health | Duty | Admission | Scheduler | Weights | ExactTokens
+State = Liveness | Duty | Admission | Scheduler | Weights | ExactTokens
 
 TRANSITIONS: dict[Event, dict[State, State]] = {
-    Event.CHECK_PASSED: {Health.DOWN: Health.UP},
-    Event.CHECK_FAILED: {Health.UP: Health.DOWN, Health.DOWN: Health.DOWN},
-    Event.DRAIN: {Duty.SERVING: Duty.DRAINED},
-    Event.RESTORE: {Duty.DRAINED: Duty.SERVING},
+    Event.CHECK_PASSED: {Liveness.DOWN: Liveness.UP},
+    Event.CHECK_FAILED: {Liveness.UP: Liveness.DOWN, Liveness.DOWN: Liveness.DOWN},
+    Event.DRAIN: {Duty.SERVING: Duty.DRAINING},
+    Event.RESTORE: {Duty.DRAINING: Duty.SERVING, Duty.DRAINED: Duty.SERVING},
     Event.PAUSE: {Admission.OPEN: Admission.CLOSING, Admission.WINDING_DOWN: Admission.CLOSING},
     Event.PAUSE_AFTER_ROLLOUTS: {Admission.OPEN: Admission.WINDING_DOWN},
-    Event.SEAL: {Admission.CLOSING: Admission.CLOSED},
+    Event.SEAL: {Admission.CLOSING: Admission.CLOSED, Duty.DRAINING: Duty.DRAINED},
     Event.RESUME: dict.fromkeys(
         (Admission.WINDING_DOWN, Admission.CLOSING, Admission.CLOSED), Admission.OPEN
     ),
@@ -98,7 +99,7 @@ TRANSITIONS: dict[Event, dict[State, State]] = {
 }
 
 _FIELD_OF_KIND: dict[type, str] = {
-    Health: "health",
+    Liveness: "health",
     Duty: "duty",
     Admission: "admission",
     Scheduler: "scheduler",
@@ -128,7 +129,7 @@ class SavedState(msgspec.Struct, kw_only=True):
 
 @dataclass(slots=True)
 class WorkerState:
-    health: Health = Health.DOWN
+    health: Liveness = Liveness.DOWN
     duty: Duty = Duty.SERVING
     admission: Admission = Admission.OPEN
     scheduler: Scheduler = Scheduler.RUNNING
@@ -144,15 +145,17 @@ class WorkerState:
 
     def apply(self, event: Event, cause: str | None = None) -> bool:
         """Whether the event applied to the state that the worker was in."""
-        for before, after in TRANSITIONS[event].items():
-            name = _FIELD_OF_KIND[type(before)]
-            if getattr(self, name) is before:
-                setattr(self, name, after)
-                self.causes[type(before)] = cause
-                if after is Admission.OPEN:
-                    self.pause = None
-                return True
-        return False
+        moves = [
+            after
+            for before, after in TRANSITIONS[event].items()
+            if getattr(self, _FIELD_OF_KIND[type(before)]) is before
+        ]
+        for after in moves:
+            setattr(self, _FIELD_OF_KIND[type(after)], after)
+            self.causes[type(after)] = cause
+        if self.admission is Admission.OPEN:
+            self.pause = None
+        return bool(moves)
 
     def begin_pause(self, mode: PauseMode) -> None:
         """A second pause changes the mode of the first, and keeps its age."""
@@ -164,7 +167,7 @@ class WorkerState:
     def in_service(self) -> bool:
         """Whether the worker takes requests, once any pause is over."""
         return (
-            self.health is Health.UP
+            self.health is Liveness.UP
             and self.duty is Duty.SERVING
             and self.weights is Weights.TRUSTED
             and (self.scheduler is Scheduler.RUNNING or self.admission is not Admission.OPEN)
@@ -172,7 +175,7 @@ class WorkerState:
 
     @property
     def drained(self) -> bool:
-        return self.duty is Duty.DRAINED
+        return self.duty is not Duty.SERVING
 
     @property
     def frozen(self) -> bool:
@@ -184,7 +187,7 @@ class WorkerState:
 
     @property
     def fault(self) -> str | None:
-        return self.causes.get(Health)
+        return self.causes.get(Liveness)
 
     @property
     def doubt(self) -> str | None:
@@ -214,12 +217,12 @@ class WorkerState:
         state = cls(weight_version=saved.weight_version, salt=saved.salt, started_at=saved.started_at)
         if saved.pause:
             state.apply(Event.PAUSE_AFTER_ROLLOUTS if saved.pause.winding_down else Event.PAUSE)
-            state.apply(Event.SEAL)
             state.pause = Pause(saved.pause.mode, saved.pause.since)
         if saved.frozen:
             state.apply(Event.FREEZE)
         if saved.drained:
             state.apply(Event.DRAIN)
+        state.apply(Event.SEAL)
         if saved.doubt:
             state.apply(Event.DOUBT, saved.doubt)
         return state

@@ -63,6 +63,7 @@ class WeightSync:
             await fleet.save()
             stopped = Stopped(workers=[worker.id for worker in workers])
             if mode == "continue":
+                await self._checks.let_audits_finish()  # a frozen engine would not answer them
                 await self._freeze(workers, stopped)
 
         def check_still_paused() -> None:
@@ -85,9 +86,8 @@ class WeightSync:
             if mode != "continue" or not slot.frozen:
                 slot.cut("the weights are being changed")
         await _until(at_rest)
-        if mode in ("turn", "rollout"):
-            await self._checks.let_audits_finish()
-            check_still_paused()
+        await self._checks.let_audits_finish()
+        check_still_paused()
         await seal(workers)
         if mode == "rollout":
             await fleet.save()
@@ -164,6 +164,8 @@ class WeightSync:
         await _until(is_empty, started + timeout_s)
         worker.cut_all(f"worker {worker.id} was drained")
         await _until(is_empty)
+        await self._checks.let_audits_finish()
+        is_empty()
         await seal([worker])
         return _counted(stopped, [worker], slots, started)
 

@@ -14,7 +14,7 @@ from gateway.engines.protocol import WorkerReport
 from gateway.engines.registry import engine_at, headers_for
 from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Probe, Slot
-from gateway.fleet.state import Event, Health, PauseMode, WorkerState
+from gateway.fleet.state import Event, Liveness, PauseMode, WorkerState
 from gateway.http.bounds import Natural
 from gateway.http.pool import Pool
 from gateway.ipc.calls import WorkerRef
@@ -31,6 +31,7 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
     url: str
     worker_id: Annotated[str, msgspec.Meta(max_length=200)] | None = None
     api_path: Annotated[str, msgspec.Meta(pattern=r"^(/[!-~]*)?\Z")] | None = None
+    engine: str | None = None  # a name in the registry of engines
     model_name: str | None = None
     weight: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] = 1
     logprobs_mode: LogprobsMode | None = None
@@ -69,7 +70,6 @@ class Worker:
         self.id = spec.worker_id or "w-" + xxhash.xxh3_64_hexdigest(self.full_url.encode())[:10]
         self.state = WorkerState()
         self.report = WorkerReport()
-        self.pool = Pool(self.url, headers_for(self.full_url, key))  # for the harnesses' requests
         self.missed_checks = 0
         self.self_test_due = False
         self.slots: set[Slot] = set()
@@ -79,11 +79,15 @@ class Worker:
         self.claimed_tokens = 0
         self._key, self._run_probe = key, run_probe
         self.set_spec(spec)
+        self.pool = Pool(
+            self.url, headers_for(self.full_url, key, self.engine.name)
+        )  # for the harnesses' requests
 
     def set_spec(self, spec: WorkerSpec) -> None:
-        self.spec = spec
+        """Raises ValueError if it names no engine."""
         gate = functools.partial(self._run_probe, self)
-        self.engine = engine_at(self.full_url, self._key, api_path=spec.api_path, gate=gate)
+        self.engine = engine_at(self.full_url, self._key, api_path=spec.api_path, name=spec.engine, gate=gate)
+        self.spec = spec
         self.api_path = self.engine.client.api_path
         self.begin_epoch()
 
@@ -93,7 +97,7 @@ class Worker:
 
     @property
     def healthy(self) -> bool:
-        return self.state.health is Health.UP
+        return self.state.health is Liveness.UP
 
     @property
     def in_service(self) -> bool:
@@ -151,6 +155,7 @@ class Worker:
             worker_id=self.id,
             url=self.full_url,
             api_path=self.api_path,
+            engine=self.engine.name,
             healthy=self.healthy,
             in_service=self.in_service,
             fault=self.state.fault or self.state.doubt,

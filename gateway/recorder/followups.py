@@ -24,7 +24,7 @@ from gateway.sessions.tree import Node
 from storage import writing
 from storage.codec import to_json
 from storage.rows import Turn
-from storage.vocabulary import INHERITED_AUDIT_FAILURE, Note, Problem
+from storage.vocabulary import AUDIT_HELD_UP, INHERITED_AUDIT_FAILURE, Note, Problem
 from storage.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ class Followups:
         self._metrics = metrics
         # Each one's session, and until when a read of that session waits for it.
         self._running: dict[asyncio.Task[None], tuple[str, float]] = {}
+        self._held_up: set[asyncio.Task[None]] = set()  # audits that wait for their worker's gate
 
     def start(self, record: Record, nodes: list[Node]) -> None:
         if record.attempt is None:
@@ -75,14 +76,12 @@ class Followups:
         if mine:
             await asyncio.wait(mine, timeout=max(mine.values()) - now)
 
-    def _spawn(
-        self, session_id: str, work: Coroutine[Any, Any, None], read_wait_s: float = READ_WAIT_S
-    ) -> bool:
+    def _spawn(self, session_id: str, work: Coroutine[Any, Any, None]) -> bool:
         if len(self._running) >= MAX_RUNNING:
             work.close()
             return False
         task = asyncio.create_task(work)
-        self._running[task] = (session_id, time.monotonic() + read_wait_s)
+        self._running[task] = (session_id, time.monotonic() + READ_WAIT_S)
         task.add_done_callback(self._running.pop)
         return True
 
@@ -90,8 +89,12 @@ class Followups:
         try:
             await self._audit_now(worker, record, sent)
         except GateClosed:
-            # A trainer reads its samples during the pause, and must not wait for an audit that waits for the resume.
-            self._spawn(record.session_id, self._audit_when_open(worker, record, sent), read_wait_s=0)
+            # A trainer reads its samples during the pause. It must neither wait for the resume nor train on these.
+            await self._amend_from(record, lambda turn: turn.problems.append(AUDIT_HELD_UP))
+            if len(self._held_up) < MAX_RUNNING:
+                task = asyncio.create_task(self._audit_when_open(worker, record, sent))
+                self._held_up.add(task)
+                task.add_done_callback(self._held_up.discard)
 
     async def _audit_when_open(self, worker: KnownWorker, record: Record, sent: SentPrompt) -> None:
         for _ in range(int(GATE_WAIT_S / GATE_RETRY_S)):
@@ -99,6 +102,7 @@ class Followups:
             if await self._workers.is_open(worker.ref):
                 with contextlib.suppress(GateClosed):
                     await self._audit_now(worker, record, sent)
+                    await self._amend_from(record, _release)
                     return
         log.info("the audit of exchange %s is dropped, since its worker stayed closed", record.exchange_id)
 
@@ -125,25 +129,27 @@ class Followups:
             await self._amend(record.session_id, lambda turn: _note_audit(turn, record.exchange_id))
         else:
             self._workers.report_failed_bridge(worker.ref, f"an audit failed: {fault}")
-            await self._taint(record, fault)
+            await self._amend_from(record, functools.partial(self._taint, record, fault))
 
-    async def _taint(self, record: Record, fault: str) -> None:
-        """Makes the audited turn untrainable, and every turn that descends from it."""
-        tainted: set[str | None] = set()
+    def _taint(self, record: Record, fault: str, turn: Turn) -> None:
+        own = turn.exchange_id == record.exchange_id
+        if not set(turn.problems) - {AUDIT_HELD_UP}:
+            self._metrics.count_untrainable(Problem.AUDIT_FAILED)
+        turn.problems.append(Problem.AUDIT_FAILED.because(fault) if own else INHERITED_AUDIT_FAILURE)
 
-        def taint(turn: Turn) -> bool:
-            if turn.exchange_id == record.exchange_id:
-                turn.problems.append(Problem.AUDIT_FAILED.because(fault))
-            elif turn.parent_id in tainted or turn.extends_id in tainted:
-                turn.problems.append(INHERITED_AUDIT_FAILURE)
-            else:
-                return False
-            tainted.add(turn.trace_id)
-            if len(turn.problems) == 1:
-                self._metrics.count_untrainable(Problem.AUDIT_FAILED)
-            return True
+    async def _amend_from(self, record: Record, change: Callable[[Turn], None]) -> None:
+        """Changes the turns of this exchange, and every turn that descends from them."""
+        reached: set[str | None] = set()
 
-        await self._amend(record.session_id, taint)
+        def change_if_reached(turn: Turn) -> bool:
+            if turn.exchange_id == record.exchange_id or not reached.isdisjoint(
+                (turn.parent_id, turn.extends_id)
+            ):
+                reached.add(turn.trace_id)
+                change(turn)
+            return turn.trace_id in reached
+
+        await self._amend(record.session_id, change_if_reached)
 
     async def _explain(self, worker: KnownWorker, node: Node) -> None:
         broken = copy.copy(node.turn.prefix_break)
@@ -186,3 +192,9 @@ def _note_audit(turn: Turn, exchange_id: str) -> bool:
     if turn.exchange_id == exchange_id:
         turn.notes.append(Note.AUDITED)
     return turn.exchange_id == exchange_id
+
+
+def _release(turn: Turn) -> None:
+    """A turn has the problem once for each held-up audit that it rests on."""
+    if AUDIT_HELD_UP in turn.problems:
+        turn.problems.remove(AUDIT_HELD_UP)

@@ -16,8 +16,8 @@ from gateway.recorder.locator import Locator
 from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.recording import Recording
 from gateway.recorder.retention import Retention
-from gateway.recorder.sessions import Sessions
-from gateway.recorder.store import Store
+from gateway.recorder.sessions import SessionService
+from gateway.recorder.store import StoreService
 from gateway.recorder.tree_cache import TreeCache
 from gateway.recorder.workers import Workers
 from gateway.runtime.launch import Launch
@@ -40,8 +40,8 @@ async def running_services(
     locator = Locator(reader, trees)
     inbox = Inbox(Recording(trees, writer, workers, locator, followups, metrics).record, writer.hurry)
     retention = Retention(settings, reader, writer, trees, inbox, metrics)
-    sessions = Sessions(reader, writer, trees, inbox, followups, retention)
-    store = Store(reader, writer, inbox)
+    sessions = SessionService(reader, writer, trees, inbox, followups, retention)
+    store = StoreService(reader, writer, inbox)
 
     def record(call: calls.Record) -> "asyncio.Future[None]":
         retention.spare(call.session_id)

@@ -16,7 +16,7 @@ from storage.rows import StoredSession
 from storage.writer import Writer
 
 
-class Sessions:
+class SessionService:
     def __init__(
         self,
         reader: AsyncReader,

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Store:
+class StoreService:
     def __init__(self, reader: AsyncReader, writer: Writer, inbox: Inbox) -> None:
         self._reader = reader
         self._writer = writer

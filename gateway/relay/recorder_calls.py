@@ -16,22 +16,23 @@ async def answer_recorder(fleet: Fleet, socket_path: str) -> None:
     """Runs until it is cancelled."""
 
     async def compute(call: Compute) -> Computed:
-        worker = next((worker for worker in fleet.at_work() if worker.id == call.worker_id), None)
+        worker = fleet.find_even_if_removed(call.worker_id)
         if worker is None:
-            return Computed(error=f"worker {call.worker_id} has been removed")
+            return Computed(error=f"worker {call.worker_id} has been removed", gate_closed=True)
         try:
             return Computed(await run_probe(worker, call.path, call.body, call.timeout_s))
         except EngineError as error:
             return Computed(error=str(error), status=error.status, gate_closed=isinstance(error, GateClosed))
 
     def is_open(call: TakesProbes) -> bool:
-        """True also of a worker that was removed, so that the caller tries, fails and stops waiting."""
-        worker = fleet.workers.get(call.worker_id)
-        return worker is None or takes_probes(worker)
+        worker = fleet.find_even_if_removed(call.worker_id)
+        return worker is not None and takes_probes(worker)
 
     def bridge_failed(call: BridgeFailed) -> None:
-        if worker := fleet.workers.get(call.worker_id):
-            worker.distrust_bridges(call.cause)
+        failed = fleet.find_even_if_removed(call.worker_id)
+        for worker in fleet.workers.values():
+            if failed and worker.url == failed.url:  # the ranks of one server share its template
+                worker.distrust_bridges(call.cause)
 
     with contextlib.suppress(FileNotFoundError):
         os.unlink(socket_path)  # left by the relay before this one

@@ -14,7 +14,7 @@ from gateway.sessions import id_text, lineage
 from gateway.sessions.conversation import Conversation, echo_of
 from gateway.sessions.tree import Node, Tree
 from storage.rows import PrefixBreak, Turn
-from storage.vocabulary import INHERITED_AUDIT_FAILURE, BreakKind, Note, Problem
+from storage.vocabulary import AUDIT_HELD_UP, INHERITED_AUDIT_FAILURE, BreakKind, Note, Problem
 
 WINDOW_BEFORE, WINDOW_AFTER = 8, 24  # tokens shown around a break
 ECHO_ALTERED = Note.ECHO_ALTERED.because(
@@ -60,6 +60,8 @@ def link(
         turn.opening = lineage.opening_of(tree, conversation) if turn.route == "chat" else 0
     if any(node and Problem.AUDIT_FAILED.among(node.turn.problems) for node in (parent, extended)):
         turn.problems.append(INHERITED_AUDIT_FAILURE)
+    held_up = [node.turn.problems.count(AUDIT_HELD_UP) for node in (parent, extended) if node]
+    turn.problems += [AUDIT_HELD_UP] * max(held_up, default=0)
 
 
 def _break_against(node: Node, kind: BreakKind, prompt: bytes) -> PrefixBreak | None:

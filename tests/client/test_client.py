@@ -368,7 +368,7 @@ def test_importing_the_client_loads_neither_the_server_nor_pyarrow():
     code = "import sys, gateway.client; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "gateway.client" in loaded
-    assert not loaded & {"pyarrow", "storage", "starlette", "gateway.training", "gateway.config"}
+    assert not loaded & {"pyarrow", "storage", "starlette", "gateway.training", "gateway.runtime"}
 
 
 def test_old_sessions_are_excused_by_current_ones_and_a_bad_turn_is_not_diluted(tmp_path, sim):

@@ -91,7 +91,7 @@ def test_the_filter_hides_only_what_was_not_asked_for(name, spelling):
 @pytest.mark.parametrize(
     "asked", [Asked(), Asked(ids=True), Asked(hides_reasoning=True), EVERYTHING], ids=str
 )
-def test_the_shortcut_shows_an_event_as_the_filter_does(name, spelling, asked):
+def test_the_fast_path_shows_an_event_as_the_filter_does(name, spelling, asked):
     events = re.findall(rb"(?s).*?\n\r?\n", spelled(name, spelling))
     awkward = rb'"content":"\"},\"logprobs\":{\"content\":[{\"token\":}]},\\'
     events += [event.replace(b'"content":"', awkward) for event in events]

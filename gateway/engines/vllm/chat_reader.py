@@ -37,13 +37,11 @@ class VllmChatReader:
         return event
 
     def _correct_finish(self, choice: ChatChoice, event: ChatEvent) -> None:
-        usage, calls = event.usage, choice.message and choice.message.tool_calls
-        last_call = calls[-1].function if calls else None
+        usage = event.usage
         ending = ending_of(
             choice.finish_reason,
             choice.stop,
             at_limit=usage is not None and self._limits.reached(usage.prompt_tokens, usage.completion_tokens),
-            last_arguments=last_call.arguments if last_call else None,
         )
         choice.finish_reason = {"complete": choice.finish_reason, "truncated": "length", "failed": None}[
             ending

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import xxhash
 
 from gateway.engines.client import EngineClient
-from gateway.engines.protocol import Capture, Diagnosis, Json, Monitor, Renderer, Scorer, Weights
+from gateway.engines.protocol import Capture, Diagnosis, Json, Monitor, Renderer, TokenScorer, WeightControl
 from gateway.engines.reply import Reply, TokenLimits
 from gateway.engines.request import Request, RequestHead, RequestKeys
 from gateway.engines.vllm.capture import capture_keys
@@ -32,9 +32,9 @@ class Vllm:
     def __init__(self, client: EngineClient) -> None:
         self.client = client
         self.renderer: Renderer = VllmRenderer(client)
-        self.scorer: Scorer = VllmScorer(client)
+        self.scorer: TokenScorer = VllmScorer(client)
         self.monitor: Monitor = VllmMonitor(client)
-        self.weights: Weights = VllmWeights(client)
+        self.weights: WeightControl = VllmWeights(client)
         self._server_id = ServerId()
 
     @staticmethod

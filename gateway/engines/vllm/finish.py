@@ -8,7 +8,10 @@ from gateway.engines.reply import Ending
 def ending_of(
     finish_reason: str | None, stop_reason: object, *, at_limit: bool, last_arguments: str | None = None
 ) -> Ending:
-    """`last_arguments` are those of the last tool call, in a reply that was not streamed."""
+    """`last_arguments` are those of the last tool call, in a reply that was not streamed.
+
+    Only the record is judged by them. A harness sees for itself that they are malformed.
+    """
     if finish_reason in (None, "error", "abort"):
         return "failed"
     # vLLM says "tool_calls" whenever it parsed a call, even a call that was cut off.
