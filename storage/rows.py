@@ -79,6 +79,15 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     agent: str | None = None  # these three as the request's headers gave them
     kind: str | None = None
     marked_by: str | None = None
+    in_policy: bool | None = (
+        None  # whether its model is one that is being trained; None if no policy was declared
+    )
+    after_finish: bool | None = (
+        None  # whether the session was finished before the harness could have this reply
+    )
+    forced: list[
+        tuple[int, int]
+    ] = []  # start and end of the completion tokens that the engine put in unsampled
 
     # Content is stored as a delta: the first so many tokens and messages are another turn's.
     token_base_id: str | None = None

@@ -9,9 +9,19 @@ from typing import Literal
 
 Route = Literal["chat", "completions"]
 Status = Literal["complete", "truncated", "aborted", "failed", "client_gone"]
-BreakKind = Literal["template", "tokenization", "harness_edit", "tools_changed", "compaction", "unexplained"]
+BreakKind = Literal[
+    "template",
+    "tokenization",
+    "harness_edit",
+    "tools_changed",
+    "model_changed",
+    "prompt_truncated",
+    "compaction",
+    "unexplained",
+]
 
 MAIN = "main"  # the name of a rollout's main agent
+ASIDE = "aside"  # the kind of a call that is recorded and never trained on
 
 
 class Cause(StrEnum):

@@ -31,6 +31,7 @@ class SessionFacts(msgspec.Struct, omit_defaults=True):
     session_id: str
     group: str | None = None
     sampling_params: dict[str, Any] = {}
+    policy: list[str] = []
     key_nonce: str | None = None
     worker_id: str | None = None
     last_turn_at: float | None = None
@@ -143,6 +144,8 @@ class AttemptFacts(msgspec.Struct, omit_defaults=True, kw_only=True):
     """One try at a request, on one worker."""
 
     worker: WorkerRef
+    base_model: str | None = None  # whose template and tokenizer the request's model uses
+    in_policy: bool | None = None
     logprobs_mode: str | None = None
     context_length: int | None = None
     weight_version: int
@@ -173,6 +176,8 @@ class Record(Call[None]):
     agent: str | None = None
     kind: str | None = None
     marked_by: str | None = None
+    pinned: list[str] = []  # the keys among `overrides` that the trainer set
+    after_finish: bool = False
     attempt: AttemptFacts | None = None  # the last; None if the request never passed the gate
     latency_ms: float = 0.0
     held_ms: float = 0.0

@@ -95,12 +95,14 @@ def _facts(record: Record, request: Request, reply: Reply, index: int) -> Turn:
         agent=record.agent,
         kind=record.kind,
         marked_by=record.marked_by,
+        after_finish=record.after_finish,
     )
     if reply.model and reply.model != turn.model:
         turn.served_model = reply.model
     if attempt := record.attempt:
         turn.http_status, turn.worker_id = attempt.http_status, attempt.worker.id
         turn.weight_version, turn.final_version = attempt.weight_version, attempt.final_version
+        turn.in_policy = attempt.in_policy
         if attempt.logprobs_mode:
             turn.sampling["logprobs_mode"] = attempt.logprobs_mode
     if choice := reply.choices.get(index):

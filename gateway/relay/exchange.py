@@ -29,6 +29,7 @@ class Exchange:
         self._relay, self._session, self._call = relay, session, call
         settings, head = relay.settings, call.read.head
         overrides = pinned_keys(session.facts.sampling_params, call.route)
+        self._pinned = list(overrides)
         if settings.model:
             overrides["model"] = settings.model
         keepalive_s = settings.stream_keepalive_s if head.stream and settings.stream == "whole" else None
@@ -123,6 +124,7 @@ class Exchange:
             error=error,
             choices=self._order.choices,
             overrides=attempt.overrides if attempt else self._order.overrides,
+            pinned=self._pinned,
             notes=self._notes,
             agent=call.agent_headers.agent,
             kind=call.agent_headers.kind,

@@ -29,6 +29,13 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         int, Meta(ge=1, le=256, description="gateways to run, on consecutive ports and with a database each")
     ] = 1
     model: Annotated[str | None, Meta(description="model name that replaces the harness's")] = None
+    policy: Annotated[
+        list[str], Meta(description="a model or adapter that is being trained; repeat the flag for more")
+    ] = []
+    fingerprint: Annotated[
+        Literal["on", "off"],
+        Meta(description="on: check a worker's weights before it serves again; off: take them on trust"),
+    ] = "on"
     logprobs_mode: Annotated[
         LogprobsMode | None, Meta(description="the workers' --logprobs-mode, recorded with each turn")
     ] = None
@@ -139,6 +146,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             continue
         if name == "workers":
             parser.add_argument("--worker", dest=name, action="extend", nargs="+", metavar="URL", help=text)
+        elif name == "policy":
+            parser.add_argument("--policy", action="extend", nargs="+", metavar="NAME", help=text)
         elif kind is bool:
             parser.add_argument(flag_of(name), action="store_const", const=True, help=text)
         else:
@@ -194,7 +203,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 
 def _checked(name: str, value: Any, source: str) -> Any:
-    if name == "workers" and isinstance(value, str):
+    if name in ("workers", "policy") and isinstance(value, str):
         value = value.replace(",", " ").split()
     try:
         checked = msgspec.convert(value, _FIELDS[name].type, strict=False)

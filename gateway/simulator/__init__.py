@@ -54,7 +54,7 @@ Control
     sim.requests()             each model call that reached the engine or a fault: path, headers,
                                body_base64, prompt_token_ids (the first prompt), pretokenized,
                                choices [{index, prompt_token_ids, token_ids, logprobs, text, finish_reason}],
-                               weights, weight_version, cached_tokens, cache_salt, data_parallel_rank,
+                               model, weights, weight_version, cached_tokens, cache_salt, data_parallel_rank,
                                max_tokens, status, cancelled, running. Refused calls have no choices.
     sim.state()                running, waiting, held {name: count}, paused, healthy, weights,
                                weight_version, requests, cancelled, prompt_tokens, cached_tokens,

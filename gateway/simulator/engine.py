@@ -202,7 +202,7 @@ class SimulatedEngine:
                         step = (
                             Step(None, finish_reason="abort")
                             if aborted
-                            else self._sample(choice, scorer, generation.stale)
+                            else self._sample(generation, choice, scorer)
                         )
                         choice.steps.append(step)
                         yield choice
@@ -212,7 +212,7 @@ class SimulatedEngine:
             self._finish(generation)
 
     async def _prefill(self, generation: Generation) -> None:
-        prompts = [self.cache.blocks(ids, generation.call.cache_salt) for ids in generation.prompts]
+        prompts = [self.cache.blocks(ids, self._cache_key(generation)) for ids in generation.prompts]
 
         def its_turn() -> bool:
             return (
@@ -228,7 +228,8 @@ class SimulatedEngine:
             return
         del self.waiting[generation]
         self.running.add(generation)
-        generation.weights, generation.weight_version = self.options.weights, self.options.weight_version
+        generation.weights = self.options.weights_of(generation.call.model)
+        generation.weight_version = self.options.weight_version
         generation.cache_resets = self._cache_resets
         for ids, blocks in zip(generation.prompts, prompts, strict=True):
             self._claim_blocks(generation, len(ids), blocks)
@@ -241,6 +242,12 @@ class SimulatedEngine:
         finally:
             self._prefilling = False
             self.notify()
+
+    def _cache_key(self, generation: Generation) -> str:
+        """As in vLLM, an adapter's entries go by its name and path, and not by what its files hold."""
+        call = generation.call
+        path = self.options.adapter_path(call.model)
+        return repr((call.cache_salt, path and (call.model, path)))
 
     def _claim_blocks(self, generation: Generation, length: int, blocks: list[int]) -> None:
         size = self.cache.block_size
@@ -265,12 +272,12 @@ class SimulatedEngine:
         finally:
             self._held[name] -= 1
 
-    def _sample(self, choice: SimulatedChoice, scorer: Scorer, stale: bool) -> Step:
+    def _sample(self, generation: Generation, choice: SimulatedChoice, scorer: Scorer) -> Step:
         position, version = len(choice.steps), self.options.weight_version
         step = choice.plan[position]
         assert step.token is not None
-        step.logprob = scorer.score(step.token, self.options.weights)
-        if stale and self.options.stale_cache_spoils:
+        step.logprob = scorer.score(step.token, self.options.weights_of(generation.call.model))
+        if generation.stale and self.options.stale_cache_spoils:
             step.logprob -= 1
         if not choice.weight_versions or choice.weight_versions[-1]["version"] != version:
             choice.weight_versions.append({"version": version, "start": position})
@@ -280,7 +287,7 @@ class SimulatedEngine:
     def _finish(self, generation: Generation) -> None:
         if generation.pinned and generation.cache_resets == self._cache_resets:
             for choice in generation.choices:
-                blocks = self.cache.blocks(choice.prompt + choice.token_ids[:-1], generation.call.cache_salt)
+                blocks = self.cache.blocks(choice.prompt + choice.token_ids[:-1], self._cache_key(generation))
                 sampled = blocks[len(choice.prompt) // self.cache.block_size :]
                 self.cache.pin(sampled, generation.weights)
                 self.cache.unpin(sampled)

@@ -44,6 +44,7 @@ class SimulatedExchange:
             "prompt_token_ids": generation and generation.prompts[0],
             "pretokenized": self._pretokenized,
             "choices": [_tapped_choice(choice) for choice in generation.choices] if generation else [],
+            "model": generation and generation.call.model,
             "weights": generation and generation.weights,
             "weight_version": generation and generation.weight_version,
             "cached_tokens": generation and generation.cached_tokens,
@@ -104,6 +105,8 @@ class SimulatedExchange:
             ids = prompts.completion_prompts(options, tokenizer, call)
         if not options.healthy:
             raise ApiError(_ENGINE_DEAD, 500, "InternalServerError")
+        if options.nan_logprobs and call.prompt_logprobs is not None:
+            raise ApiError("Out of range float values are not JSON compliant: nan")
         script = engine.take_script(call, ids)
         if script.fault == "unhealthy":
             engine.configure(healthy=False)

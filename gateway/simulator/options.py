@@ -10,6 +10,11 @@ class Options:
     max_model_len: int = 131_072
     weights: str = "base"  # the name that logprobs depend on; reload_weights replaces it with weights_path
     weight_version: str = "default"
+    adapters: tuple[str, ...] = ()  # LoRA adapters, each as NAME=PATH
+    adapter_contents: tuple[
+        str, ...
+    ] = ()  # what each path holds, as PATH=WEIGHTS; by default, the path itself
+    nan_logprobs: bool = False  # True makes scoring fail, as it does when the weights hold NaN
 
     chat_template: str | None = None  # Jinja source; None is ChatML with hermes tool calls
     bos_token: str = ""
@@ -34,10 +39,20 @@ class Options:
     healthy: bool = True
     dev_mode: bool = True
     metrics: bool = True
+    start_time_metric: bool = True  # False leaves it out of /metrics, as a server with several ranks does
     tokenize: bool = True  # False answers 404 to /tokenize and /detokenize
     tap: bool = True
     accept_prompt_token_ids: bool = True  # False ignores kv_transfer_params.prompt_token_ids
     return_weight_versions: bool = False  # True honours the request key, as vLLM 0.35 does
+
+    def adapter_path(self, model: str | None) -> str | None:
+        return _by_name(self.adapters).get(model or "")
+
+    def weights_of(self, model: str | None) -> str:
+        """The name that this model's logprobs depend on."""
+        if (path := self.adapter_path(model)) is None:
+            return self.weights
+        return f"{self.weights}+{_by_name(self.adapter_contents).get(path, path)}"
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "block_size", "kv_blocks", "ranks", "reply_words"):
@@ -47,3 +62,7 @@ class Options:
             raise ValueError("noncanonical must be between 0 and 1")
         if not self.eos_token:
             raise ValueError("eos_token must not be empty")
+
+
+def _by_name(entries: tuple[str, ...]) -> dict[str, str]:
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}

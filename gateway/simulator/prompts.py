@@ -16,7 +16,7 @@ from gateway.simulator.tokenizer import Tokenizer
 
 
 def check_model(options: Options, name: str | None) -> None:
-    if name and name != options.model:
+    if name and name != options.model and options.adapter_path(name) is None:
         message = f"The model `{name}` does not exist. Valid aliases: {options.model}."
         raise ApiError(message, 404, "NotFoundError", "model")
 

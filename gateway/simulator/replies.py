@@ -52,7 +52,8 @@ class SimulatedReply:
         return self._head(self.event_object, []) | {"usage": self._usage()} | _FINGERPRINT
 
     def _head(self, kind: str, choices: list[Json]) -> Json:
-        model = self.options.model
+        named = self.generation.call.model
+        model = named if self.options.adapter_path(named) else self.options.model
         return {"id": self.id, "object": kind, "created": self.created, "model": model, "choices": choices}
 
     def _event(self, choice: SimulatedChoice, entry: Json) -> Json:

@@ -89,7 +89,10 @@ class Routes:
         options = self.engine.options
         card = {"id": options.model, "object": "model", "created": int(time.time()), "owned_by": "vllm"}
         card |= {"root": options.model, "parent": None, "max_model_len": options.max_model_len}
-        return _json({"object": "list", "data": [card | {"permission": []}]})
+        cards = [card]
+        for name, _, path in (adapter.partition("=") for adapter in options.adapters):
+            cards.append(card | {"id": name, "root": path, "parent": options.model, "max_model_len": None})
+        return _json({"object": "list", "data": [card | {"permission": []} for card in cards]})
 
     async def _tokenize(self, request: Request) -> Response:
         options, tokenizer = self.engine.options, self.engine.tokenizer
@@ -114,7 +117,11 @@ class Routes:
 
     async def _metrics(self, request: Request) -> Response:
         options = self.engine.options
-        lines = ["# TYPE process_start_time_seconds gauge", f"process_start_time_seconds {self._started_at}"]
+        started = [
+            "# TYPE process_start_time_seconds gauge",
+            f"process_start_time_seconds {self._started_at}",
+        ]
+        lines = started if options.start_time_metric else []
         for family in zip(*map(self._series, range(options.ranks)), strict=True):
             lines.append(f"# TYPE vllm:{family[0][0]} {family[0][1]}")
             lines += [f"vllm:{name}{{{labels}}} {float(value)}" for name, _, labels, value in family]
