@@ -72,6 +72,8 @@ def session_from(row: tuple[Any, ...]) -> StoredSession:
     session.metadata = msgspec.json.decode(str(session.metadata))
     session.sampling_params = msgspec.json.decode(str(session.sampling_params))
     session.turn_rewards = msgspec.json.decode(str(session.turn_rewards))
+    session.policy = msgspec.json.decode(str(session.policy))
+    session.train = bool(session.train)
     session.may_lack_turns = bool(session.may_lack_turns)
     session.live = bool(session.live)
     return session

@@ -79,15 +79,12 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     agent: str | None = None  # these three as the request's headers gave them
     kind: str | None = None
     marked_by: str | None = None
-    in_policy: bool | None = (
-        None  # whether its model is one that is being trained; None if no policy was declared
-    )
-    after_finish: bool | None = (
-        None  # whether the session was finished before the harness could have this reply
-    )
-    forced: list[
-        tuple[int, int]
-    ] = []  # start and end of the completion tokens that the engine put in unsampled
+    # Whether its model is one that is being trained. None if no policy was declared.
+    in_policy: bool | None = None
+    # Whether the session was finished before the harness could have this reply. None in data of schema version 1.
+    after_finish: bool | None = None
+    # The start and end of each range of completion tokens that the engine put in without sampling them.
+    forced: list[tuple[int, int]] = []
 
     # Content is stored as a delta: the first so many tokens and messages are another turn's.
     token_base_id: str | None = None
@@ -104,6 +101,11 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     def is_exact(self) -> bool:
         """Whether its tokens and logprobs are proved, even if its versions are not."""
         return all(cause_of(problem) == Problem.MIXED_VERSIONS for problem in self.problems)
+
+    @property
+    def answering_model(self) -> str:
+        """By the name that the reply gave."""
+        return self.served_model or self.model
 
     @property
     def oldest_version(self) -> int:
@@ -136,6 +138,8 @@ class StoredSession(msgspec.Struct, kw_only=True):
     group: str | None = None
     metadata: dict[str, Any] = {}
     sampling_params: dict[str, Any] = {}
+    policy: list[str] = []  # the models that it trains, in place of the gateway's `--policy`
+    train: bool = True
     key_nonce: str | None = None
     worker_id: str | None = None
     last_turn_at: float | None = None

@@ -88,7 +88,15 @@ MIGRATIONS = [
     CREATE INDEX snapshots_by_sample ON snapshots (sample_id, size_bytes);
 
     CREATE TABLE state (name TEXT PRIMARY KEY, value TEXT NOT NULL)
+    """,
+    # Adding a column with a constant default touches no row, so this is as quick on a large file as on a small one.
     """
+    ALTER TABLE sessions ADD COLUMN policy TEXT NOT NULL DEFAULT '[]';
+    ALTER TABLE sessions ADD COLUMN train INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE finished ADD COLUMN train INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE removed_sessions ADD COLUMN may_go_on INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE removed_sessions ADD COLUMN train INTEGER NOT NULL DEFAULT 1
+    """,
 ]
 VERSION = len(MIGRATIONS)
 

@@ -21,14 +21,19 @@ class TooLarge(Rejected):
     pass
 
 
-def save_session(db: Connection, new: StoredSession) -> None:
-    """Creates the session. If it exists, what `new` leaves out is kept and metadata is merged."""
+def save_session(db: Connection, new: StoredSession, train: bool | None = None) -> None:
+    """Creates the session. If it exists, what the caller leaves out is kept and metadata is merged."""
     old = find_session(db, new.session_id) or new
+    if old.finished_at is not None and train not in (None, old.train):
+        raise Rejected(
+            "train cannot change once the session is finished, since it has its place in the feed."
+        )
     db.execute(
-        """INSERT INTO sessions (session_id, created_at, group_id, metadata, sampling_params, key_nonce, live)
-           VALUES (?1, ?2, ?3, ?4, ?5, ?6, 1)
+        """INSERT INTO sessions
+               (session_id, created_at, group_id, metadata, sampling_params, key_nonce, policy, train, live)
+           VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 1)
            ON CONFLICT (session_id) DO UPDATE SET
-               group_id = ?3, metadata = ?4, sampling_params = ?5, key_nonce = ?6, live = 1""",
+               group_id = ?3, metadata = ?4, sampling_params = ?5, key_nonce = ?6, policy = ?7, train = ?8, live = 1""",
         (
             new.session_id,
             new.created_at,
@@ -36,6 +41,8 @@ def save_session(db: Connection, new: StoredSession) -> None:
             _merged(old.metadata, new.metadata),
             to_json(new.sampling_params or old.sampling_params),
             new.key_nonce or old.key_nonce,
+            to_json(new.policy or old.policy),
+            old.train if train is None else train,
         ),
     )
 

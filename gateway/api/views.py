@@ -19,7 +19,7 @@ PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status tra
     stop_reason http_status worker_id weight_version final_version version_spans cached_tokens timestamp
     latency_ms held_ms first_byte_ms parent_id prefix_break bridged""".split()
 SESSION_FIELDS = """session_id created_at group metadata sampling_params worker_id last_turn_at trace_count
-    prefix_breaks context_tokens finished_at reward turn_rewards may_lack_turns""".split()
+    prefix_breaks context_tokens finished_at reward turn_rewards may_lack_turns policy train""".split()
 
 # The reply types take their fields' types from the stored rows. The views below build the turns as dicts.
 _TURN = {
@@ -71,7 +71,7 @@ def trace_views(
         ids, logprobs = history.sequence(turn), history.tokens(turn).logprobs
         template_arguments = dict(history.preamble(turn))
         view = {name: getattr(turn, name) for name in PLAIN_FACTS} | {
-            "model": _model_of(turn),
+            "model": turn.answering_model,
             "superseded": turn.trace_id in left_behind,
             "sampling": _UNKNOWN_SAMPLING | turn.sampling,
             "metadata": session.metadata if session else {},
@@ -103,7 +103,7 @@ def tree_view(session_id: str, turns: Mapping[str, Turn]) -> Tree:
 
 def sample_turn_views(turns: Mapping[str, Turn]) -> dict[str, dict[str, Any]]:
     """By trace id. Each names its model, since `pane replay` may run after the traces have been deleted."""
-    return {name: node | {"model": _model_of(turns[name])} for name, node in _nodes_of(turns).items()}
+    return {name: node | {"model": turns[name].answering_model} for name, node in _nodes_of(turns).items()}
 
 
 def _nodes_of(turns: Mapping[str, Turn]) -> dict[str, dict[str, Any]]:
@@ -118,10 +118,6 @@ def _nodes_of(turns: Mapping[str, Turn]) -> dict[str, dict[str, Any]]:
         if turn.parent_id:
             nodes[turn.parent_id]["children"].append(turn.trace_id)
     return nodes
-
-
-def _model_of(turn: Turn) -> str:
-    return turn.served_model or turn.model
 
 
 def _as_object(message: msgspec.Raw) -> Any:

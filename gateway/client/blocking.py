@@ -70,10 +70,15 @@ class Client:
         group: str | int | None = None,
         metadata: dict[str, Any] | None = None,
         sampling_params: dict[str, Any] | None = None,
+        policy: str | Sequence[str] | None = None,
+        train: bool | None = None,
     ) -> Iterator[Session]:
-        """Leaving the block frees the session's place. Only `finish` puts it in the feed."""
+        """Leaving the block frees the session's place. Only `finish` puts it in the feed.
+
+        `policy` names the models being trained. With `train=False` the rollout is recorded and gives no samples.
+        """
         opened = self._gateway.run(
-            sessions.create(self._shards, session_id, group, metadata, sampling_params)
+            sessions.create(self._shards, session_id, group, metadata, sampling_params, policy, train)
         )
         try:
             yield Session(self, opened)

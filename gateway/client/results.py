@@ -19,6 +19,7 @@ class Rollout(msgspec.Struct, frozen=True, kw_only=True):
     may_lack_turns: bool
     finished_at: float
     cursor: Cursor
+    train: bool = True  # False for a rollout that gives no samples, such as an evaluation
 
 
 class Paused(msgspec.Struct, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ import json
 import math
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 from urllib.parse import quote
@@ -48,6 +48,8 @@ def create(
     group: str | int | None,
     metadata: dict[str, Any] | None,
     sampling_params: dict[str, Any] | None,
+    policy: str | Sequence[str] | None,
+    train: bool | None,
 ) -> Steps[Opened]:
     if session_id and len(shards.urls) > 1 and not shards.front_url:
         yield from shards.check_unused_elsewhere(session_id)
@@ -55,13 +57,18 @@ def create(
     if shards.front_url and not (session_id.isprintable() and session_id == session_id.strip()):
         raise ValueError(f"The id {session_id!r} cannot go in the header by which the front picks its shard.")
     url = shards.front_url or shards.place(session_id)
-    body = {
+    body: dict[str, Any] = {
         "session_id": session_id,
         "group": group,
         "metadata": metadata,
         "sampling_params": sampling_params,
         "exist_ok": False,
     }
+    # These are sent only when given, since an older gateway refuses a field that it does not know.
+    if policy is not None:
+        body["policy"] = policy if isinstance(policy, str) else list(policy)
+    if train is not None:
+        body["train"] = train
     reply = yield HttpRequest(f"{url}/sessions", body, session_id=session_id if shards.front_url else None)
     if shards.front_url:
         yield from _check_placed(shards, session_id)

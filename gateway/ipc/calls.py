@@ -220,6 +220,8 @@ class SaveSession(Call[None]):
     group: str | None = None
     metadata: dict[str, Any] = {}
     sampling_params: dict[str, Any] = {}
+    policy: list[str] = []
+    train: bool | None = None  # None keeps what the session has
     key_nonce: str | None = None
 
 

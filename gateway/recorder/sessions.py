@@ -45,8 +45,10 @@ class SessionService:
 
     async def save(self, call: calls.SaveSession) -> None:
         await self.catch_up(call.session_id)
-        new = StoredSession(created_at=time.time(), **msgspec.structs.asdict(call))
-        await within_limits(self._writer.submit(lambda db: writing.save_session(db, new), hurry=True))
+        fields = msgspec.structs.asdict(call)
+        train = fields.pop("train")
+        new = StoredSession(created_at=time.time(), **fields)
+        await within_limits(self._writer.submit(lambda db: writing.save_session(db, new, train), hurry=True))
 
     async def place(self, call: calls.PlaceSession) -> None:
         await self.catch_up(call.session_id)

@@ -89,6 +89,7 @@ class Sessions:
         await self._recorder.ask(call)
         facts.group = facts.group if call.group is None else call.group
         facts.sampling_params = call.sampling_params or facts.sampling_params
+        facts.policy = call.policy or facts.policy
         return SessionKey(call.session_id, call.key_nonce)
 
     async def confined_to(self, key: SessionKey, named: str | None) -> str:

@@ -93,6 +93,26 @@ def test_a_version_1_database_opens_whole_and_takes_new_turns(copy, sim):
             assert gateway.traces("task/1:a")[-1]["parent_id"] == turn["trace_id"]
 
 
+def test_db_reads_both_versions_and_the_migration_rewrites_no_row(copy):
+    sql(
+        copy,
+        """WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 2000)
+           INSERT INTO sessions (session_id, created_at, metadata) SELECT n, n, json_quote(hex(zeroblob(500)))
+           FROM numbers""",
+    )
+
+    def inspected():
+        assert pane("db", "check", "--db", copy).stdout == "ok\n"
+        stats = json.loads(pane("db", "stats", "--db", copy).stdout)
+        return stats["schema_version"], stats["sessions"], stats["turns"], stats["set_aside"]
+
+    version, *counts = inspected()
+    with closing(schema.open_for_writing(copy)):
+        assert Path(f"{copy}-wal").stat().st_size < 64 << 10 < 2 << 20 < copy.stat().st_size
+    assert (version, inspected()) == (1, (2, *counts))
+    assert sql(copy, "SELECT DISTINCT policy, train FROM sessions") == [("[]", 1)]
+
+
 def test_check_stats_and_backup_work_while_turns_are_recorded(gateway, tmp_path):
     stop, target = threading.Event(), tmp_path / "backup.db"
 

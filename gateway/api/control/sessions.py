@@ -17,6 +17,10 @@ from gateway.relay.sessions import MAX_ID_CHARS
 
 ROUTES = RouteTable("relay")
 
+MAX_POLICY_MODELS = 256
+ModelName = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_CHARS)]
+ModelNames = Annotated[list[ModelName], msgspec.Meta(min_length=1, max_length=MAX_POLICY_MODELS)]
+
 
 # These refuse unknown fields: a misspelt sampling_params would otherwise pin nothing.
 class NewSession(msgspec.Struct, forbid_unknown_fields=True):
@@ -25,6 +29,8 @@ class NewSession(msgspec.Struct, forbid_unknown_fields=True):
     sampling_params: dict[str, Any] | None = None
     exist_ok: bool = True
     group: Annotated[str, msgspec.Meta(max_length=MAX_ID_CHARS)] | int | None = None
+    policy: ModelName | ModelNames | None = None
+    train: bool | None = None
 
 
 class SessionIds(msgspec.Struct, forbid_unknown_fields=True):
@@ -70,6 +76,8 @@ async def create_session(request: Request, body: NewSession) -> Created:
         group=None if body.group is None else str(body.group),
         metadata=body.metadata or {},
         sampling_params=body.sampling_params or {},
+        policy=[body.policy] if isinstance(body.policy, str) else body.policy or [],
+        train=body.train,
     )
     relay = relay_of(request)
     key = relay.access.key_for(await relay.sessions.create(call, exist_ok=body.exist_ok))
