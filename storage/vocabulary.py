@@ -59,6 +59,7 @@ class Problem(Cause):
     LOGPROBS_MISMATCH = "logprobs_mismatch"
     BAD_LOGPROB = "bad_logprob"
     NOT_LOGPROBS = "not_logprobs"
+    STEERED = "steered"
 
     MIXED_VERSIONS = "mixed_versions"  # the one problem that leaves tokens and logprobs beyond doubt
 
@@ -71,11 +72,16 @@ class Note(Cause):
     CONSTRAINED = "constrained"
     ECHO_ALTERED = "echo_altered"
     EDITED = "edited"
+    FORCED_TOKENS = "forced_tokens"
     LEFT_OUT = "left_out"
     MAX_TOKENS_CLAMPED = "max_tokens_clamped"
     MODEL_MAPPED = "model_mapped"
     NOT_BRIDGED = "not_bridged"
+    PROMPT_OVERRIDDEN = "prompt_overridden"
     REDONE = "redone"
+    STEERED = "steered"
+    UNKNOWN_FINISH = "unknown_finish"
+    UNKNOWN_KEY = "unknown_key"
 
 
 INHERITED_AUDIT_FAILURE = Problem.AUDIT_FAILED.because("it descends from a turn whose bridge was wrong")

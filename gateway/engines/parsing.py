@@ -4,39 +4,39 @@ from typing import Any
 
 import msgspec
 
-from gateway.engines.registry import ENGINES
+from gateway.engines.registry import KNOWN_KEYS
 from gateway.engines.request import Request
 from gateway.http.body import as_strict_json
 
-# A session may move between engines, so a request is read alike whichever one it went to.
-_ALL = [engine.keys for engine in ENGINES.values()]
-_SAMPLING = dict.fromkeys(name for keys in _ALL for name in keys.sampling)
-_TEMPLATE_ARGUMENTS = dict.fromkeys(name for keys in _ALL for name in keys.template_arguments)
-_OTHER = dict.fromkeys(name for keys in _ALL for name in keys.other)
+_TEMPLATE_ARGUMENTS = [name for name, key in KNOWN_KEYS.items() if key.for_template]
+_LEFT_RAW = ("messages", "tools", "prompt")
 _NULL = msgspec.Raw(b"null")
 
-_Body = msgspec.defstruct(
-    "_Body",
-    [
-        ("messages", list[msgspec.Raw] | None, None),
-        ("tools", msgspec.Raw, _NULL),
-        ("prompt", msgspec.Raw, _NULL),
-        *((name, Any, None) for name in ("model", *_SAMPLING, *_TEMPLATE_ARGUMENTS, *_OTHER)),
-    ],
-)
-_read_body = msgspec.json.Decoder(_Body).decode
+_read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_read_messages = msgspec.json.Decoder(list[msgspec.Raw] | None).decode
 
 
 def read_request(body: bytes, overrides: dict[str, Any]) -> Request:
     """Raises ValueError if the body needs `mend` first."""
-    fields = msgspec.structs.asdict(_read_body(body)) | overrides
-    messages, tools, prompt = fields.pop("messages"), fields.pop("tools"), fields.pop("prompt")
-    options = {name: value for name, value in fields.items() if value is not None}
-    sampling = {name: value for name, value in options.items() if name in _SAMPLING}
+    raw = _read_fields(body)
+    fields = {name: value for name, value in (raw | overrides).items() if value not in (None, _NULL)}
+    options = {
+        name: key.read(value if name in overrides else msgspec.json.decode(value))
+        for name, value in fields.items()
+        if (key := KNOWN_KEYS.get(name)) and name not in _LEFT_RAW
+    }
+    sampling = {name: value for name, value in options.items() if KNOWN_KEYS[name].stored}
     if "max_completion_tokens" in sampling:
         sampling["max_tokens"] = sampling.pop("max_completion_tokens")
-    arguments = {name: options[name] for name in _TEMPLATE_ARGUMENTS if options.get(name)}
-    return Request(messages or [], None if tools == _NULL else tools, prompt, options, sampling, arguments)
+    return Request(
+        messages=_read_messages(raw.get("messages", _NULL)) or [],
+        tools=fields.get("tools"),
+        prompt=raw.get("prompt", _NULL),
+        options=options,
+        sampling=sampling,
+        template_arguments={name: options[name] for name in _TEMPLATE_ARGUMENTS if options.get(name)},
+        names=list(fields),
+    )
 
 
 def mend(body: bytes) -> bytes:

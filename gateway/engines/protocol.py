@@ -7,8 +7,9 @@ import msgspec
 
 from gateway.dialects.chat import ChatReader
 from gateway.engines.client import EngineClient
-from gateway.engines.reply import Reply, TokenLimits
-from gateway.engines.request import Request, RequestHead, RequestKeys
+from gateway.engines.key_table import KeyTable
+from gateway.engines.reply import Ending, Reply, TokenLimits
+from gateway.engines.request import Request, RequestHead
 from gateway.http.pool import Headers
 
 Json = dict[str, Any]
@@ -153,7 +154,8 @@ class Engine(Protocol):
     """One worker's engine."""
 
     name: ClassVar[str]
-    keys: ClassVar[RequestKeys]
+    keys: ClassVar[KeyTable]
+    endings: ClassVar[Mapping[str, Ending]]  # by finish reason
     diagnosis: ClassVar[Diagnosis]
     client: EngineClient
     renderer: Renderer
@@ -174,6 +176,9 @@ class Engine(Protocol):
     def prefill_keys(self) -> Json:
         """What makes the model go on with the last message, which is the assistant's."""
 
+    def has_own_prompt_ids(self, head: RequestHead) -> bool:
+        """Whether the harness gives ids that the engine takes in place of the messages."""
+
     def own_salt(self, keys: Mapping[str, Any]) -> str | None:
         """The cache salt among a request's keys."""
 
@@ -187,5 +192,3 @@ class Engine(Protocol):
 
     def read_reply(self, raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:
         """Raises ValueError if the bytes are not a reply. A stream may stop anywhere."""
-
-    def has_grammar(self, request: Request) -> bool: ...

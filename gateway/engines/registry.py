@@ -8,6 +8,9 @@ from gateway.http.pool import Headers, bearer
 
 ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Vllm,)}
 DEFAULT_ENGINE = Vllm.name
+# A session may move between engines, so a request is read alike whichever one it goes to: by the first table
+# that has the key.
+KNOWN_KEYS = {name: key for engine in reversed(ENGINES.values()) for name, key in engine.keys.items()}
 
 
 def headers_for(worker_url: str, key: str | None, name: str) -> Headers:

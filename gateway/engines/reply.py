@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from gateway.engines.prompt_ids import PromptIds
+from gateway.engines.values import as_int
 
 Ending = Literal["complete", "truncated", "failed"]
 
@@ -20,7 +21,7 @@ class TokenLimits(NamedTuple):
     @classmethod
     def of(cls, max_tokens: object, context_length: int | None) -> "TokenLimits":
         """`max_tokens` is as a request gave it, so it may be anything."""
-        return cls(max_tokens if isinstance(max_tokens, int) else None, context_length)
+        return cls(as_int(max_tokens), context_length)
 
     def reached(self, prompt_tokens: int, completion_tokens: int) -> bool:
         total = prompt_tokens + completion_tokens
@@ -55,6 +56,9 @@ class Choice:
     finish_reason: str | None = None  # in the engine's own word
     stop_reason: int | str | None = None  # the stop token or string that the request named
     label_spans: list[LabelSpan] = field(default_factory=list)
+    forced: list[tuple[int, int]] | None = (
+        None  # the ranges of tokens that were not sampled, if they are known
+    )
 
 
 @dataclass(slots=True)

@@ -1,25 +1,16 @@
 """A model request as the rest of Pane sees it, whichever engine it goes to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
+from gateway.engines.values import as_bool, as_int
 from storage.vocabulary import Route
 
 # Left out of a request, these come from the model's generation_config.json, so they are unknown.
 CORE_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "seed")
-
-
-class RequestKeys(NamedTuple):
-    """The top-level keys of a request that matter to one engine, by who reads them."""
-
-    skimmed: Mapping[str, Any]  # read in the relay, each as this type
-    sampling: Sequence[str]  # stored with the turn
-    template_arguments: Sequence[str]  # shown to the chat template
-    other: Sequence[str]  # read in the recorder, by the engine alone
-    unpinnable: Sequence[str]  # a session's sampling_params may not set them
 
 
 class RequestHead(msgspec.Struct, omit_defaults=True):
@@ -43,9 +34,10 @@ class Request:
     messages: Sequence[msgspec.Raw]
     tools: msgspec.Raw | None
     prompt: msgspec.Raw
-    options: dict[str, Any]  # the other known keys that are not null
+    options: dict[str, Any]  # the other known keys that are not null, as the engine reads them
     sampling: dict[str, Any]  # these two are parts of `options`
     template_arguments: dict[str, Any]
+    names: Sequence[str]  # of every key that is not null, known or not
 
     @property
     def model(self) -> str:
@@ -65,14 +57,8 @@ class Request:
 
 
 def is_true(value: Any) -> bool:
-    """Truth as pydantic reads it, and so as the engines do."""
-    if isinstance(value, str):
-        return value.lower() in ("1", "on", "t", "true", "y", "yes")
-    return bool(value == 1)
+    return as_bool(value) is True
 
 
 def count_of(n: Any) -> int:
-    try:
-        return max(1, int(n))
-    except (TypeError, ValueError, OverflowError):
-        return 1
+    return max(1, as_int(n) or 1)

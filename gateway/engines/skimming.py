@@ -7,13 +7,16 @@ import msgspec
 from gateway.engines.registry import ENGINES
 from gateway.engines.repeats import PLACEHOLDER, WORTHWHILE_BYTES, Seen, position_of, seen_in
 from gateway.engines.request import RequestHead, count_of, is_true
+from gateway.engines.values import as_int
 from gateway.http.refusal import Refusal
 from storage.vocabulary import Route
 
 _NULL = msgspec.Raw(b"null")
 
 # A request is skimmed before its worker is chosen, so the keys of every engine are read.
-_ENGINE_KEYS = {name: kind for engine in ENGINES.values() for name, kind in engine.keys.skimmed.items()}
+_ENGINE_KEYS = {
+    name: key.skim_as for engine in ENGINES.values() for name, key in engine.keys.items() if key.skim_as
+}
 
 # The parser steps over every key that is not named here, and builds no objects for it.
 _Keys = msgspec.defstruct(
@@ -62,7 +65,7 @@ def _head_of(keys: Any, body: bytes, route: Route) -> RequestHead:
         stream=is_true(keys.stream),
         n=count_of(keys.n),
         model=keys.model if isinstance(keys.model, str) else None,
-        max_tokens=limit if type(limit) is int else None,
+        max_tokens=as_int(limit),
         empty=b'"' not in body,
         keys={name: value for name in _ENGINE_KEYS if (value := getattr(keys, name)) is not msgspec.UNSET},
     )

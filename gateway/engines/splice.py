@@ -19,8 +19,8 @@ from storage.vocabulary import Route
 PATHS: dict[Route, str] = {"chat": "/chat/completions", "completions": "/completions"}
 
 # These shape the conversation or the reply's framing, which are the harness's to decide.
-UNPINNABLE = frozenset({"messages", "prompt", "tools", "stream", "stream_options"}).union(
-    *(engine.keys.unpinnable for engine in ENGINES.values())
+UNPINNABLE = frozenset(
+    name for engine in ENGINES.values() for name, key in engine.keys.items() if not key.pinnable
 )
 
 

@@ -24,10 +24,8 @@ from gateway.sessions.rereading import read_conversation
 from gateway.sessions.tree import Node, Tree, text_mark
 from storage.codec import EncodedTurn, NewTokens, encode_turn
 from storage.rows import Text, Turn
-from storage.vocabulary import Note
 
 MAX_MISSING_CHOICES = 1024
-_CONSTRAINED = Note.CONSTRAINED.because("its logprobs are those among the tokens that a grammar allowed")
 
 
 @dataclass(slots=True)
@@ -52,9 +50,9 @@ def add_exchange(tree: Tree, record: Record, engine: Engine | None) -> Iterator[
         turn = _facts(record, request, reply, index)
         if turn.trace_id in tree.nodes:
             continue
-        if engine and engine.has_grammar(request):
-            turn.notes.append(_CONSTRAINED)
         verdict.judge(turn, record, reply)
+        if engine and index in reply.choices:
+            verdict.judge_sampling(turn, engine, request, record.pinned, reply.choices[index])
         prompt_text = prompts[index // per_prompt] if 0 <= index // per_prompt < len(prompts) else None
         if prompt_text is not None:
             conversation = conversation_of(request, pieces_of(prompt_text))

@@ -1,6 +1,9 @@
 """How a turn ended, and whether it is proved fit to train on. Only the turn's own exchange decides that."""
 
+from gateway.engines.key_effects import MAX_NAME_CHARS, remarks_on
+from gateway.engines.protocol import Engine
 from gateway.engines.reply import Choice, Reply
+from gateway.engines.request import Request
 from gateway.ipc.calls import AttemptFacts, Record
 from storage.rows import Turn, VersionSpan
 from storage.vocabulary import Note, Problem, Status
@@ -29,6 +32,16 @@ def judge(turn: Turn, record: Record, reply: Reply) -> None:
         turn.version_spans, mixed = _versions_of(attempt, choice, answered=record.ending == "answered")
         if mixed:
             turn.problems.append(Problem.MIXED_VERSIONS.because(f"from {attempt.weight_version} to {mixed}"))
+
+
+def judge_sampling(turn: Turn, engine: Engine, request: Request, pinned: list[str], choice: Choice) -> None:
+    """Adds what the engine's tables say of the request's keys and of the finish reason."""
+    remarks = remarks_on(engine.keys, request, pinned, forced_known=choice.forced is not None)
+    turn.notes += remarks.notes
+    turn.problems += remarks.problems
+    turn.forced = choice.forced or []
+    if choice.finish_reason is not None and choice.finish_reason not in engine.endings:
+        turn.notes.append(Note.UNKNOWN_FINISH.because(choice.finish_reason[:MAX_NAME_CHARS]))
 
 
 def usage_problems(reply: Reply, prompt_tokens: int) -> list[str]:

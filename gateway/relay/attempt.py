@@ -4,12 +4,13 @@ import asyncio
 import time
 from typing import Any, NamedTuple
 
+from gateway.engines.pins import check_translatable
 from gateway.engines.reply import TokenLimits
 from gateway.engines.splice import PATHS, splice
 from gateway.fleet.slot import Slot
 from gateway.http.body import is_whole_object
 from gateway.http.pool import Response, Unreachable, UpstreamError
-from gateway.ipc.calls import AttemptFacts
+from gateway.ipc.calls import AttemptFacts, Prepared
 from gateway.relay.context import Relay
 from gateway.relay.downstream import Downstream, reply_headers
 from gateway.relay.exact_tokens import exact_prompt, refuse_if_required
@@ -43,6 +44,8 @@ class Attempt:
         self._relay, self._slot, self._worker = relay, slot, slot.worker
         self._call, self._client, self._writer = order.call, order.client, order.writer
         head, worker, engine = order.call.read.head, slot.worker, slot.worker.engine
+        if order.call.dialect.to_chat:
+            check_translatable(engine.keys, order.overrides, order.call.dialect.name)
 
         self.overrides, self.notes = order.call.fitted_to(worker, order.overrides)
         slot.session.own_salt = engine.own_salt(order.overrides) or engine.own_salt(head.keys)
@@ -87,6 +90,8 @@ class Attempt:
 
     async def _bridge(self) -> bytes:
         """The key that carries the prompt's ids, or nothing if the engine is to render the messages."""
+        if self._worker.engine.has_own_prompt_ids(self._call.read.head):
+            refuse_if_required(self._relay, Prepared(declined="the request brings its own prompt ids"))
         if not self._call.read.head.has_replies or self._relay.settings.exact_tokens == "off":
             return b""
         prepared = await exact_prompt(

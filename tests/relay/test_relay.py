@@ -68,9 +68,9 @@ def test_the_client_gets_what_it_asked_for_and_the_record_is_full(gateway, sim, 
 
 
 @each_form([CHAT, CHAT_STREAM])
-def test_null_top_logprobs_hides_logprobs_from_the_client_alone(gateway, sim, form, session_id):
+def test_null_top_logprobs_leaves_the_client_its_logprobs(gateway, sim, form, session_id):
     answer = form.send(gateway, session_id, form.body(logprobs=True, top_logprobs=None))
-    assert b'"logprob"' not in answer.content
+    assert b'"logprob"' in answer.content
     assert_recorded_exactly(gateway, sim, session_id)
 
 

@@ -1,9 +1,11 @@
 """The keys that make vLLM give ids, logprobs and usage, and which of those the harness asked for itself."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from gateway.engines.request import RequestHead, is_true
+from gateway.engines.values import as_bool
 from gateway.engines.vllm.keys import has_grammar
 
 
@@ -38,19 +40,34 @@ def capture_keys(head: RequestHead) -> tuple[dict[str, Any], Asked]:
         asked.usage = is_true(options.get("include_usage"))
         if not asked.usage:
             added["stream_options"] = options | {"include_usage": True, "continuous_usage_stats": False}
+    for name in _refused_keys(head):
+        added.pop(name, None)
     return added, asked
+
+
+def _refused_keys(head: RequestHead) -> Iterator[str]:
+    """The keys for which vLLM refuses this request. Pane's own would hide the fault, so the harness's stand."""
+    own, logprobs = head.keys, head.keys.get("logprobs")
+    if _is_no_bool(own.get("return_token_ids")):
+        yield "return_token_ids"
+    if head.route == "chat":
+        # vLLM makes this check before it reads the values, so here "false" counts as true.
+        lacks_logprobs = not logprobs and (own.get("top_logprobs") or own.get("logprob_token_ids"))
+        if lacks_logprobs or _is_no_bool(logprobs):
+            yield "logprobs"
+    elif logprobs is None and own.get("logprob_token_ids"):
+        yield "logprobs"
+
+
+def _is_no_bool(value: Any) -> bool:
+    return value is not None and as_bool(value) is None
 
 
 def _for_chat(own: dict[str, Any], asked: Asked) -> dict[str, Any]:
     added: dict[str, Any] = {"logprobs": True}
-    # A null top_logprobs switches logprobs off, even beside "logprobs": true.
-    if own.get("top_logprobs", 0) is None:
-        added["top_logprobs"] = 0
-    else:
-        asked.logprobs = is_true(own.get("logprobs"))
+    asked.logprobs = is_true(own.get("logprobs"))
     # Turning include_reasoning off also strips ids and logprobs, so Pane turns it on and hides the reasoning itself.
     # Under a grammar the key moves where the grammar starts, so there it must stand, and the turn is untrainable.
-    shown = own.get("include_reasoning")
-    if shown is not None and not is_true(shown) and not has_grammar(own):
+    if as_bool(own.get("include_reasoning")) is False and not has_grammar(own):
         asked.hides_reasoning = added["include_reasoning"] = True
     return added

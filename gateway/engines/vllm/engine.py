@@ -6,15 +6,18 @@ from typing import Any, ClassVar
 import xxhash
 
 from gateway.engines.client import EngineClient
+from gateway.engines.key_table import KeyTable
 from gateway.engines.protocol import Capture, Diagnosis, Json, Monitor, Renderer, TokenScorer, WeightControl
-from gateway.engines.reply import Reply, TokenLimits
-from gateway.engines.request import Request, RequestHead, RequestKeys
+from gateway.engines.reply import Ending, Reply, TokenLimits
+from gateway.engines.request import Request, RequestHead
 from gateway.engines.vllm.capture import capture_keys
 from gateway.engines.vllm.chat_reader import VllmChatReader, in_usual_words
 from gateway.engines.vllm.diagnosis import DIAGNOSIS
-from gateway.engines.vllm.keys import KEYS, has_grammar
+from gateway.engines.vllm.finish import ENDINGS
+from gateway.engines.vllm.forced import forced_ranges
+from gateway.engines.vllm.keys import KEYS, has_own_prompt_ids
 from gateway.engines.vllm.rendering import VllmRenderer
-from gateway.engines.vllm.reply import read_reply
+from gateway.engines.vllm.reply import read_reply, read_spellings
 from gateway.engines.vllm.reply_filter import ServerId, VllmReplyFilter
 from gateway.engines.vllm.report import VllmMonitor
 from gateway.engines.vllm.scoring import VllmScorer
@@ -26,7 +29,8 @@ _MAX_SALT_CHARS = 128  # vLLM's limit
 
 class Vllm:
     name: ClassVar[str] = "vllm"
-    keys: ClassVar[RequestKeys] = KEYS
+    keys: ClassVar[KeyTable] = KEYS
+    endings: ClassVar[Mapping[str, Ending]] = ENDINGS
     diagnosis: ClassVar[Diagnosis] = DIAGNOSIS
 
     def __init__(self, client: EngineClient) -> None:
@@ -48,6 +52,9 @@ class Vllm:
     def prefill_keys(self) -> Json:
         return {"continue_final_message": True, "add_generation_prompt": False}
 
+    def has_own_prompt_ids(self, head: RequestHead) -> bool:
+        return head.route == "chat" and has_own_prompt_ids(head.keys)
+
     def own_salt(self, keys: Mapping[str, Any]) -> str | None:
         salt = keys.get("cache_salt")
         return salt if isinstance(salt, str) else None
@@ -63,7 +70,10 @@ class Vllm:
 
     def read_reply(self, raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:
         echo = not request.messages and bool(request.options.get("echo"))
-        return read_reply(raw, limits, streamed=streamed, echo=echo)
-
-    def has_grammar(self, request: Request) -> bool:
-        return has_grammar(request.options)
+        reply = read_reply(raw, limits, streamed=streamed, echo=echo)
+        budget = request.options.get("thinking_token_budget")
+        if isinstance(budget, int) and budget >= 0:
+            for index, spellings in read_spellings(raw, streamed=streamed).items():
+                if len(spellings) == len(reply.choices[index].token_ids):
+                    reply.choices[index].forced = forced_ranges(spellings, budget)
+        return reply

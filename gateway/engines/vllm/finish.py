@@ -4,6 +4,15 @@ import json
 
 from gateway.engines.reply import Ending
 
+ENDINGS: dict[str, Ending] = {
+    "stop": "complete",
+    "tool_calls": "complete",
+    "length": "truncated",
+    "repetition": "truncated",
+    "abort": "failed",
+    "error": "failed",
+}
+
 
 def ending_of(
     finish_reason: str | None, stop_reason: object, *, at_limit: bool, last_arguments: str | None = None
@@ -12,11 +21,15 @@ def ending_of(
 
     Only the record is judged by them. A harness sees for itself that they are malformed.
     """
-    if finish_reason in (None, "error", "abort"):
+    if finish_reason is None:
         return "failed"
-    # vLLM says "tool_calls" whenever it parsed a call, even a call that was cut off.
-    cut_call = finish_reason == "tool_calls" and stop_reason is None and (at_limit or _is_cut(last_arguments))
-    return "truncated" if finish_reason == "length" or cut_call else "complete"
+    # vLLM says "tool_calls" whenever it parsed a call, even if the turn was cut off.
+    if finish_reason == "tool_calls" and (
+        stop_reason == "repetition_detected"
+        or (stop_reason is None and (at_limit or _is_cut(last_arguments)))
+    ):
+        return "truncated"
+    return ENDINGS.get(finish_reason, "truncated")  # nothing says that the model ended such a turn itself
 
 
 def _is_cut(arguments: str | None) -> bool:

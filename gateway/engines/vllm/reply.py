@@ -58,7 +58,27 @@ class _Event(msgspec.Struct, gc=False):
     error: Any = None
 
 
+# Few turns need their tokens' spellings, so those are read apart.
+class _SpelledEntry(msgspec.Struct, gc=False):
+    token: str | None = None
+
+
+class _SpelledLogprobs(msgspec.Struct, gc=False):
+    content: list[_SpelledEntry] | None = None
+    tokens: list[str] | None = None
+
+
+class _SpelledChoice(msgspec.Struct, gc=False):
+    index: int = 0
+    logprobs: _SpelledLogprobs | None = None
+
+
+class _SpelledEvent(msgspec.Struct, gc=False):
+    choices: list[_SpelledChoice] | None = None
+
+
 _read_event = msgspec.json.Decoder(_Event).decode
+_read_spelled_event = msgspec.json.Decoder(_SpelledEvent).decode
 
 
 def read_reply(raw: bytes, limits: TokenLimits, *, streamed: bool, echo: bool = False) -> Reply:
@@ -91,6 +111,16 @@ def read_reply(raw: bytes, limits: TokenLimits, *, streamed: bool, echo: bool = 
         if deltas[index]:
             choice.message = merge_deltas(deltas[index])
     return reply
+
+
+def read_spellings(raw: bytes, *, streamed: bool) -> dict[int, list[str | None]]:
+    """Each choice's tokens, as its logprobs name them."""
+    spellings: defaultdict[int, list[str | None]] = defaultdict(list)
+    for payload in _payloads(raw) if streamed else [raw]:
+        for part in _read_spelled_event(payload).choices or ():
+            if logprobs := part.logprobs:
+                spellings[part.index] += logprobs.tokens or [entry.token for entry in logprobs.content or ()]
+    return spellings
 
 
 def prompt_arrays_in(data: bytes) -> Iterator[tuple[int, int]]:
