@@ -3,9 +3,11 @@
 A message depends on nothing after the next assistant turn, so it stays the same as the conversation grows.
 """
 
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from gateway.dialects.call_ids import ids_to_avoid, worker_id
 from gateway.http.refusal import Refusal
 from storage.vocabulary import Note
 
@@ -17,27 +19,83 @@ def image(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def tool_call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+class Call(NamedTuple):
+    id: str  # as the harness knows it
+    name: str
+    arguments: str
+
+    def in_chat(self) -> Json:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": worker_id(self.id), "type": "function", "function": function}
+
+
+class _Result(NamedTuple):
+    call_id: str | None
+    name: str | None  # the tool's; it finds the call if there is no id
+    parts: list[Part]
 
 
 @dataclass(slots=True)
 class _Turn:
     """What the assistant said, and all that came before it spoke again."""
 
+    reply_id: str | None = None
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    calls: list[Json] = field(default_factory=list)
-    results: list[Json] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    results: list[_Result] = field(default_factory=list)
     user: list[Part] = field(default_factory=list)
+    results_at: int = 0  # how many parts of `user` came before the first result
 
     def assistant(self) -> Json:
         message: Json = {"role": "assistant", "content": "".join(self.text)}
         if reasoning := "".join(self.reasoning):
             message["reasoning"] = reasoning
         if self.calls:
-            message["tool_calls"] = self.calls
+            message["tool_calls"] = [call.in_chat() for call in self.calls]
         return message
+
+    def takes(self, reply_id: str | None, has_text: bool) -> bool:
+        """Whether the assistant's next item belongs to this turn. A harness may leave out any item's id."""
+        if self.user:
+            return False
+        if reply_id and self.reply_id:
+            return reply_id == self.reply_id  # some harnesses put each result straight after its call
+        is_second_message = self.reply_id and has_text and any(self.text)  # a reply has only one
+        return not (self.results or is_second_message)
+
+    def answers(self) -> list[Json]:
+        """The messages that follow the assistant's."""
+        messages: list[Json] = []
+        user = self.user[: self.results_at]
+        for call_id, _, parts in self._in_call_order():
+            if call_id is None:
+                user += parts
+                continue
+            text = "\n".join(part for part in parts if isinstance(part, str))
+            messages.append({"role": "tool", "tool_call_id": worker_id(call_id), "content": text})
+            user += [part for part in parts if not isinstance(part, str)]
+        if user := user + self.user[self.results_at :]:
+            messages.append({"role": "user", "content": _content(user)})
+        return messages
+
+    def _in_call_order(self) -> list[_Result]:
+        """Many templates print no ids, so the model pairs results with calls by position.
+
+            calls     a, b, c
+            results   c, (no id), a, z     become     a, b, c, z
+
+        A result without an id takes the first call to its tool that has no result. Those that answer none of
+        this turn's calls come last.
+        """
+        waiting: defaultdict[tuple[str | None, str | None], deque[_Result]] = defaultdict(deque)
+        for result in self.results:
+            waiting[result.call_id, None if result.call_id else result.name].append(result)
+        ordered = []
+        for call in self.calls:
+            if fitting := waiting[call.id, None] or waiting[None, call.name] or waiting[None, None]:
+                ordered.append(fitting.popleft()._replace(call_id=call.id))
+        return ordered + [result for rest in waiting.values() for result in rest]
 
 
 class MessageBuilder:
@@ -46,9 +104,8 @@ class MessageBuilder:
     def __init__(self) -> None:
         self._system: list[str] = []
         self._turns = [_Turn()]  # the first has no assistant
-        self._callers: set[str] = set()
+        self._call_ids: dict[str, None] = {}
         self._notes: dict[str, None] = {}
-        self._reply_id: str | None = None
 
     def note(self, note: str) -> None:
         self._notes[note] = None
@@ -66,42 +123,43 @@ class MessageBuilder:
             self.user([text])
 
     def user(self, parts: list[Part]) -> None:
-        self._reply_id = None
         self._turns[-1].user.extend(parts or [""])
 
-    def assistant(self, text: str = "", reasoning: str = "", call: Json | None = None) -> None:
-        """Adds to the assistant's turn. Pieces of text are joined with nothing between, as they were sampled."""
+    def assistant(
+        self, text: str = "", reasoning: str = "", call: Call | None = None, reply_id: str | None = None
+    ) -> None:
+        """Adds to the assistant's turn. Pieces of text are joined with nothing between, as they were sampled.
+
+        `reply_id` names the reply that the item came from. Two replies in a row stay two turns.
+        """
         turn = self._turns[-1]
-        if len(self._turns) == 1 or turn.results or turn.user:
+        if len(self._turns) == 1 or not turn.takes(reply_id, bool(text)):
             self._turns.append(turn := _Turn())
+        turn.reply_id = turn.reply_id or reply_id
         turn.text.append(text)
         turn.reasoning.append(reasoning)
         if call is not None:
             turn.calls.append(call)
-            self._callers.add(call["id"])
+            self._call_ids[call.id] = None
 
-    def from_reply(self, reply_id: str) -> None:
-        """Says which reply the next item is part of. Two in a row were two turns, with nothing said between."""
-        turn = self._turns[-1]
-        if (
-            self._reply_id not in (None, reply_id)
-            and len(self._turns) > 1
-            and not (turn.results or turn.user)
-        ):
-            self._turns.append(_Turn())
-        self._reply_id = reply_id
-
-    def tool_result(self, call_id: str, parts: list[Part]) -> None:
-        turn = self._turns[-1]  # also if an earlier one made the call: what came before must not change
-        if call_id not in self._callers:
+    def tool_result(self, call_id: str | None, parts: list[Part], name: str | None = None) -> None:
+        if call_id is None:
+            self.note(
+                Note.EDITED.because("a result without a call id answers the first open call, or is user text")
+            )
+        elif call_id not in self._call_ids:
             raise Refusal(
                 400, "bad_request", f"A tool result answers {call_id!r}, which no earlier call has."
             )
-        text = "\n".join(part for part in parts if isinstance(part, str))
-        turn.results.append({"role": "tool", "tool_call_id": call_id, "content": text})
-        if media := [part for part in parts if not isinstance(part, str)]:
+        if not all(isinstance(part, str) for part in parts):
             self.note(Note.EDITED.because("images in a tool result follow it in a user message"))
-            turn.user.extend(media)
+        turn = self._turns[-1]  # also if an earlier one made the call: what came before must not change
+        if not turn.results:
+            turn.results_at = len(turn.user)
+        turn.results.append(_Result(call_id, name, parts))
+
+    def used_call_ids(self) -> list[str]:
+        return ids_to_avoid(self._call_ids)
 
     def messages(self) -> list[Json]:
         messages: list[Json] = []
@@ -110,9 +168,7 @@ class MessageBuilder:
         for position, turn in enumerate(self._turns):
             if position:
                 messages.append(turn.assistant())
-            messages += turn.results
-            if turn.user:
-                messages.append({"role": "user", "content": _content(turn.user)})
+            messages += turn.answers()
         return messages
 
 

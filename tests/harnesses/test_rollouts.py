@@ -23,3 +23,21 @@ def test_a_rollout_across_a_weight_swap_is_one_sample(rollout, harness):
     for result in ("café-42", "left-2", "right-3", "No such file"):
         assert result in rollout.text_of(sample).replace("\\u00e9", "é")
     rollout.assert_samples_hold_what_was_sampled()
+
+
+@pytest.mark.parametrize("harness", SHELLS)
+def test_a_worker_that_repeats_its_call_ids_loses_no_result(rollout, harness):
+    shell, script = SHELLS[harness], rollout.sim.script
+    script(text=shell("echo first-$((6 * 7))"), fault="repeat_call_ids", hold="swap")
+    script(text=shell("echo left-$((1 + 1))") + shell("echo right-$((1 + 2))"), fault="repeat_call_ids")
+    script(text=shell("echo last-$((6 * 7))"), fault="repeat_call_ids")
+    submit = shell("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+    script(text="All done." + submit * (harness == "mini-swe-agent"))
+
+    rollout.run(harness, "Look around.")
+
+    assert rollout.break_kinds() == [None] * 4
+    [sample] = rollout.samples
+    for result in ("first-42", "left-2", "right-3", "last-42"):
+        assert result in rollout.text_of(sample)
+    rollout.assert_samples_hold_what_was_sampled()

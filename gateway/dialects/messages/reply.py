@@ -1,10 +1,10 @@
 """Turns a chat reply into a Messages reply, whole or event by event."""
 
 import uuid
-from collections import defaultdict
 
 import msgspec
 
+from gateway.dialects.call_ids import ReplyCalls
 from gateway.dialects.chat import (
     CUT_MARK,
     UNFINISHED,
@@ -14,13 +14,13 @@ from gateway.dialects.chat import (
     ChatUsage,
     Delta,
     Failure,
-    ToolCall,
     read_error,
     read_events,
     read_whole,
 )
 from gateway.dialects.dialect import frame
 from gateway.dialects.message_builder import Json
+from gateway.dialects.warm_up import WithoutOutput
 
 _SIGNATURE = "pane"  # harnesses send reasoning back only if it is signed
 _ERROR_TYPES = {
@@ -84,20 +84,19 @@ def _stop(choice: ChatChoice, has_calls: bool) -> Json:
     return {"stop_reason": "end_turn", "stop_sequence": None}
 
 
-def _tool_use(call: ToolCall, tool_input: object) -> Json:
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": tool_input}
-
-
 class MessageWriter:
     """Tool calls wait for the turn's end: only then is it known that they are valid and safe to run."""
 
     def __init__(self, context: Json) -> None:
         self._model: str | None = context.get("model")
         self._started = self._ended = False
-        self._blank = True  # harnesses leave a blank turn out, so it gets an empty thinking block
+        self._warm_up = bool(context.get("warm_up"))
+        self._blank = (
+            not self._warm_up
+        )  # harnesses leave a blank turn out, so it gets an empty thinking block
         self._index = -1
         self._open = b""  # the type of the open block
-        self._calls: dict[int, ToolCall] = defaultdict(ToolCall)
+        self._calls = ReplyCalls(context.get("call_ids", ()))
         self._finish = ChatChoice()
         self._usage = ChatUsage()
 
@@ -108,20 +107,22 @@ class MessageWriter:
         return b"" if self._ended else self._fail(status, read_error(chat_error))
 
     def whole(self, chat_reply: bytes, reader: ChatReader) -> bytes:
-        reply, choice = read_whole(chat_reply, reader)
+        reply, choice = read_whole(chat_reply, self._shown_by(reader))
         said = choice.said
         content: list[Json] = []
-        if said.thought or not (said.tool_calls or (said.content or "").strip()):
+        if said.thought or not (self._warm_up or said.tool_calls or (said.content or "").strip()):
             content.append({"type": "thinking", "thinking": said.thought or "", "signature": _SIGNATURE})
         if said.content:
             content.append({"type": "text", "text": said.content})
         self._take_calls(said)
-        content += [_tool_use(call, msgspec.Raw(text)) for call, text in self._inputs(choice)]
-        return _encode(self._message(reply) | {"content": content} | _stop(choice, bool(self._calls)))
+        content += [block | {"input": msgspec.Raw(text)} for block, text in self._tool_uses(choice)]
+        return _encode(
+            self._message(reply) | {"content": content} | _stop(choice, bool(self._calls.by_index))
+        )
 
     def events(self, chat_events: bytes, reader: ChatReader) -> bytes:
         out: list[bytes] = []
-        for event in read_events(chat_events, reader):
+        for event in read_events(chat_events, self._shown_by(reader)):
             if self._ended:
                 break
             if event is None:
@@ -131,6 +132,9 @@ class MessageWriter:
             else:
                 self._take(event, out)
         return b"".join(out)
+
+    def _shown_by(self, reader: ChatReader) -> ChatReader:
+        return WithoutOutput(reader, "length") if self._warm_up else reader
 
     def _message(self, reply: ChatEvent) -> Json:
         return {
@@ -163,13 +167,20 @@ class MessageWriter:
 
     def _take_calls(self, said: Delta) -> None:
         for piece in said.tool_calls or ():
-            self._calls[piece.index or 0].add(piece)
+            self._calls.add(piece)
 
-    def _inputs(self, finish: ChatChoice) -> list[tuple[ToolCall, str]]:
-        calls = list(self._calls.values())
+    def _tool_uses(self, finish: ChatChoice) -> list[tuple[Json, str]]:
+        """Each call's block with an empty input, and its input as JSON text."""
+        calls = self._calls.by_index
         if calls and finish.finish_reason == "length":
-            calls[-1].arguments.append(CUT_MARK)
-        return [(call, _input("".join(call.arguments) or "{}")) for call in calls]
+            next(reversed(calls.values())).arguments.append(CUT_MARK)
+        return [
+            (
+                {"type": "tool_use", "id": self._calls.harness_id(index), "name": call.name, "input": {}},
+                _input("".join(call.arguments) or "{}"),
+            )
+            for index, call in calls.items()
+        ]
 
     def _delta(self, kind: bytes, text: str) -> bytes:
         opening = b""
@@ -200,10 +211,10 @@ class MessageWriter:
             return self._fail(UNFINISHED.status, UNFINISHED)
         self._ended = True
         out = [self._delta(b"thinking", "")] if self._blank else []
-        for call, text in self._inputs(self._finish):
-            out.append(self._begin(_tool_use(call, {})))
+        for block, text in self._tool_uses(self._finish):
+            out.append(self._begin(block))
             out.append(_DELTA % (self._index, b"input_json", b"partial_json", _encode(text)))
-        stop = _stop(self._finish, bool(self._calls))
+        stop = _stop(self._finish, bool(self._calls.by_index))
         out += self._close(), frame("message_delta", delta=stop, usage=_usage(self._usage))
         return b"".join(out) + frame("message_stop")
 

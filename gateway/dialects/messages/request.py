@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from gateway.dialects.dialect import Translation, read_as
-from gateway.dialects.message_builder import Json, MessageBuilder, Part, image, tool_call
+from gateway.dialects.message_builder import Call, Json, MessageBuilder, Part, image
+from gateway.dialects.warm_up import WARM_UP, WARM_UP_TOKENS
 from gateway.http.refusal import Refusal
 from storage.vocabulary import Note
 
@@ -22,6 +23,7 @@ class _Source(msgspec.Struct):
     media_type: str = ""
     data: str = ""
     url: str = ""
+    content: Any = None
 
 
 class _Block(msgspec.Struct):
@@ -37,6 +39,7 @@ class _Block(msgspec.Struct):
     tool_name: str = ""
     content: Any = None
     is_error: bool | None = None
+    status: str | None = None
     source: _Source | str | None = None
     title: str | None = None
     context: str | None = None
@@ -72,7 +75,7 @@ class _Format(msgspec.Struct):
 class _Request(msgspec.Struct):
     messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
     model: str | None = None
-    max_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    max_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
     system: str | list[_Block] | None = None
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
@@ -102,9 +105,12 @@ def to_chat(body: Json) -> Translation:
     messages = builder.messages()
     if not messages:
         raise Refusal(400, "bad_request", "messages has no content.")
+    warm_up = request.max_tokens == 0
+    if warm_up:
+        builder.note(WARM_UP)
     settings = {
         "model": request.model,
-        "max_tokens": request.max_tokens,
+        "max_tokens": WARM_UP_TOKENS if warm_up else request.max_tokens,
         "stream": request.stream,
         "temperature": request.temperature,
         "top_p": request.top_p,
@@ -121,7 +127,8 @@ def to_chat(body: Json) -> Translation:
         raise Refusal(400, "bad_request", "messages ends with a tool_use that has no tool_result.")
     if request.thinking:
         builder.note(Note.LEFT_OUT.because("thinking (the chat template decides whether the model reasons)"))
-    return Translation(chat, builder.notes(), {"model": request.model}, prefill)
+    context = {"model": request.model, "call_ids": builder.used_call_ids(), "warm_up": warm_up}
+    return Translation(chat, builder.notes(), context, prefill)
 
 
 def _blocks(builder: MessageBuilder, content: str | list[_Block]) -> list[_Block]:
@@ -160,7 +167,7 @@ def _add_message(builder: MessageBuilder, message: _Message, where: str) -> None
         elif block.type == "tool_result":
             builder.tool_result(block.tool_use_id, _result(builder, block, where))
         else:
-            builder.user([_part(builder, block, where)])
+            builder.user(_parts(builder, block, where))
 
 
 def _add_said(builder: MessageBuilder, block: _Block, where: str) -> None:
@@ -173,20 +180,41 @@ def _add_said(builder: MessageBuilder, block: _Block, where: str) -> None:
         if not block.id or block.input is None:
             raise Refusal(400, "bad_request", f"{where}: a tool_use block needs id and input.")
         arguments = json.dumps(block.input, ensure_ascii=False)
-        builder.assistant(call=tool_call(block.id, block.name, arguments))
+        builder.assistant(call=Call(block.id, block.name, arguments))
     else:
         builder.assistant(text=_text(block, where))
 
 
-def _result(builder: MessageBuilder, block: _Block, where: str) -> list[Part]:
-    content = "" if block.content is None else block.content
+def _inner_blocks(builder: MessageBuilder, content: Any, where: str) -> list[_Block]:
+    """The content of a tool result, a search result or a document."""
     if not isinstance(content, str):
-        content = read_as(content, list[_Block], f"{where}: tool_result content")
-    parts = [_part(builder, inner, where) for inner in _blocks(builder, content)]
-    if block.is_error:
+        content = read_as([] if content is None else content, list[_Block], f"{where} content")
+    return _blocks(builder, content)
+
+
+def _result(builder: MessageBuilder, block: _Block, where: str) -> list[Part]:
+    blocks = _inner_blocks(builder, block.content, f"{where}: tool_result")
+    parts = [part for inner in blocks for part in _parts(builder, inner, where)]
+    if block.status == "running":
+        builder.note(Note.LEFT_OUT.because("a tool result's status 'running'"))
+    if block.is_error or block.status == "failed":
         builder.note(Note.EDITED.because("is_error is sent as a first line, 'Error:'"))
         return ["Error:", *parts]
     return parts
+
+
+def _parts(builder: MessageBuilder, block: _Block, where: str) -> list[Part]:
+    source = block.source
+    heading: tuple[str | None, ...]
+    if block.type == "search_result" and isinstance(source, str):
+        heading, content = (block.title, source), block.content
+    elif block.type == "document" and isinstance(source, _Source) and source.type == "content":
+        heading, content = (block.title, block.context), source.content
+    else:
+        return [_part(builder, block, where)]
+    builder.note(Note.EDITED.because(f"a {block.type} is sent as text, without citations"))
+    blocks = _inner_blocks(builder, content, f"{where}: {block.type}")
+    return [*filter(None, heading), *(_part(builder, inner, where) for inner in blocks)]
 
 
 def _part(builder: MessageBuilder, block: _Block, where: str) -> Part:

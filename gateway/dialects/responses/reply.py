@@ -5,13 +5,13 @@ items of a failed stream, and would run the calls of half a turn.
 """
 
 import time
-from collections import defaultdict
 from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Any
 
 import msgspec
 
+from gateway.dialects.call_ids import ReplyCalls
 from gateway.dialects.chat import (
     CUT_MARK,
     UNFINISHED,
@@ -19,7 +19,6 @@ from gateway.dialects.chat import (
     ChatReader,
     ChatUsage,
     Failure,
-    ToolCall,
     read_error,
     read_events,
     read_whole,
@@ -27,6 +26,7 @@ from gateway.dialects.chat import (
 from gateway.dialects.dialect import frame
 from gateway.dialects.message_builder import Json
 from gateway.dialects.responses.tools import custom_input
+from gateway.dialects.warm_up import WithoutOutput
 
 _encode = msgspec.json.encode
 _PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
@@ -79,7 +79,8 @@ class ResponseWriter:
             "incomplete_details": None,
         }
         self._items: dict[str | int, _Item] = {}  # calls by their index, the others by their kind
-        self._calls: dict[int, ToolCall] = defaultdict(ToolCall)
+        self._calls = ReplyCalls(context["call_ids"])
+        self._warm_up: bool = context["warm_up"]
         self._finish = ChatChoice()
         self._usage: ChatUsage | None = None
         self._sequence = 0
@@ -88,7 +89,7 @@ class ResponseWriter:
 
     def events(self, chat_events: bytes, reader: ChatReader) -> bytes:
         self._begin()
-        for event in read_events(chat_events, reader):
+        for event in read_events(chat_events, self._shown_by(reader)):
             if self._ended:
                 break
             if event is None:
@@ -116,10 +117,13 @@ class ResponseWriter:
         return self._flush()
 
     def whole(self, chat_reply: bytes, reader: ChatReader) -> bytes:
-        reply, choice = read_whole(chat_reply, reader)
+        reply, choice = read_whole(chat_reply, self._shown_by(reader))
         self._usage = reply.usage
         self._take(choice)
         return _encode(self._finished())
+
+    def _shown_by(self, reader: ChatReader) -> ChatReader:
+        return WithoutOutput(reader, "stop") if self._warm_up else reader
 
     def _begin(self) -> None:
         if not self._sequence:
@@ -137,7 +141,7 @@ class ResponseWriter:
             item.pieces.append(said.content)
             self._emit("response.output_text.delta", **item.place, delta=said.content, logprobs=[])
         for piece in said.tool_calls or ():
-            self._calls[piece.index or 0].add(piece)
+            self._calls.add(piece)
             if piece.function and piece.function.arguments:
                 self._show_arguments(piece.index or 0, piece.function.arguments)
         if choice.finish_reason:
@@ -160,15 +164,14 @@ class ResponseWriter:
         return item
 
     def _show_calls(self) -> None:
-        for index, call in self._calls.items():
-            head = {"type": "function_call", "call_id": call.id, "name": call.name} | self._aliases.get(
-                call.name, {}
-            )
+        for index, call in self._calls.by_index.items():
+            head = {"type": "function_call", "call_id": self._calls.harness_id(index), "name": call.name}
+            head |= self._aliases.get(call.name, {})
             item = self._items.get(index) or self._open(index, head["type"], head)
             item.kind, item.head = head["type"], item.head | head
 
     def _spoil_last_call(self) -> None:
-        index = next(reversed(self._calls))
+        index = next(reversed(self._calls.by_index))
         if self._items[index].kind == "function_call":
             self._show_arguments(index, CUT_MARK)
         else:  # any text is valid input to a custom tool, so the call is never finished
@@ -212,9 +215,9 @@ class ResponseWriter:
 
     def _finished(self) -> Json:
         self._show_calls()
-        if self._calls and self._finish.finish_reason == "length":
+        if self._calls.by_index and self._finish.finish_reason == "length":
             self._spoil_last_call()
-        if all(item.kind == "reasoning" for item in self._output()):
+        if not self._warm_up and all(item.kind == "reasoning" for item in self._output()):
             self._text_item("message")  # or the turn would be missing from the next request
         reason = _INCOMPLETE.get(self._finish.finish_reason or "")
         status = "incomplete" if reason else "completed"

@@ -6,8 +6,9 @@ from typing import Literal
 import msgspec
 
 from gateway.dialects.dialect import Translation, read_as
-from gateway.dialects.message_builder import Json, MessageBuilder, Part, image, tool_call
+from gateway.dialects.message_builder import Call, Json, MessageBuilder, Part, image
 from gateway.dialects.responses.tools import Toolbox, custom_arguments, function_name
+from gateway.dialects.warm_up import WARM_UP, WARM_UP_TOKENS
 from gateway.http.refusal import Refusal
 from storage.vocabulary import Note
 
@@ -18,7 +19,7 @@ _PASSED_ON = (
     *("frequency_penalty", "repetition_penalty", "chat_template_kwargs"),
 )
 _WITHOUT_EFFECT = (
-    *("client_metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("client_metadata", "prompt_cache_key", "prompt_cache_retention"),
     *("safety_identifier", "service_tier", "stream_options", "user"),
 )
 _OUR_ITEM_ID = re.compile(r"(?:rs|msg|fc|ctc)_([0-9a-f]{24})_\d+")
@@ -40,10 +41,16 @@ class _Text(msgspec.Struct):
 
 class _Reasoning(msgspec.Struct):
     effort: str | None = None
+    mode: str | None = None
+    context: str | None = None
+
+
+class _CacheOptions(msgspec.Struct):
+    prewarm: bool | None = None
 
 
 class _Request(msgspec.Struct):
-    input: str | list[Json]
+    input: str | list[Json] = []
     model: str | None = None
     instructions: str | None = None
     tools: list[Json] | None = None
@@ -56,6 +63,7 @@ class _Request(msgspec.Struct):
     include: list[str] | None = None
     truncation: str | None = None
     metadata: Json | None = None
+    prompt_cache_options: _CacheOptions | None = None
 
 
 class _Part(msgspec.Struct):
@@ -91,8 +99,14 @@ class _CustomCall(msgspec.Struct):
 
 
 class _Output(msgspec.Struct):
-    call_id: str
     output: str | list[_Part]
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+
+
+class _AdditionalTools(msgspec.Struct):
+    tools: list[Json]
 
 
 _KNOWN = {*_Request.__struct_fields__, *_PASSED_ON, *_WITHOUT_EFFECT}
@@ -105,13 +119,17 @@ def to_chat(body: Json) -> Translation:
                 400, "not_supported", f"{key}: no responses are stored; send the whole input each time"
             )
     request = read_as(body, _Request, "request")
-    builder = _builder_of(request)
+    tools = list(request.tools or ())
+    builder = _builder_of(request, tools)
+    warm_up = bool(request.prompt_cache_options and request.prompt_cache_options.prewarm)
+    if warm_up:
+        builder.note(WARM_UP)
     notes = builder.notes() + _left_out(request, body)
-    toolbox = Toolbox(request.tools or [], notes)
+    toolbox = Toolbox(tools, notes)
     choice = request.tool_choice and toolbox.choice(request.tool_choice)
     chat = {key: body.get(key) for key in _PASSED_ON} | {
         "messages": builder.messages(),
-        "max_tokens": request.max_output_tokens,
+        "max_tokens": WARM_UP_TOKENS if warm_up else request.max_output_tokens,
         "stream": request.stream,
         "response_format": _response_format(request.text.format if request.text else None),
         "reasoning_effort": request.reasoning and request.reasoning.effort,
@@ -132,7 +150,7 @@ def to_chat(body: Json) -> Translation:
     return Translation(
         {key: value for key, value in chat.items() if value is not None},
         list(dict.fromkeys(notes)),
-        {"echo": echo, "aliases": toolbox.aliases},
+        {"echo": echo, "aliases": toolbox.aliases, "call_ids": builder.used_call_ids(), "warm_up": warm_up},
     )
 
 
@@ -140,6 +158,10 @@ def _left_out(request: _Request, body: Json) -> list[str]:
     names = [key for key, value in body.items() if value and key not in _KNOWN]
     if request.text and request.text.verbosity:
         names.append("text.verbosity")
+    if request.reasoning and request.reasoning.mode not in (None, "standard"):
+        names.append("reasoning.mode")
+    if request.reasoning and request.reasoning.context not in (None, "auto"):
+        names.append("reasoning.context")
     if request.truncation == "auto":
         names.append("truncation")
     # Reasoning goes out in the clear, so it needs no encrypted copy to come back.
@@ -158,50 +180,56 @@ def _response_format(wanted: _Format | None) -> Json | None:
     return {"type": described.pop("type"), "json_schema": described}
 
 
-def _builder_of(request: _Request) -> MessageBuilder:
+def _builder_of(request: _Request, tools: list[Json]) -> MessageBuilder:
+    """Tools that the input brings are added to `tools`."""
     builder = MessageBuilder()
     builder.system(request.instructions or "")
     if isinstance(request.input, str):
         builder.user([request.input])
     else:
         for at, item in enumerate(request.input):
-            _add_item(builder, item, f"input[{at}]")
+            if item.get("type") == "additional_tools":
+                builder.note(Note.EDITED.because("additional tools are listed with the others"))
+                tools += read_as(item, _AdditionalTools, f"input[{at}]").tools
+            else:
+                _add_item(builder, item, f"input[{at}]")
     return builder
 
 
 def _add_item(builder: MessageBuilder, item: Json, field: str) -> None:
-    if ours := _OUR_ITEM_ID.fullmatch(str(item.get("id"))):
-        builder.from_reply(ours[1])
+    ours = _OUR_ITEM_ID.fullmatch(str(item.get("id")))
+    reply_id = ours[1] if ours else None
     match kind := item.get("type") or "message":
         case "message":
             message = read_as(item, _Message, field)
             if message.role == "user":
                 builder.user(_parts(message.content, field))
             elif message.role == "assistant":
-                builder.assistant(text="".join(_texts(message.content, field)))
+                builder.assistant(text="".join(_texts(message.content, field)), reply_id=reply_id)
             else:
                 builder.system("\n\n".join(_texts(message.content, field)))
         case "reasoning":
             thought = read_as(item, _Thought, field)
             if thought.content:
-                builder.assistant(reasoning="".join(_texts(thought.content, field)))
+                builder.assistant(reasoning="".join(_texts(thought.content, field)), reply_id=reply_id)
             elif thought.summary or thought.encrypted_content:
                 builder.note(Note.LEFT_OUT.because("reasoning that is only summarised or encrypted"))
         case "function_call":
             call = read_as(item, _FunctionCall, field)
-            _add_call(builder, call, _renderable(call.arguments, builder))
+            builder.assistant(call=_call(call, _renderable(call.arguments, builder)), reply_id=reply_id)
         case "custom_tool_call":
             custom = read_as(item, _CustomCall, field)
-            _add_call(builder, custom, custom_arguments(custom.input))
+            builder.assistant(call=_call(custom, custom_arguments(custom.input)), reply_id=reply_id)
         case "function_call_output" | "custom_tool_call_output":
             output = read_as(item, _Output, field)
-            builder.tool_result(output.call_id, _parts(output.output, field))
+            name = function_name(output.namespace, output.name) if output.name else None
+            builder.tool_result(output.call_id, _parts(output.output, field), name)
         case _:
             raise Refusal(400, "not_supported", f"{field}: items of type {kind!r} are not supported")
 
 
-def _add_call(builder: MessageBuilder, call: _FunctionCall | _CustomCall, arguments: str) -> None:
-    builder.assistant(call=tool_call(call.call_id, function_name(call.namespace, call.name), arguments))
+def _call(item: _FunctionCall | _CustomCall, arguments: str) -> Call:
+    return Call(item.call_id, function_name(item.namespace, item.name), arguments)
 
 
 def _renderable(arguments: str, builder: MessageBuilder) -> str:

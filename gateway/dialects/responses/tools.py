@@ -1,6 +1,6 @@
 """Tools of the Responses API as chat functions, which have neither namespaces nor free-form input."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -31,6 +31,11 @@ class _Choice(msgspec.Struct):
     type: str
     name: str = ""
     namespace: str | None = None
+
+
+class _AllowedTools(msgspec.Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Choice]
 
 
 class _CustomArguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -69,12 +74,31 @@ class Toolbox:
                 )
             return choice
         chosen = read_as(choice, _Choice, "tool_choice")
+        if chosen.type == "allowed_tools":
+            return self._allow(read_as(choice, _AllowedTools, "tool_choice"))
         if chosen.type not in ("function", "custom"):
             raise Refusal(400, "not_supported", f"tool_choice: the type {chosen.type!r} is not supported")
+        return {"type": "function", "function": {"name": self._name_of(chosen)}}
+
+    def _name_of(self, chosen: _Choice) -> str:
         name = function_name(chosen.namespace, chosen.name)
         if name not in self.functions:
             raise Refusal(400, "bad_request", f"tool_choice: {name!r} is not among the tools")
-        return {"type": "function", "function": {"name": name}}
+        return name
+
+    def _allow(self, allowed: _AllowedTools) -> str | dict[str, Any]:
+        """Chat can allow no tool, one or all. For any other subset, the rest are taken out of the prompt."""
+        names = {self._name_of(tool) for tool in allowed.tools if tool.type in ("function", "custom")}
+        namespaces = {tool.name for tool in allowed.tools if tool.type == "namespace"}
+        names.update(name for name, alias in self.aliases.items() if alias.get("namespace") in namespaces)
+        if not names and allowed.mode == "auto":
+            return "none"
+        if len(names) == 1 and allowed.mode == "required":
+            return {"type": "function", "function": {"name": names.pop()}}
+        if len(names) < len(self.functions):
+            self._notes.append(Note.LEFT_OUT.because("tools that allowed_tools does not list"))
+            self.functions = {name: tool for name, tool in self.functions.items() if name in names}
+        return self.choice(allowed.mode)
 
     def _add(self, tool: _Tool, namespace: _Tool | None, field: str) -> None:
         if tool.type not in ("function", "custom", "namespace"):
