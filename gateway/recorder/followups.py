@@ -165,10 +165,14 @@ class Followups:
             shorter, longer = sorted(
                 (broken.expected.rstrip("\ufffd"), broken.found.rstrip("\ufffd")), key=len
             )
-            if longer.startswith(shorter):
+            if broken.position == node.turn.prompt_tokens:  # it ends inside the turn before, as a prefill may
+                broken.kind = "harness_edit"
+            elif longer.startswith(shorter):
                 broken.kind = "tokenization"
+            elif node.echoes_differ or Note.ECHO_ALTERED.among(node.turn.notes):
+                broken.kind = "harness_edit"
             else:
-                broken.kind = "harness_edit" if Note.ECHO_ALTERED.among(node.turn.notes) else "template"
+                broken.kind = "template"
         self._metrics.count_break(broken.kind)
 
         def explain(turn: Turn) -> bool:

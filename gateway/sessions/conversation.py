@@ -30,11 +30,17 @@ class Prefix(NamedTuple):
     raw: int
     meaning: int
     said: int | None  # `said_by` of the last message, or None if that message is not the assistant's
-    has_media: bool
+    media: int  # covers the images and other parts that are not text, or 0 if there are none
     echoes: int  # covers the assistant's reasoning and tool arguments, which `meaning` leaves out
+    verbatim: int  # as `echoes`, and also the assistant's text with all its white space
+    replies: int  # how many of the messages are the assistant's
+
+    @property
+    def has_media(self) -> bool:
+        return self.media != 0
 
 
-EMPTY = Prefix(0, 0, None, False, 0)
+EMPTY = Prefix(0, 0, None, 0, 0, 0, 0)
 
 
 class _Cache(dict[int, Any]):
@@ -66,6 +72,8 @@ class Conversation:
     messages: Sequence[msgspec.Raw]
     prefixes: list[Prefix]  # prefixes[i] covers messages[:i]
     setting: int  # a digest of the model, the tools and the template arguments
+    model: str
+    max_prompt_tokens: int | None  # the engine cuts the prompt to this; if negative, to what the model holds
 
     @property
     def whole(self) -> Prefix:
@@ -80,9 +88,18 @@ class Conversation:
         return message if isinstance(message, dict) else {}
 
 
-def conversation_of(request: Request, messages: Sequence[msgspec.Raw]) -> Conversation:
+def conversation_of(
+    request: Request, messages: Sequence[msgspec.Raw], prefixes: list[Prefix] | None = None
+) -> Conversation:
+    """Pass the messages' `prefixes` if they are known already."""
     setting = setting_of(request.model, request.tools, request.template_arguments)
-    return Conversation(messages, extend_prefixes([EMPTY], messages), setting)
+    try:
+        limit = int(request.options["truncate_prompt_tokens"])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        limit = None
+    return Conversation(
+        messages, prefixes or extend_prefixes([EMPTY], messages), setting, request.model, limit
+    )
 
 
 def pieces_of(prompt: str) -> list[msgspec.Raw]:
@@ -115,15 +132,18 @@ def _read_prefix(before: Prefix, raw: int, message: Any) -> Prefix:
         meaning = follow(before.meaning, digest_of(canonical(message)))
         return before._replace(raw=raw, meaning=meaning, said=None)
     content = _content(message)
-    has_media = before.has_media or isinstance(content, list)
+    media = before.media
+    if isinstance(content, list):
+        media = digest_of(canonical([part for part in content if not isinstance(part, str)]), media)
     if message.get("role") == "assistant":
-        said = said_by(message)
-        echoes = digest_of(canonical(echo_of(message)), before.echoes)
-        return Prefix(raw, follow(before.meaning, said), said, has_media, echoes)
+        said, echo = said_by(message), echo_of(message)
+        echoes = digest_of(canonical((before.replies, echo)), before.echoes) if any(echo) else before.echoes
+        verbatim = follow(before.verbatim, verbatim_of(message, echo))
+        return Prefix(raw, follow(before.meaning, said), said, media, echoes, verbatim, before.replies + 1)
     ignored = ("cache_control", "name") if message.get("role") == "tool" else ("cache_control",)
     kept = {key: value for key, value in message.items() if value is not None and key not in ignored}
     meaning = digest_of(canonical(kept | {"content": content}))
-    return Prefix(raw, follow(before.meaning, meaning), None, has_media, before.echoes)
+    return before._replace(raw=raw, meaning=follow(before.meaning, meaning), said=None, media=media)
 
 
 def follow(context: int, message: int) -> int:
@@ -184,6 +204,12 @@ def echo_of(message: dict[str, Any]) -> Echo:
         digest_of(reasoning.encode()) if reasoning else 0,
         digest_of(canonical(arguments)) if arguments else 0,
     )
+
+
+def verbatim_of(message: dict[str, Any], echo: Echo) -> int:
+    """A digest of an assistant message that changes with any edit, even of white space. `echo` is the message's."""
+    reasoning = message.get("reasoning") or message.get("reasoning_content") or ""
+    return digest_of(canonical((_content(message), reasoning, echo.arguments)))
 
 
 def _parsed(arguments: Any) -> Any:

@@ -13,6 +13,7 @@ Siblings, like A and B, are turns that answer the same messages. When their repl
 reasoning and the tool arguments in the echo tell them apart.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gateway.engines.prompt_ids import PromptIds
@@ -61,8 +62,21 @@ def _echoes_a_sibling(tree: Tree, conversation: Conversation, node: Node) -> boo
 
 def echoed_at(tree: Tree, conversation: Conversation, position: int) -> list[Node]:
     """The turns whose request and reply mean the same as the messages up to and including `position`."""
-    echoed = tree.by_continuation.get(conversation.prefixes[position + 1].meaning, ())
-    return [node for node in echoed if node.setting == conversation.setting]
+    return [
+        node for node in _same_messages(tree, conversation, position) if node.setting == conversation.setting
+    ]
+
+
+def _same_messages(tree: Tree, conversation: Conversation, position: int) -> list[Node]:
+    before, through = conversation.prefixes[position : position + 2]
+    prefilled = tree.prefilled.get(before.meaning, ())
+    return tree.by_continuation.get(through.meaning) or _completed(prefilled, conversation, position)
+
+
+def _completed(nodes: Sequence[Node], conversation: Conversation, position: int) -> list[Node]:
+    """Those of the turns whose prefill and reply, joined, are the message at `position`."""
+    message = conversation.message(position) if nodes else {}
+    return [node for node in nodes if node.completes(message)]
 
 
 def narrowed(candidates: list[Node], conversation: Conversation, position: int) -> list[Node]:
@@ -83,11 +97,11 @@ def narrowed(candidates: list[Node], conversation: Conversation, position: int) 
     return candidates
 
 
-def match_tokens(tree: Tree, prompt: PromptIds) -> Node | None:
+def match_tokens(tree: Tree, conversation: Conversation, prompt: PromptIds) -> Node | None:
     """The longest turn that the prompt's ids extend."""
     shorter = [node for node in reversed(tree.nodes.values()) if node.total_bytes <= len(prompt)]
     shorter.sort(key=lambda node: -node.total_bytes)
-    return next((node for node in shorter if node.opens(prompt)), None)
+    return next((node for node in shorter if node.opens(prompt, conversation)), None)
 
 
 def match_text(tree: Tree, prompt: str) -> Node | None:
@@ -99,16 +113,32 @@ def match_text(tree: Tree, prompt: str) -> Node | None:
 
 def find_edited(tree: Tree, conversation: Conversation, match: Match | None) -> tuple[Node, BreakKind] | None:
     """If the last assistant message matches no turn exactly, finds the turn it came from and what was changed."""
-    last = next(conversation.reply_positions(), None)
-    if last is None or (match is not None and match.position == last):
-        return None
+    for last in conversation.reply_positions():
+        if match is not None and match.position == last:
+            return None
+        edited = _edited_at(tree, conversation, last)
+        may_be_prefill = last == len(conversation.messages) - 1
+        if edited or not may_be_prefill:
+            return edited
+    return None
+
+
+def _edited_at(tree: Tree, conversation: Conversation, last: int) -> tuple[Node, BreakKind] | None:
     before, through = conversation.prefixes[last], conversation.prefixes[last + 1]
-    if same_messages := tree.by_continuation.get(through.meaning):
-        return narrowed(same_messages, conversation, last)[-1], "tools_changed"
+    if same_messages := _same_messages(tree, conversation, last):
+        node = narrowed(same_messages, conversation, last)[-1]
+        return node, "tools_changed" if node.turn.model == conversation.model else "model_changed"
+    # Only a conversation that has lost replies is compacted. One that has lost a passing reminder is edited.
     if same_reply := tree.by_reply.get(through.said or 0):
         node = narrowed(same_reply, conversation, last)[-1]
-        return node, "compaction" if last < node.message_count else "harness_edit"
-    if same_context := tree.by_context.get(before.meaning):
+        replies = node.context.replies - (node.after_prefill is not None)  # a prefill is not a reply
+        return node, "compaction" if before.replies < replies else "harness_edit"
+    if joined := _completed(tree.recent(_RECENT_TURNS), conversation, last):
+        return joined[0], "compaction" if through.replies < joined[0].context.replies else "harness_edit"
+    same_context = tree.by_context.get(before.meaning)
+    if not same_context and last < len(conversation.messages) - 1:
+        same_context = tree.prefilled.get(before.meaning)
+    if same_context:
         calls = [(call.id, call.name) for call in calls_of(conversation.message(last))]
         same_calls = [node for node in same_context if node.calls == calls]
         return narrowed(same_calls or same_context, conversation, last)[-1], "harness_edit"

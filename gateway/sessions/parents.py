@@ -7,8 +7,10 @@
 A turn's parent is the turn whose reply its messages echo, so A is the parent of both B and C. B also extends A: its
 prompt begins with all of A's tokens, so one sample can hold both turns. C does not, and gets a prefix break at
 position 3. If the messages echo no turn, the parent is the longest turn that the prompt's tokens extend, if any.
+A turn never extends one that saw other images, even if the token ids are equal.
 """
 
+from gateway.dialects.warm_up import WARM_UP
 from gateway.engines.prompt_ids import PromptIds
 from gateway.sessions import id_text, lineage
 from gateway.sessions.conversation import Conversation, echo_of
@@ -20,6 +22,7 @@ WINDOW_BEFORE, WINDOW_AFTER = 8, 24  # tokens shown around a break
 ECHO_ALTERED = Note.ECHO_ALTERED.because(
     "the harness changed the arguments or the reasoning of the turn before"
 )
+PROMPT_CUT = Note.EDITED.because("the prompt is as long as truncate_prompt_tokens allows")
 
 
 def link(
@@ -28,7 +31,7 @@ def link(
     """Sets the turn's parent, the turn that its tokens extend, and its prefix break."""
     match = lineage.match_messages(tree, conversation)
     candidates = match.candidates if match else []
-    parent = next((node for node in candidates if node.opens(prompt)), None)
+    parent = next((node for node in candidates if node.opens(prompt, conversation)), None)
     extended = parent
     if len(candidates) > 1 and not turn.bridged:
         turn.notes.append(Note.AMBIGUOUS_PARENT)
@@ -41,7 +44,7 @@ def link(
 
     # Where the messages leave doubt, the tokens decide, unless the messages point to a longer turn.
     if parent is None or edited:
-        extended = lineage.match_tokens(tree, prompt)
+        extended = lineage.match_tokens(tree, conversation, prompt)
         parent = parent or (candidates[-1] if candidates else None)
         if prompt_text:
             parent = lineage.match_text(tree, prompt_text)
@@ -50,10 +53,15 @@ def link(
     turn.parent_id = parent.turn.trace_id if parent else None
     turn.extends_id = extended.turn.trace_id if extended else None
 
-    if edited and not edited[0].opens(prompt):
-        turn.prefix_break = _break_against(*edited, prompt.text)
+    limit = conversation.max_prompt_tokens
+    if limit and 0 < limit <= prompt.count():
+        turn.notes.append(PROMPT_CUT)
+    if edited and not edited[0].opens(prompt, conversation):
+        turn.prefix_break = _break_against(*edited, conversation, prompt.text)
     elif parent and parent is not extended:
-        turn.prefix_break = _break_against(parent, "unexplained", prompt.text)
+        turn.prefix_break = broken = _break_against(parent, "unexplained", conversation, prompt.text)
+        if broken and (PROMPT_CUT in turn.notes + parent.turn.notes or _cut_to_fit(limit, broken, prompt)):
+            broken.kind = "prompt_truncated"
     if match and parent and echo_of(conversation.message(match.position)) != parent.echo:
         turn.notes.append(ECHO_ALTERED)
     if parent is None:
@@ -62,14 +70,31 @@ def link(
         turn.problems.append(INHERITED_AUDIT_FAILURE)
     held_up = [node.turn.problems.count(AUDIT_HELD_UP) for node in (parent, extended) if node]
     turn.problems += [AUDIT_HELD_UP] * max(held_up, default=0)
+    if WARM_UP in turn.notes and turn.status in ("complete", "truncated"):
+        turn.status = "aborted"
+        turn.problems.append(Problem.ABORTED.because("the harness asked for no output, and got none"))
 
 
-def _break_against(node: Node, kind: BreakKind, prompt: bytes) -> PrefixBreak | None:
-    """Where the prompt first differs from the node's tokens. None if it holds them all, or has no ids."""
+def _cut_to_fit(limit: int | None, broken: PrefixBreak, prompt: PromptIds) -> bool:
+    """A negative limit names no length. It was reached if the prompt lacks its start or its end."""
+    if limit is None or limit >= 0:
+        return False
+    return broken.position < WINDOW_BEFORE or broken.position == prompt.count()
+
+
+def _break_against(
+    node: Node, kind: BreakKind, conversation: Conversation, prompt: bytes
+) -> PrefixBreak | None:
+    """Where the prompt first differs from the node's tokens. None if it has no ids, or does not differ."""
+    if not prompt:
+        return None
     expected = node.sequence()
     offset = id_text.shared_bytes(expected, prompt)
-    if not prompt or offset == len(expected):
-        return None
+    if offset == len(expected):
+        if node.has_media_of(conversation):
+            return None
+        # The ids do not show where the image that changed lies.
+        return PrefixBreak("harness_edit", node.turn.trace_id, position=0, expected_ids=[], found_ids=[])
     return PrefixBreak(
         kind,
         against=node.turn.trace_id,

@@ -10,7 +10,7 @@ import msgspec
 from gateway.engines.parsing import mend, read_request
 from gateway.engines.repeats import PLACEHOLDER, WORTHWHILE_BYTES, Seen, position_of, seen_in
 from gateway.engines.request import Request
-from gateway.sessions.conversation import Conversation, Prefix, conversation_of, extend_prefixes, setting_of
+from gateway.sessions.conversation import Conversation, Prefix, conversation_of, extend_prefixes
 
 
 class LastRead(NamedTuple):
@@ -69,8 +69,7 @@ def _read_what_is_new(
         prefixes = extend_prefixes(last.prefixes.copy(), new)
         last = LastRead(seen_in(body, last.seen.start, bounds[-1]), bounds, prefixes)
     request.messages = _Messages(body, bounds)
-    setting = setting_of(request.model, request.tools, request.template_arguments)
-    return request, Conversation(request.messages, last.prefixes, setting), last
+    return request, conversation_of(request, request.messages, last.prefixes), last
 
 
 def _locate(messages: Sequence[msgspec.Raw], body: bytes, position: int, bounds: "array[int]") -> bool:

@@ -16,7 +16,17 @@ from xxhash import xxh3_64_intdigest as digest_of
 from xxhash import xxh3_128_digest
 
 from gateway.engines.prompt_ids import PromptIds
-from gateway.sessions.conversation import Echo, Prefix, calls_of, echo_of, follow, said_by, text_of
+from gateway.sessions.conversation import (
+    Conversation,
+    Echo,
+    Prefix,
+    calls_of,
+    echo_of,
+    follow,
+    said_by,
+    text_of,
+    verbatim_of,
+)
 from gateway.sessions.rereading import LastRead
 from storage.rows import Turn
 
@@ -27,11 +37,14 @@ _ENDING_BYTES = 32
 @dataclass(slots=True, eq=False)
 class Node:
     turn: Turn
+    number: int  # its place among the session's turns, in the order in which they were recorded
     setting: int  # a digest of the model, the tools and the template arguments
     context: Prefix  # the digests of all the request's messages
     message_count: int
     calls: list[tuple[str, str]]  # id and name
     echo: Echo
+    verbatim: int  # `Prefix.verbatim` of the messages and the reply
+    echoes_differ: bool  # whether its messages hold an edited copy of a reply that its parent's tokens hold
     excerpt: str  # The end of the reply. A new conversation that quotes it may start from a summary.
     # The prompt and completion ids are the first `shared_bytes` of the base's sequence, then `own_text`.
     base: "Node | None"
@@ -40,14 +53,32 @@ class Node:
     # The sequence's digest, as PromptIds.digest computes it. For a turn loaded from the store, `opens` fills it in.
     digest: bytes | None = None
     text_mark: tuple[int, int] | None = None  # length and digest of a completions prompt plus its reply
+    after_prefill: tuple[int, int] | None = None  # the same of a reply that follows an assistant message
 
     @property
     def total_bytes(self) -> int:
         return self.shared_bytes + len(self.own_text)
 
     def follows(self, other: "Node") -> bool:
-        """Whether this turn's request came later than the other's."""
-        return self.turn.timestamp > other.turn.timestamp
+        """Whether this turn was recorded later than the other. The choices of one call count as simultaneous."""
+        return self.number > other.number and self.turn.exchange_id != other.turn.exchange_id
+
+    def completes(self, message: dict[str, Any]) -> bool:
+        """Whether the message is this turn's prefill and its reply, joined: "Answer:" and " 4" as "Answer: 4"."""
+        if self.after_prefill is None:
+            return False
+        text = text_of(message)
+        cut = len(text) - self.after_prefill[0]
+        return (
+            text_mark(text[cut:]) == self.after_prefill
+            and said_by({"content": text[:cut]}) == self.context.said
+            and [call.id for call in calls_of(message)] == [call_id for call_id, _ in self.calls]
+        )
+
+    def has_media_of(self, conversation: Conversation) -> bool:
+        """Two images of one size become the same token ids, so equal ids alone do not prove an equal context."""
+        count = min(self.message_count, len(conversation.messages))
+        return conversation.prefixes[count].media == self.context.media
 
     def pieces(self) -> list[memoryview]:
         """The parts of the sequence in order, gathered along the chain of bases without copying."""
@@ -63,9 +94,9 @@ class Node:
     def sequence(self) -> bytes:
         return b"".join(self.pieces())
 
-    def opens(self, prompt: PromptIds) -> bool:
-        """Whether `prompt` begins with this turn's prompt and completion."""
-        if not self.turn.prompt_tokens or not self.turn.completion_tokens:
+    def opens(self, prompt: PromptIds, conversation: Conversation) -> bool:
+        """Whether the conversation's `prompt` begins with this turn's prompt and completion, media included."""
+        if not (self.turn.prompt_tokens and self.turn.completion_tokens and self.has_media_of(conversation)):
             return False
         ending, end = self.own_text[-_ENDING_BYTES:], self.total_bytes
         if prompt[end - len(ending) : end] != ending:
@@ -78,6 +109,15 @@ def text_mark(text: str) -> tuple[int, int]:
     return len(text), digest_of(text.encode())
 
 
+def _echoes_differ(parent: Node | None, prefixes: list[Prefix]) -> bool:
+    if parent is None:
+        return False
+    if parent.turn.bridged and parent.echoes_differ:  # a bridge kept the sampled tokens, and so hid the edit
+        return True
+    echoed = prefixes[parent.message_count + 1 : parent.message_count + 2]
+    return any(prefix.said is not None and prefix.verbatim != parent.verbatim for prefix in echoed)
+
+
 class Tree:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
@@ -86,6 +126,8 @@ class Tree:
         self.by_continuation: defaultdict[int, list[Node]] = defaultdict(list)
         self.by_context: defaultdict[int, list[Node]] = defaultdict(list)
         self.by_reply: defaultdict[int, list[Node]] = defaultdict(list)
+        # Chat turns whose last message is the assistant's, by the digest of the messages before that one.
+        self.prefilled: defaultdict[int, list[Node]] = defaultdict(list)
         # By the digest of a prefix's raw bytes: the turn that stores the prefix's last message.
         self.message_owners: dict[int, Node] = {}
         self.preamble_owners: dict[int, str] = {}
@@ -100,14 +142,17 @@ class Tree:
         shared_bytes: int,
         own_text: bytes,
     ) -> Node:
-        context = prefixes[-1]
+        context, echo = prefixes[-1], echo_of(response)
         node = Node(
             turn,
+            len(self.nodes),
             setting,
             context,
             message_count=len(prefixes) - 1,
             calls=[(call.id, call.name) for call in calls_of(response)],
-            echo=echo_of(response),
+            echo=echo,
+            verbatim=follow(context.verbatim, verbatim_of(response, echo)),
+            echoes_differ=_echoes_differ(self.nodes.get(turn.parent_id or ""), prefixes),
             excerpt=text_of(response)[-96:].removesuffix("</summary>").rpartition("\n\n")[2].strip(),
             base=self.nodes.get(turn.token_base_id or ""),
             shared_bytes=shared_bytes,
@@ -123,6 +168,9 @@ class Tree:
             for said in {said_by(response), said_by(response, with_text=False)}:
                 self.by_continuation[follow(context.meaning, said)].append(node)
                 self.by_reply[said].append(node)
+            if context.said is not None and (node.calls or text_of(response)):
+                node.after_prefill = text_mark(text_of(response))
+                self.prefilled[prefixes[-2].meaning].append(node)
         return node
 
     def recent(self, count: int) -> list[Node]:

@@ -17,13 +17,15 @@ def assistant(text, **fields):
     return {"role": "assistant", "content": text, **fields}
 
 
-def add_turn(tree, name, messages, prompt, reply=None, completion=(99,), *, tools=None, **facts):
+def add_turn(tree, name, messages, prompt, reply=None, completion=(99,), *, tools=None, keys=None, **facts):
     """Places one turn, adds it to the tree under the trace id `name`, and returns its node."""
-    request = read_request(msgspec.json.encode({"model": "m", "messages": messages, "tools": tools}), {})
+    request = read_request(
+        msgspec.json.encode({"model": "m", "messages": messages, "tools": tools}), keys or {}
+    )
     conversation = conversation_of(request, request.messages)
     listed = id_text.to_text(prompt)[:-1]
     prompt_ids = PromptIds(listed, 0, len(listed))
-    turn = Turn(trace_id=name, session_id="s", exchange_id=name, timestamp=len(tree.nodes), **facts)
+    turn = Turn(trace_id=name, session_id="s", exchange_id=name, model=request.model, **facts)
     parents.link(tree, turn, conversation, prompt_ids, None)
     deltas.share_messages(tree, turn, conversation)
     shared_bytes = deltas.share_tokens(tree, turn, conversation, prompt_ids)

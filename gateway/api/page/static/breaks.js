@@ -22,6 +22,13 @@ export function breaksTab(session, chosen, turns) {
 
 async function diff(session, turn, turns) {
   const { kind, against, position, expected, found, expected_ids, found_ids } = turn.prefix_break;
+  if (!expected_ids.length) {
+    return el(
+      "article.break",
+      el("h3", `Turn ${turn.number}`, badge(kind, "warn")),
+      el("p.note", `The token ids are those of turn ${turns.get(against).number}, but an image or other media differs.`),
+    );
+  }
   const { texts, fault } = await spell(session, turn.trace_id, [...expected_ids, ...found_ids]);
   let same = 0;
   while (same < expected_ids.length && expected_ids[same] === found_ids[same]) same++;
