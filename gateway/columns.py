@@ -10,7 +10,7 @@ Arrow, Parquet, JSON and the client then carry it. Every new field needs a defau
 shows when an older gateway does not send the field.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -48,6 +48,9 @@ class SampleFields:
     loss_weights: Annotated[NDArray[np.float64], Column(np.float64, masked=0.0)]
     turn_spans: list[tuple[int, int, int]]  # start, end, and which of those turns sampled the tokens between
     position_ids: Annotated[NDArray[np.int32] | None, Column(np.int32)]  # sent in the tree layout alone
+    model: str | None = None  # the one model that sampled its trained tokens
+    in_policy: bool | None = None  # True if that model is in a declared policy; None if none was declared
+    notes: list[str] = field(default_factory=list)  # the causes of its trained turns' notes, each once
 
 
 COLUMNS: dict[str, Column] = {

@@ -16,7 +16,7 @@ from storage.rows import StoredSession
 _SCANNED_ROWS = 5000  # in one snapshot
 
 _FINISHED_AFTER = (
-    "SELECT seq, session_id, group_id FROM finished WHERE seq > :cursor ORDER BY seq LIMIT :rows"
+    "SELECT seq, session_id, group_id, train FROM finished WHERE seq > :cursor ORDER BY seq LIMIT :rows"
 )
 _EARLIER_MEMBERS = f"""SELECT group_id, count(*) FROM finished
     WHERE seq <= :cursor AND group_id IN (SELECT group_id FROM ({_FINISHED_AFTER})) GROUP BY group_id"""
@@ -38,14 +38,19 @@ class Feed:
     async def finished_after(
         self, cursor: int, limit: int, group_size: int
     ) -> tuple[list[StoredSession], int]:
-        """A group comes whole, when its last member finishes, so a page may run over `limit` to complete one."""
+        """A group comes whole, when its last member finishes, so a page may run over `limit` to complete one.
+
+        Groups are for training, so a rollout with `train` off is passed over unless `group_size` is 1.
+        """
         sessions: list[StoredSession] = []
         due: list[str] = []
         async with self._snapshot():
             page = {"cursor": cursor, "rows": _SCANNED_ROWS}
             members = Counter(dict(await self._rows(_EARLIER_MEMBERS, page)) if group_size > 1 else {})
-            for seq, session_id, group in await self._rows(_FINISHED_AFTER, page):
+            for seq, session_id, group, train in await self._rows(_FINISHED_AFTER, page):
                 cursor = seq
+                if group_size > 1 and not train:
+                    continue
                 members[group] += 1
                 if group is None or group_size == 1:
                     due.append(session_id)

@@ -43,16 +43,22 @@ def first_batch(db: Connection, session_ids: Sequence[str], enough_bytes: int = 
 
 def leave_tombstones(db: Connection, session_ids: Sequence[str], rule: Rule, keep: int) -> None:
     """For these sessions and their traces. Only the newest `keep` of each kind stay."""
-    for table, column, source in (
-        ("removed_sessions", "session_id", "sessions"),
-        ("removed_traces", "trace_id", "turns"),
+    for table, columns, values, source in (
+        ("removed_sessions", "id, may_go_on, train", "session_id, finished_at IS NULL, train", "sessions"),
+        ("removed_traces", "id", "trace_id", "turns"),
     ):
         db.execute(
-            f"""INSERT OR REPLACE INTO {table} (id, removed_at, rule) SELECT {column}, ?, ? FROM {source}
+            f"""INSERT OR REPLACE INTO {table} ({columns}, removed_at, rule) SELECT {values}, ?, ? FROM {source}
                 WHERE session_id IN (SELECT value FROM json_each(?))""",
             (time.time(), rule, json.dumps(session_ids)),
         )
         db.execute(f"DELETE FROM {table} WHERE seq <= (SELECT max(seq) FROM {table}) - ?", (keep,))
+
+
+def close_tombstones(db: Connection, session_ids: Sequence[str]) -> None:
+    """The trainer has deleted these sessions, so a later turn under one of their ids begins a new rollout."""
+    query = "UPDATE removed_sessions SET may_go_on = 0 WHERE id IN (SELECT value FROM json_each(?))"
+    db.execute(query, (json.dumps(session_ids),))
 
 
 def find_tombstone(db: Connection, kind: Literal["session", "trace"], name: str) -> Tombstone | None:

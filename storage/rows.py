@@ -4,13 +4,13 @@ Field names are part of the stored format, and so are defaults, since a value th
 Add fields; never rename one or change its default.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from storage.vocabulary import BreakKind, Problem, Route, Status, cause_of
+from storage.vocabulary import ASIDE, BreakKind, Problem, Route, Status, cause_of
 
 Ids = NDArray[np.int32]
 Logprobs = NDArray[np.float64]
@@ -101,6 +101,13 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     def is_exact(self) -> bool:
         """Whether its tokens and logprobs are proved, even if its versions are not."""
         return all(cause_of(problem) == Problem.MIXED_VERSIONS for problem in self.problems)
+
+    @property
+    def outside_rollout(self) -> Literal["aside", "other_model"] | None:
+        """Why this call is no part of what the policy did in the rollout, if it is not."""
+        if self.kind == ASIDE:
+            return "aside"
+        return "other_model" if self.in_policy is False else None
 
     @property
     def answering_model(self) -> str:

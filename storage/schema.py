@@ -10,6 +10,7 @@ from storage.mounts import network_file_system
 from storage.upkeep import size_of
 
 APPLICATION_ID = 0x50414E45  # "PANE"
+MIN_SQLITE = (3, 24)  # the first with INSERT ... ON CONFLICT DO UPDATE
 
 # Entry n takes a database from version n to n + 1. Released entries never change.
 MIGRATIONS = [
@@ -144,6 +145,7 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
     except sqlite3.Error as error:
         raise StoreError(f"cannot open the database {path}: {error}") from error
     try:
+        _check_library(db)
         version = _version_of(db, path)
         _check_for_damage(db, path)
         if version == 0:
@@ -175,6 +177,16 @@ def open_for_inspection(path: Path) -> sqlite3.Connection:
 def open_for_reading(path: Path) -> sqlite3.Connection:
     uri = f"{path.resolve().as_uri()}?mode=ro"
     return sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
+
+
+def _check_library(db: sqlite3.Connection) -> None:
+    found = f"this Python has SQLite {sqlite3.sqlite_version}"
+    if sqlite3.sqlite_version_info < MIN_SQLITE:
+        raise StoreError(f"{found}, and Pane needs {MIN_SQLITE[0]}.{MIN_SQLITE[1]} or later")
+    try:
+        db.execute("SELECT json('[]')").fetchall()
+    except sqlite3.OperationalError as error:  # they were optional before SQLite 3.38
+        raise StoreError(f"{found} without the JSON functions, which Pane needs ({error})") from error
 
 
 def _version_of(db: sqlite3.Connection, path: Path) -> int:

@@ -54,12 +54,18 @@ def _merged(old: dict[str, Any], new: dict[str, Any]) -> str:
     return merged
 
 
-def place_session(db: Connection, session_id: str, worker_id: str, at: float) -> None:
+def _create_if_missing(db: Connection, session_id: str, at: float) -> None:
+    """For a session that nobody announced. If retention took an unfinished one of this id, this may be its rest."""
     db.execute(
-        """INSERT INTO sessions (session_id, worker_id, created_at, live) VALUES (?1, ?2, ?3, 1)
-           ON CONFLICT (session_id) DO UPDATE SET worker_id = ?2, live = 1""",
-        (session_id, worker_id, at),
+        """INSERT OR IGNORE INTO sessions (session_id, created_at, may_lack_turns, train)
+           SELECT ?1, ?2, count(*), ifnull(min(train), 1) FROM removed_sessions WHERE id = ?1 AND may_go_on""",
+        (session_id, at),
     )
+
+
+def place_session(db: Connection, session_id: str, worker_id: str, at: float) -> None:
+    _create_if_missing(db, session_id, at)
+    db.execute("UPDATE sessions SET worker_id = ?, live = 1 WHERE session_id = ?", (worker_id, session_id))
 
 
 def release_session(db: Connection, session_id: str) -> None:
@@ -77,15 +83,14 @@ def finish_session(
     for trace_id in turn_rewards:
         if session_of_trace(db, trace_id) != session_id:
             raise Rejected(f"turn_rewards names {trace_id!r}, which is no trace of this session.")
-    old = find_session(db, session_id) or StoredSession(session_id=session_id, created_at=time.time())
+    _create_if_missing(db, session_id, time.time())
+    old = find_session(db, session_id)
+    assert old is not None
     db.execute(
-        """INSERT INTO sessions (session_id, created_at, finished_at, reward, turn_rewards, metadata)
-           VALUES (?1, ?2, ?3, ?4, ?5, ?6)
-           ON CONFLICT (session_id) DO UPDATE SET
-               finished_at = ?3, reward = ?4, turn_rewards = ?5, metadata = ?6, live = 0""",
+        """UPDATE sessions SET finished_at = ?2, reward = ?3, turn_rewards = ?4, metadata = ?5, live = 0
+           WHERE session_id = ?1""",
         (
             session_id,
-            old.created_at,
             old.finished_at or time.time(),
             old.reward if reward is None else reward,
             to_json(old.turn_rewards | turn_rewards),
@@ -93,7 +98,11 @@ def finish_session(
         ),
     )
     if old.finished_at is None:
-        db.execute("INSERT INTO finished (session_id, group_id) VALUES (?, ?)", (session_id, old.group))
+        group = old.group if old.train else None  # only a rollout that is trained counts towards its group
+        db.execute(
+            "INSERT INTO finished (session_id, group_id, train) VALUES (?, ?, ?)",
+            (session_id, group, old.train),
+        )
 
 
 def begin_run(db: Connection, run_id: str) -> int:
@@ -118,16 +127,14 @@ def add_turn(db: Connection, row: EncodedTurn) -> None:
         (turn.trace_id, turn.session_id, row.continuation, row.facts, row.tokens, row.text),
     ).rowcount
     if added:
+        _create_if_missing(db, turn.session_id, turn.timestamp)
         db.execute(
-            """INSERT INTO sessions
-                   (session_id, created_at, last_turn_at, trace_count, prefix_breaks, context_tokens)
-               VALUES (?1, ?2, ?3, 1, ?4, ?5)
-               ON CONFLICT (session_id) DO UPDATE SET
-                   last_turn_at = ?3, trace_count = trace_count + 1, prefix_breaks = prefix_breaks + ?4,
-                   context_tokens = iif(?5, ?5, context_tokens)""",
+            """UPDATE sessions SET
+                   last_turn_at = max(?2, ifnull(last_turn_at, 0)), trace_count = trace_count + 1,
+                   prefix_breaks = prefix_breaks + ?3, context_tokens = ifnull(nullif(?4, 0), context_tokens)
+               WHERE session_id = ?1""",
             (
                 turn.session_id,
-                turn.timestamp,
                 turn.timestamp + turn.latency_ms / 1000,
                 turn.prefix_break is not None,
                 turn.total_tokens,
@@ -148,11 +155,8 @@ def set_aside(
         "INSERT OR IGNORE INTO set_aside VALUES (?, ?, ?, ?, ?, ?, ?)",
         (exchange_id, session_id, now, cause, record, request, reply),
     )
-    db.execute(
-        """INSERT INTO sessions (session_id, created_at, may_lack_turns) VALUES (?, ?, 1)
-           ON CONFLICT (session_id) DO UPDATE SET may_lack_turns = 1""",
-        (session_id, now),
-    )
+    _create_if_missing(db, session_id, now)
+    db.execute("UPDATE sessions SET may_lack_turns = 1 WHERE session_id = ?", (session_id,))
 
 
 def delete_sessions(db: Connection, session_ids: Sequence[str]) -> int:

@@ -23,9 +23,11 @@ def _type_of(column: Column) -> Any:
 
 _SEGMENT = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("parent", pa.int64())])
 _TYPES = {
-    **dict.fromkeys(("sample_id", "session_id", "group", "label"), pa.string()),
+    **dict.fromkeys(("sample_id", "session_id", "group", "label", "model"), pa.string()),
     **{name: _type_of(column) for name, column in COLUMNS.items()},
     "trace_ids": pa.list_(pa.string()),
+    "notes": pa.list_(pa.string()),
+    "in_policy": pa.bool_(),
     "reward": pa.float64(),
     "turn_rewards": pa.list_(pa.float64()),
     "may_lack_turns": pa.bool_(),

@@ -41,8 +41,8 @@ def query_samples(request: Request, body: SampleQuery) -> Response:
 
 def _packed(store: Store, query: SampleQuery) -> Iterator[tuple[str, Mapping[str, int], list[Sample]]]:
     """A session that is deleted meanwhile breaks the stream, which is better than a gap."""
-    latest_version = store.weight_version()
+    latest = store.latest_versions()
     for session_id in query.session_ids:
         packer = store.packer(session_id)
-        samples = list(packer.samples(query, latest_version))
+        samples = list(packer.samples(query, latest))
         yield session_id, packer.left_out, samples

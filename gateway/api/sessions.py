@@ -77,8 +77,14 @@ def get_trace(request: Request, trace_id: str) -> Response:
 @ROUTES.get("/sessions/{session_id:path}/samples", "Pack a session", flush="session", reply=list[Sample])
 def session_samples(request: Request, session_id: str, query: SampleOptions) -> Response:
     store = store_of(request)
+    # A query keeps only the last value of a repeated name, but HTTP clients write a list that way.
+    query.exclude_notes = ",".join(request.query_params.getlist("exclude_notes"))
+    try:
+        query.check_notes()
+    except ValueError as error:
+        raise Refusal(400, "bad_request", f"Bad query: {error}") from error
     packer = store.packer(session_id)
-    reply = json_list(packer.samples(query, store.weight_version()))
+    reply = json_list(packer.samples(query, store.latest_versions()))
     reply.headers["x-pane-left-out"] = encode(dict(packer.left_out)).decode()
     return reply
 

@@ -9,12 +9,14 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, Literal
 
+import msgspec
 from starlette.requests import Request
 
 from gateway.api.views import sample_turn_views
 from gateway.http.refusal import Refusal
 from gateway.training.packing import Packer
 from gateway.training.sample import Sample
+from gateway.training.selection import LatestVersions
 from storage import reading
 from storage.history import History
 from storage.retention import find_tombstone
@@ -69,6 +71,9 @@ class Store(threading.local):
 
     def weight_version(self) -> int:
         return int(self.saved_fleet().get("weight_version", 0))
+
+    def latest_versions(self) -> LatestVersions:
+        return msgspec.convert(self.saved_fleet(), LatestVersions)
 
     def newest_sessions(self, since: float | None) -> Iterator[StoredSession]:
         """A streamed answer moves between threads, so it cannot borrow one thread's connection."""

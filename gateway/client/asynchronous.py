@@ -107,7 +107,10 @@ class AsyncClient:
     async def finished_groups(
         self, group_size: int, *, after: Cursor = 0, wait_s: float | None = None, retry_s: float = 120.0
     ) -> AsyncIterator[list[Rollout]]:
-        """Each group once it is whole; store its last member's cursor. A rollout of no group comes alone."""
+        """Each group once it is whole; store its last member's cursor. A rollout of no group comes alone.
+
+        With a `group_size` above 1, rollouts opened with `train=False` are passed over. `finished` has them.
+        """
         feed = feed_of(self._shards.urls, after, group_size, wait_s, retry_s)
         while group := await self._gateway.run(feed.next_group()):
             yield group

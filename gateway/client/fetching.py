@@ -1,6 +1,7 @@
 """Getting samples from each session's shard: as Arrow where both sides can, else as JSON."""
 
 import json
+import warnings
 from collections import Counter
 from importlib.util import find_spec
 from typing import Any
@@ -9,7 +10,7 @@ import msgspec
 
 from gateway.client.arrow import ArrowReader, SessionRows
 from gateway.client.connection import HttpRequest, Steps, decoding
-from gateway.client.errors import PaneError
+from gateway.client.errors import PaneError, PaneWarning
 from gateway.client.sample import SampleOptions, Samples, sample_from
 from gateway.client.sessions import batches, path_of
 from gateway.client.shards import Shards, ask_all
@@ -19,6 +20,8 @@ def fetch(shards: Shards, session_ids: list[str], options: SampleOptions) -> Ste
     if unknown := sorted(options.keys() - SampleOptions.__annotations__.keys()):
         raise TypeError(f"samples() has no option {', '.join(unknown)}.")
     given = {name: value for name, value in options.items() if value is not None}
+    if (notes := options.get("exclude_notes")) is not None and not isinstance(notes, str):
+        given["exclude_notes"] = ",".join(notes)
     homes = yield from shards.find(session_ids)
     parts = yield from ask_all(
         dict.fromkeys(homes.values()),
@@ -35,7 +38,22 @@ def fetch(shards: Shards, session_ids: list[str], options: SampleOptions) -> Ste
     for session_id in samples.empty_sessions:
         shards.forget(session_id)
     yield from shards.find(samples.empty_sessions)  # raises if a harness took its turns to another shard
+    _warn_of_several_models(samples)
     return samples
+
+
+def _warn_of_several_models(samples: Samples) -> None:
+    models: dict[str, set[str]] = {}
+    for sample in samples:
+        if sample.model is not None and not sample.in_policy:
+            models.setdefault(sample.session_id, set()).add(sample.model)
+    if mixed := {model for names in models.values() if len(names) > 1 for model in names}:
+        # The message names no session, so that Python shows it once and not at every step.
+        message = (
+            f"A session has samples of several models ({', '.join(sorted(mixed))}), each with the session's reward. "
+            "Name what is trained with --policy or session(policy=...), or filter by sample.model."
+        )
+        warnings.warn(message, PaneWarning, stacklevel=1)
 
 
 def _as_either(url: str, session_ids: list[str], given: dict[str, Any]) -> Steps[Samples]:

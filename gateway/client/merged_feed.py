@@ -94,7 +94,9 @@ class MergedFeed:
         url, state = self._urls[shard], self._state
         session, place = self._heads[shard]
         group, name = [session], session.get("group")
-        if name is not None and self._group_size > 1:
+        if self._group_size > 1 and not session.get("train", True):
+            group = []
+        elif name is not None and self._group_size > 1:
             earlier = state.waiting.get(name, [])
             if len(earlier) + 1 < self._group_size:
                 state.waiting[name], group = [*earlier, (shard, place)], []

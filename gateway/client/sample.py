@@ -23,6 +23,7 @@ class SampleOptions(TypedDict, total=False):
     status: Literal["complete", "truncated"] | None
     include_superseded: bool
     include_mixed: bool
+    exclude_notes: str | Sequence[str]
 
 
 class Segment(NamedTuple):

@@ -32,6 +32,7 @@ _OPTIONS = {
     "min_version": "leave out turns sampled by older weights",
     "max_staleness": "leave out turns more than this many versions behind",
     "status": "keep only complete, or only truncated turns",
+    "exclude_notes": "leave out turns with any of these notes, separated by commas",
     "include_superseded": "also train attempts that the harness abandoned",
     "include_mixed": "also train turns whose weight versions are not proved",
 }

@@ -249,6 +249,8 @@ class FinishSession(Call[None]):
 class DeleteSessions(Call[int]):
     """Answered with how many turns went with them."""
 
+    has_deadline = False  # the relay keeps the ids out of use until the answer comes
+
     session_ids: list[str]
 
 
@@ -300,6 +302,13 @@ class Reclaimed(msgspec.Struct):
 
 class Reclaim(Call[Reclaimed]):
     """Answered once free pages are given back and the WAL is empty."""
+
+    may_take_long = True
+    has_deadline = False
+
+
+class SetAsideFault(Call[str | None]):
+    """Says so if one exchange after another is being set aside."""
 
     may_take_long = True
     has_deadline = False

@@ -24,12 +24,15 @@ class Inbox:
         self._waiting: dict[str, list[tuple[Record, asyncio.Future[None]]]] = {}  # by session
         # Recording may have to wait for a session's tree. Its later calls queue here, and other sessions' do not.
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._unstored: dict[asyncio.Future[None], str] = {}  # each record's session, until it is committed
         self._run: asyncio.Task[None] | None = None
 
     def add(self, record: Record) -> "asyncio.Future[None]":
         """The future resolves once it is committed."""
         stored = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(record.session_id, []).append((record, stored))
+        self._unstored[stored] = record.session_id
+        stored.add_done_callback(self._unstored.pop)
         self._run = self._run or asyncio.create_task(self._empty_soon())
         return stored
 
@@ -48,6 +51,13 @@ class Inbox:
     async def empty_all(self) -> None:
         for session_id in {**self._waiting, **self._locks}:
             await self.empty(session_id)
+
+    async def wait_until_stored(self, session_ids: set[str]) -> None:
+        """Returns once these sessions' records are committed or set aside, and the relay has been answered."""
+        await self.empty_all()
+        if unstored := [stored for stored, owner in self._unstored.items() if owner in session_ids]:
+            self._commit()
+            await asyncio.wait(unstored)
 
     async def _empty_soon(self) -> None:
         await asyncio.sleep(GATHER_S)

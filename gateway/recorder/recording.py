@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import time
 from sqlite3 import Connection
 
 import msgspec
 
-from gateway.ipc.calls import Record
+from gateway.ipc.calls import Record, SetAsideFault
 from gateway.ipc.messages import pack
 from gateway.recorder.followups import Followups
 from gateway.recorder.locator import Locator
@@ -21,6 +22,9 @@ from storage.codec import EncodedTurn
 from storage.writer import Writer
 
 log = logging.getLogger(__name__)
+
+SET_ASIDES_THAT_FAIL = 3  # in a row
+SET_ASIDE_FAULT_S = 60.0  # a failing gateway may be sent no more turns, so the fault must also pass by itself
 
 
 class Recording:
@@ -39,6 +43,14 @@ class Recording:
         self._locator = locator
         self._followups = followups
         self._metrics = metrics
+        self._set_aside_in_a_row: set[str] = set()  # since an exchange was last stored whole
+        self._last_set_aside_at = 0.0
+
+    def fault(self, call: SetAsideFault) -> str | None:
+        recent = time.monotonic() < self._last_set_aside_at + SET_ASIDE_FAULT_S
+        if recent and len(self._set_aside_in_a_row) >= SET_ASIDES_THAT_FAIL:
+            return "one exchange after another is being set aside; `pane db stats` gives the cause"
+        return None
 
     async def record(self, record: Record) -> "asyncio.Future[None]":
         """Returns once the turns are in the tree. The future resolves once they are in the store."""
@@ -59,6 +71,7 @@ class Recording:
             await add(record)
         except Exception as error:  # one bad record must neither stop the others nor vanish
             unreadable = self._note_set_aside(record, error)
+            self._count_in_a_row(record.session_id)  # one rollout's odd requests must not fail the gateway
             cause = f"unreadable, set aside: {unreadable}"
             with contextlib.suppress(Exception):  # if only the reply was at fault, a trace says so
                 await add(msgspec.structs.replace(record, ending="broken", error=cause, reply=b""))
@@ -74,14 +87,26 @@ class Recording:
         self._locator.expect(record.session_id, [row.continuation for row in rows], committed)
         if nodes:
             self._followups.start(record, nodes)
-        return asyncio.ensure_future(self._stored_or_set_aside(committed, record))
+        return asyncio.ensure_future(self._stored_or_set_aside(committed, record, whole=not unreadable))
 
-    async def _stored_or_set_aside(self, committed: "asyncio.Future[None]", record: Record) -> None:
+    async def _stored_or_set_aside(
+        self, committed: "asyncio.Future[None]", record: Record, *, whole: bool
+    ) -> None:
         try:
             await committed
         except Exception as error:
             cause = self._note_set_aside(record, error)
+            self._count_in_a_row(record.exchange_id)
             await self._writer.submit(lambda db: _set_aside(db, record, cause), hurry=True)
+        else:
+            if whole:
+                self._set_aside_in_a_row.clear()
+
+    def _count_in_a_row(self, name: str) -> None:
+        """The same name counts only once."""
+        self._last_set_aside_at = time.monotonic()
+        if len(self._set_aside_in_a_row) < SET_ASIDES_THAT_FAIL:
+            self._set_aside_in_a_row.add(name)
 
     def _note_set_aside(self, record: Record, error: Exception) -> str:
         log.error("exchange %s is set aside (%s)", record.exchange_id, type(error).__name__)

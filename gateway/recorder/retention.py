@@ -78,8 +78,10 @@ class Retention:
             self._spared.add(session_id)
 
     async def delete_in_batches(self, session_ids: list[str]) -> int:
+        closed = self._writer.submit(partial(retention.close_tombstones, session_ids=session_ids), hurry=True)
         if len(session_ids) == 1:
-            return await self._delete(session_ids)
+            return (await asyncio.gather(closed, self._delete(session_ids)))[1]
+        await closed
         turns = 0
         while session_ids:
             batch = await self._read(partial(retention.first_batch, session_ids=session_ids))

@@ -38,7 +38,8 @@ async def running_services(
     writer.on_checkpoint = metrics.checkpoints.observe
     followups = Followups(trees, writer, workers, metrics)
     locator = Locator(reader, trees)
-    inbox = Inbox(Recording(trees, writer, workers, locator, followups, metrics).record, writer.hurry)
+    recording = Recording(trees, writer, workers, locator, followups, metrics)
+    inbox = Inbox(recording.record, writer.hurry)
     retention = Retention(settings, reader, writer, trees, inbox, metrics)
     sessions = SessionService(reader, writer, trees, inbox, followups, retention)
     store = StoreService(reader, writer, inbox)
@@ -89,6 +90,7 @@ async def running_services(
         calls.PinSnapshot.answered_by(store.pin_snapshot),
         calls.DeleteSnapshot.answered_by(store.delete_snapshot),
         calls.Reclaim.answered_by(store.reclaim),
+        calls.SetAsideFault.answered_by(recording.fault),
         calls.Scrape.answered_by(scrape),
     ]
     for task in tasks:

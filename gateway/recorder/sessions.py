@@ -1,5 +1,6 @@
 """A session's life in the store: created, placed, released, finished and deleted."""
 
+import asyncio
 import time
 
 import msgspec
@@ -32,6 +33,7 @@ class SessionService:
         self._inbox = inbox
         self._followups = followups
         self._retention = retention
+        self._finishes: dict[asyncio.Task[None], str] = {}  # those under way, and the session of each
 
     async def catch_up(self, session_id: str) -> None:
         """Comes first in each call on a session, so that the call follows the session's earlier turns."""
@@ -41,6 +43,9 @@ class SessionService:
     async def find(self, call: calls.FindSession) -> calls.SessionFacts | None:
         await self.catch_up(call.session_id)
         session = await self._reader.find_session(call.session_id)
+        if session is None:  # a session that was released just after it began may not be committed yet
+            await self._writer.flush()
+            session = await self._reader.find_session(call.session_id)
         return facts_of(session) if session else None
 
     async def save(self, call: calls.SaveSession) -> None:
@@ -60,7 +65,13 @@ class SessionService:
         await self.catch_up(call.session_id)
         await self._writer.submit(lambda db: writing.release_session(db, call.session_id))
 
-    async def finish(self, call: calls.FinishSession) -> None:
+    def finish(self, call: calls.FinishSession) -> "asyncio.Task[None]":
+        task = asyncio.create_task(self._finish(call))
+        self._finishes[task] = call.session_id
+        task.add_done_callback(self._finishes.pop)
+        return task
+
+    async def _finish(self, call: calls.FinishSession) -> None:
         await self.catch_up(call.session_id)
         await self._followups.wait(call.session_id)
         committed = self._writer.submit(
@@ -73,7 +84,11 @@ class SessionService:
         await within_limits(committed)
 
     async def delete(self, call: calls.DeleteSessions) -> int:
-        await self._inbox.empty_all()
+        """An earlier record or finish goes first. Written or sent again later, it would bring the session back."""
+        doomed = set(call.session_ids)
+        await self._inbox.wait_until_stored(doomed)
+        if finishes := [task for task, owner in self._finishes.items() if owner in doomed]:
+            await asyncio.wait(finishes)
         return await self._retention.delete_in_batches(call.session_ids)
 
     async def flush(self, call: calls.Flush) -> None:

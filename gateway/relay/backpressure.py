@@ -1,19 +1,24 @@
 """Keeping the relay's memory bounded: by not taking on what cannot be recorded, and by counting bodies."""
 
 import asyncio
+import contextlib
 import time
 
 from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
+from gateway.ipc.calls import SetAsideFault
 from gateway.runtime.settings import Settings
 
 _POLL_S = 0.1
+_SET_ASIDE_POLL_S = 1.0
 
 
 class Backpressure:
     def __init__(self, settings: Settings, recorder: Caller) -> None:
         self.waiting = 0
         self.buffered_bytes = 0
+        # This fails /health but holds no turn back, since only a turn that is stored can show that it is over.
+        self.set_aside_fault: str | None = None
         self._settings = settings
         self._recorder = recorder
 
@@ -27,6 +32,13 @@ class Backpressure:
         if self._recorder.backlog_bytes > self._settings.max_backlog_bytes:
             return f"the recorder is {self._recorder.backlog_bytes} bytes behind"
         return None
+
+    async def keep_watching_set_asides(self) -> None:
+        """Asks ahead of time, so that /health never waits for the recorder."""
+        while True:
+            await asyncio.sleep(_SET_ASIDE_POLL_S)
+            with contextlib.suppress(Refusal):  # the recorder is far behind, which `fault` reports
+                self.set_aside_fault = await self._recorder.ask(SetAsideFault())
 
     async def wait_for_recorder(self) -> None:
         """Comes before reading the body, which meanwhile stays with its sender."""

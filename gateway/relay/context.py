@@ -62,12 +62,15 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     fleet = Fleet(settings, recorder, welcome.fleet)
     tasks.append(asyncio.create_task(answer_recorder(fleet, launch.socket_path("relay"))))
     checks = Checks(settings, fleet, recorder)
-    sessions = Sessions(recorder, KnownIds(welcome.known_ids), fleet, settings.session_idle_s)
+    sessions = Sessions(
+        recorder, KnownIds(welcome.known_ids), fleet, settings.session_idle_s, settings.overload_wait_s
+    )
     sessions.restore(welcome.open_sessions)
     await fleet.save()
     await checks.check_all()
     tasks += map(asyncio.create_task, (checks.keep_checking(), sessions.keep_forgetting_idle()))
     backpressure = Backpressure(settings, recorder)
+    tasks.append(asyncio.create_task(backpressure.keep_watching_set_asides()))
     relay = Relay(
         settings=settings,
         recorder=recorder,

@@ -40,14 +40,15 @@ class Exchange:
         self._need = Need(str(overrides.get("model", head.model) or "") or None, tokens + 1)
 
         self._id = f"{time.time_ns() >> 20:011x}{os.urandom(7).hex()}"  # ordered ids index cheaply
-        self._timestamp = time.time() - (time.monotonic() - call.arrived)
+        self._life = relay.sessions.life_of(session)
+        self._timestamp = self._life.arrival(session.facts, time.time() - (time.monotonic() - call.arrived))
         self._notes = list(call.read.notes)
         self._attempt: Attempt | None = None  # the latest
         self._held_s = 0.0
         self._own_time_s: float | None = None  # what Pane spent before the request first left
 
     async def run(self) -> None:
-        """Whatever happens, this ends in exactly one record."""
+        """Whatever happens, this ends in exactly one record, unless its session has been deleted."""
         self._session.open_requests += 1
         ending: Ending = "broken"
         error: str | None = None
@@ -129,6 +130,7 @@ class Exchange:
             agent=call.agent_headers.agent,
             kind=call.agent_headers.kind,
             marked_by=call.agent_headers.source,
+            after_finish=self._life.is_after_finish(attempt.recorded if attempt else None),
             latency_ms=self._ms_until(time.monotonic()),
             held_ms=self._held_s * 1000,
             body=call.body,
@@ -139,7 +141,8 @@ class Exchange:
             record.first_byte_ms = self._ms_until(attempt.first_byte_at)
             added_s = (self._own_time_s or 0) + attempt.first_byte_at - attempt.heard_at
             self._relay.metrics.added_latency.observe(added_s)
-        self._relay.recorder.tell(record)
+        if not self._life.deleted:
+            self._relay.recorder.tell(record)
         if attempt and attempt.recorded is not None:
             attempt.recorded.set_result(None)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gateway.http.refusal import Refusal
 from gateway.relay.downstream import Downstream
-from storage.vocabulary import MAIN
+from storage.vocabulary import ASIDE, MAIN
 
 MAX_AGENT_CHARS = 200
 _KINDS = {
@@ -13,12 +13,13 @@ _KINDS = {
     "subagent": "turn",
     "summary": "summary",
     "subagent_summary": "summary",
+    "aside": ASIDE,
 }
 
 
 class AgentHeaders(NamedTuple):
     agent: str | None = None  # MAIN, or a subagent's name
-    kind: str | None = None  # "turn" or "summary"
+    kind: str | None = None  # "turn", "summary" or ASIDE
     source: str | None = None
 
 

@@ -5,6 +5,9 @@ import os
 import re
 import time
 from collections import OrderedDict
+from collections.abc import Collection
+from typing import Any
+from weakref import WeakValueDictionary
 
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.session import LiveSession
@@ -20,6 +23,7 @@ from gateway.ipc.calls import (
 )
 from gateway.ipc.known_ids import KnownIds
 from gateway.relay.access import SessionKey
+from gateway.relay.session_life import SessionLife
 
 MAX_ID_CHARS = 512
 MAX_SUBAGENTS = 100_000  # whose root is remembered
@@ -39,12 +43,19 @@ def checked_id(session_id: str) -> str:
 
 
 class Sessions:
-    def __init__(self, recorder: Caller, known: KnownIds, fleet: Fleet, idle_s: float) -> None:
+    def __init__(
+        self, recorder: Caller, known: KnownIds, fleet: Fleet, idle_s: float, patience_s: float
+    ) -> None:
         self._fleet = fleet
         self._recorder = recorder
         self._known = known
         self._idle_s = idle_s
+        self._patience_s = patience_s
         self._live: dict[str, LiveSession] = {}
+        self._lives: WeakValueDictionary[str, SessionLife] = WeakValueDictionary()
+        # An id cannot be used again until its deletion is answered. A recorder that restarts is sent every
+        # unanswered call again, and the deletion would then take the new session too.
+        self._deletions: dict[str, asyncio.Task[int]] = {}
         self._roots: OrderedDict[str, str] = OrderedDict()
         # Turns that the harness has seen finish and that are not yet on their way to the recorder.
         self._finishing: dict[asyncio.Future[None], str] = {}
@@ -55,7 +66,7 @@ class Sessions:
     def restore(self, open_sessions: list[SessionFacts]) -> None:
         for facts in open_sessions:
             session = self._live[facts.session_id] = LiveSession(facts)
-            session.last_seen -= time.time() - (facts.last_turn_at or time.time())
+            session.last_seen -= max(0, time.time() - (facts.last_turn_at or time.time()))
             if worker := self._fleet.workers.get(facts.worker_id or ""):
                 session.sit_on(worker)
                 session.set_claim(facts.context_tokens)
@@ -65,11 +76,32 @@ class Sessions:
         return self._live.get(session_id)
 
     async def find(self, session_id: str) -> LiveSession | None:
-        if session_id not in self._live and self._known.may_hold(checked_id(session_id)):
-            call = FindSession(session_id=session_id)
-            if facts := await self._recorder.ask(call):
-                self._live.setdefault(session_id, LiveSession(facts))
+        while session_id not in self._live:
+            if deletion := self._deletions.get(session_id):
+                await self._wait_for([deletion])
+                continue
+            if not self._known.may_hold(checked_id(session_id)):
+                break
+            life = self._life(session_id)
+            facts = await self._recorder.ask(FindSession(session_id=session_id))
+            if life.deleted:  # meanwhile, so the answer is out of date
+                continue
+            if facts is None:
+                life.finished = False  # if it ever was, retention has removed it since
+                break
+            if life.finished and facts.finished_at is None:  # the store was read just before the finish
+                facts.finished_at = time.time()
+            self._live.setdefault(session_id, LiveSession(facts))
         return self._live.get(session_id)
+
+    def life_of(self, session: LiveSession) -> SessionLife:
+        """Call it with no await since `open` or `find`, and keep the result for as long as it is needed."""
+        life = self._life(session.id)
+        life.finished |= session.facts.finished_at is not None
+        return life
+
+    def _life(self, session_id: str) -> SessionLife:
+        return self._lives.get(session_id) or self._lives.setdefault(session_id, SessionLife())
 
     async def open(self, session_id: str) -> LiveSession:
         """The session of that id, new if there is none."""
@@ -118,11 +150,26 @@ class Sessions:
             session.parent = None if parent is session else parent
 
     async def finish(self, call: FinishSession) -> None:
-        if await self.find(call.session_id) is None:
-            raise Refusal(404, "session_not_found", f"No session has the id {call.session_id!r}.")
-        await self.wait_for_records({call.session_id})
-        await self._recorder.ask(call)
-        self._forget(call.session_id)
+        not_found = Refusal(404, "session_not_found", f"No session has the id {call.session_id!r}.")
+        if (session := await self.find(call.session_id)) is None:
+            raise not_found
+        life = self.life_of(session)
+        life.finishes_under_way += 1
+        try:
+            await self.wait_for_records({call.session_id})
+            if life.deleted:
+                raise not_found
+            await self._recorder.ask(call)
+        except Refusal as refusal:
+            if refusal.status == 503:  # the finish may still take effect, and its reward is already decided
+                session.facts.finished_at = session.facts.finished_at or time.time()
+                life.finished = True
+            raise
+        finally:
+            life.finishes_under_way -= 1
+        life.finished = True
+        if not life.deleted:
+            self._forget(call.session_id)
 
     async def release(self, session_id: str) -> None:
         """Frees the session's place, as if it had gone idle. It can still go on, or be finished."""
@@ -133,16 +180,46 @@ class Sessions:
 
     async def delete(self, session_ids: list[str]) -> int:
         await self.wait_for_records(set(session_ids))
-        deleted = await self._recorder.ask(DeleteSessions(session_ids))
+        while earlier := {self._deletions[each] for each in self._deletions.keys() & session_ids}:
+            await self._wait_for(earlier)
+        lives = {each: life for each in session_ids if (life := self._lives.get(each))}
+        for life in lives.values():
+            life.deleted = True
         for session_id in session_ids:
             self._forget(session_id)
+        deletion = asyncio.create_task(self._delete_from_store(session_ids, lives))
+        self._deletions |= dict.fromkeys(session_ids, deletion)
+        await self._wait_for([deletion])
+        return deletion.result()
+
+    async def _delete_from_store(self, session_ids: list[str], lives: dict[str, SessionLife]) -> int:
+        try:
+            deleted = await self._recorder.ask(DeleteSessions(session_ids))
+        except Refusal:
+            for life in lives.values():
+                life.deleted = False
+            raise
+        finally:
+            for session_id in session_ids:
+                self._deletions.pop(session_id, None)
+        for session_id in lives:
+            del self._lives[session_id]
         return deleted
+
+    async def _wait_for(self, deletions: "Collection[asyncio.Task[Any]]") -> None:
+        _, unanswered = await asyncio.wait(deletions, timeout=self._patience_s)
+        if unanswered:
+            message = (
+                f"The store did not answer within {self._patience_s:g} s; a deletion may still take effect."
+            )
+            raise Refusal(503, "overloaded", message)
 
     def expect_record(self, session_id: str) -> "asyncio.Future[None]":
         """Makes look-ups wait until the returned future is resolved."""
         recorded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._finishing[recorded] = session_id
         recorded.add_done_callback(self._finishing.pop)
+        self._life(session_id).note_seen(recorded)
         return recorded
 
     async def wait_for_records(self, session_ids: set[str] | None = None) -> None:

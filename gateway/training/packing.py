@@ -10,6 +10,7 @@ Prompt tokens are in lower case here, and sampled tokens in upper case. Turns 2 
 Each path of turns that extend one another becomes one sample, which has the tokens of the path's last turn.
 When two paths share a turn, the first sample trains it. The other sample holds the same tokens, masked.
 That is the `packed` layout. `turns` gives each turn a sample of its own, and `tree` is described in trie.py.
+In every layout a sample trains the turns of one model only.
 """
 
 from collections import Counter
@@ -21,9 +22,10 @@ import numpy as np
 from gateway.columns import COLUMNS
 from gateway.training.labels import LABELS, roles_of
 from gateway.training.sample import Layout, Run, Sample, TokenSource, id_of, turns_of
-from gateway.training.selection import SampleOptions, choose
+from gateway.training.selection import LatestVersions, SampleOptions, choose, count_sampled, sampled_ranges
 from gateway.training.trie import as_tree
 from storage.rows import StoredSession, Turn
+from storage.vocabulary import cause_of
 
 
 class Packer:
@@ -35,10 +37,10 @@ class Packer:
         self._roles = roles_of(source.turns)
         self._numbers = {trace_id: number for number, trace_id in enumerate(source.turns)}
 
-    def samples(self, options: SampleOptions, latest_version: int) -> Iterator[Sample]:
+    def samples(self, options: SampleOptions, latest: LatestVersions) -> Iterator[Sample]:
         """Chooses the turns at once, but packs each sample only when the iterator reaches it."""
         turns = self.turns
-        chosen, self.left_out = choose(self._session, turns, options, latest_version)
+        chosen, self.left_out = choose(self._session, turns, options, latest)
         paths = paths_through(turns, chosen)
         if options.max_paths is not None:
             paths = self._by_importance(paths)[: options.max_paths]
@@ -48,28 +50,40 @@ class Packer:
         if options.weights == "branch_share":
             weights = {trace_id: count / len(paths) for trace_id, count in holders.items()}
         elif options.weights == "rollout_mean":
-            weights = dict.fromkeys(holders, 1 / (sum(turn.completion_tokens for turn in chosen) or 1))
+            weights = dict.fromkeys(holders, 1 / (sum(map(count_sampled, chosen)) or 1))
         else:
             weights = dict.fromkeys(holders, 1.0)
-        batches = {"packed": each_turn_once(paths), "turns": [[turn] for turn in chosen], "tree": [chosen]}
+        batches = {
+            "packed": each_turn_once(paths),
+            "turns": [[turn] for turn in chosen],
+            "tree": _by_model(chosen),
+        }
         is_tree = options.layout == "tree"
         return (self._pack(trained, weights, is_tree) for trained in batches[options.layout] if trained)
 
     def sample(self, sample_id: str) -> Sample:
         """Packs the sample with this id again, with uniform loss weights. Raises LookupError."""
         trained, is_tree = turns_of(sample_id, self.turns)
-        is_one_sample = is_tree or len(paths_through(self.turns, trained)) == 1
-        if not (is_one_sample and all(turn.is_exact for turn in trained)):
+        is_one_sample = len(_by_model(trained) if is_tree else paths_through(self.turns, trained)) == 1
+        if not (is_one_sample and all(turn.is_exact and count_sampled(turn) for turn in trained)):
             raise LookupError(sample_id)
         return self._pack(trained, {turn.trace_id: 1.0 for turn in trained}, is_tree)
 
     def _by_importance(self, paths: list[list[Turn]]) -> list[list[Turn]]:
-        """The main agent's paths first, in the order of `LABELS`; among equals, the longest first.
+        """The main agent's paths first, in the order of `LABELS`. Among equals the path that ends the rollout
+        comes first, since it holds the answer that earned the reward; then the longest.
 
         A path ranks by the best label among the turns that it would train. Its last turn is not enough to go
         by, because a path that ends in a summary may be the only one to hold some of the main agent's turns.
         """
-        paths = sorted(paths, key=lambda path: (self._rank(path[-1:]), -len(path)))
+        ends = sorted((path[-1] for path in paths), key=lambda turn: self._numbers[turn.trace_id])
+        last_call = {self._rank([end]): end.exchange_id for end in ends}  # for each label
+
+        def importance(path: list[Turn]) -> tuple[int, bool, int]:
+            rank = self._rank(path[-1:])
+            return rank, path[-1].exchange_id != last_call[rank], -len(path)
+
+        paths = sorted(paths, key=importance)
         ranks = [self._rank(owned) for owned in each_turn_once(paths)]
         return [paths[index] for index in sorted(range(len(paths)), key=ranks.__getitem__)]
 
@@ -102,9 +116,12 @@ class Packer:
             turn_spans=[],
             position_ids=layout.position_ids,
             segments=layout.segments,
+            model=last.answering_model,
+            in_policy=all(turn.in_policy for turn in trained) or None,
+            notes=sorted({cause_of(note) for turn in trained for note in turn.notes}),
             **all_masked,
         )
-        for turn, position, first, end in layout.runs:
+        for turn, position, first, end in _without_forced(layout.runs):
             sampled = slice(position, position + end - first)
             sample.turn_spans.append((sampled.start, sampled.stop, order[turn.trace_id]))
             sample.loss_mask[sampled] = 1
@@ -117,10 +134,24 @@ class Packer:
         return sample
 
 
+def _without_forced(runs: list[Run]) -> Iterator[Run]:
+    for turn, position, first, last in runs:
+        for start, end in sampled_ranges(turn, first, last):
+            yield Run(turn, position + start - first, start, end)
+
+
+def _by_model(turns: Iterable[Turn]) -> list[list[Turn]]:
+    models: dict[str, list[Turn]] = {}
+    for turn in turns:
+        models.setdefault(turn.answering_model, []).append(turn)
+    return list(models.values())
+
+
 def paths_through(turns: Mapping[str, Turn], chosen: Iterable[Turn]) -> list[list[Turn]]:
     """Each longest chain of chosen turns whose tokens extend one another. Chains may share their first turns.
 
     A chain passes over a turn that is not chosen: if 3 extends 2 and 2 extends 1, choosing 1 and 3 gives [1, 3].
+    It passes over another model's turn in the same way.
     """
     wanted = {turn.trace_id for turn in chosen}
     inner: set[str] = set()
@@ -130,7 +161,7 @@ def paths_through(turns: Mapping[str, Turn], chosen: Iterable[Turn]) -> list[lis
             path = []
             step: Turn | None = end
             while step is not None:
-                if step.trace_id in wanted:
+                if step.trace_id in wanted and step.answering_model == end.answering_model:
                     path.append(step)
                     inner.add(step.trace_id)
                 step = turns.get(step.extends_id or "")

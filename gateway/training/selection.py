@@ -8,7 +8,7 @@ import msgspec
 
 from gateway.http.bounds import Natural, Positive
 from storage.rows import StoredSession, Turn
-from storage.vocabulary import Note
+from storage.vocabulary import ASIDE, Note, cause_of
 
 
 class SampleOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -21,22 +21,48 @@ class SampleOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     status: Literal["complete", "truncated"] | None = None
     include_superseded: bool = False
     include_mixed: bool = False
+    exclude_notes: list[str] | str = []  # a URL's query gives them as one string, with commas between
+
+    def __post_init__(self) -> None:
+        self.check_notes()
+
+    def check_notes(self) -> None:
+        if unknown := self.excluded_notes() - set(Note):
+            raise ValueError(f"exclude_notes names {min(unknown)!r}, but the notes are {', '.join(Note)}")
+
+    def excluded_notes(self) -> set[str]:
+        names = self.exclude_notes
+        return set(filter(None, names.split(",")) if isinstance(names, str) else names)
+
+
+class LatestVersions(msgspec.Struct):
+    """The newest weights, under the names that the saved fleet gives them."""
+
+    weight_version: int = 0
+    model_versions: dict[str, int] = {}
+
+    def of_model(self, turn: Turn) -> int:
+        by_request = self.model_versions.get(turn.model, self.weight_version)
+        return self.model_versions.get(turn.answering_model, by_request)
 
 
 def choose(
-    session: StoredSession, turns: Mapping[str, Turn], options: SampleOptions, latest_version: int
+    session: StoredSession, turns: Mapping[str, Turn], options: SampleOptions, latest: LatestVersions
 ) -> tuple[list[Turn], Counter[str]]:
     """The turns to train, and how many are left out for which reason."""
     abandoned = set() if options.include_superseded else superseded(turns.values())
-    oldest = options.min_version
-    if options.max_staleness is not None:
-        oldest = max(oldest, latest_version - options.max_staleness)
+    excluded_notes = options.excluded_notes()
     chosen = []
     left_out: Counter[str] = Counter()
     for turn in turns.values():
-        if not (turn.is_exact if options.include_mixed else turn.trainable):
+        oldest = options.min_version
+        if options.max_staleness is not None:
+            oldest = max(oldest, latest.of_model(turn) - options.max_staleness)
+        if reason := turn.outside_rollout if session.train else ASIDE:
+            left_out[reason] += 1
+        elif not (turn.is_exact if options.include_mixed else turn.trainable):
             left_out["untrainable"] += 1
-        elif turn.timestamp > (session.finished_at or turn.timestamp):
+        elif _came_after_finish(turn, session):
             left_out["after_finish"] += 1
         elif turn.trace_id in abandoned:
             left_out["superseded"] += 1
@@ -46,9 +72,39 @@ def choose(
             left_out["status"] += 1
         elif turn.total_tokens > (options.max_tokens or turn.total_tokens):
             left_out["max_tokens"] += 1
+        elif not excluded_notes.isdisjoint(map(cause_of, turn.notes)):
+            left_out["notes"] += 1
+        elif turn.forced and not count_sampled(turn):
+            left_out["forced"] += 1
         else:
             chosen.append(turn)
     return chosen, left_out
+
+
+def _came_after_finish(turn: Turn, session: StoredSession) -> bool:
+    if turn.after_finish is not None:
+        return turn.after_finish
+    # Schema version 1 did not store the order of turns and finish, so the clock is all there is to go by.
+    return session.finished_at is not None and turn.timestamp > session.finished_at
+
+
+def count_sampled(turn: Turn) -> int:
+    return sum(end - start for start, end in sampled_ranges(turn, 0, turn.completion_tokens))
+
+
+def sampled_ranges(turn: Turn, first: int, end: int) -> list[tuple[int, int]]:
+    """What is left of completion tokens `first` to `end` without those that the engine forced.
+
+    If tokens 2 and 3 were forced, the range (0, 6) gives [(0, 2), (4, 6)].
+    """
+    if not turn.forced:
+        return [(first, end)]
+    ranges = []
+    for forced_start, forced_end in (*sorted(turn.forced), (end, end)):
+        if first < min(forced_start, end):
+            ranges.append((first, min(forced_start, end)))
+        first = max(first, forced_end)
+    return ranges
 
 
 def superseded(turns: Collection[Turn]) -> set[str]:
@@ -66,13 +122,15 @@ def superseded(turns: Collection[Turn]) -> set[str]:
         by_id[trace_id].exchange_id
         for turn in turns
         if turn.prompt_tokens  # a refused request changes nothing
+        and turn.kind != ASIDE  # nor does an aside, whichever attempt it looks at
         and not Note.AMBIGUOUS_PARENT.among(turn.notes)
         for trace_id in (turn.parent_id, turn.prefix_break and turn.prefix_break.against)
         if trace_id
     }
     repeats: defaultdict[tuple[int, str | None, str | None], list[Turn]] = defaultdict(list)
     for turn in turns:
-        repeats[turn.request_digest, turn.parent_id, turn.agent].append(turn)
+        if turn.kind != ASIDE:
+            repeats[turn.request_digest, turn.parent_id, turn.agent].append(turn)
     return {
         turn.trace_id
         for attempts in repeats.values()

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from gateway.columns import COLUMNS
+from gateway.training.labels import roles_of
 from gateway.training.packing import Packer
-from gateway.training.selection import SampleOptions
+from gateway.training.selection import LatestVersions, SampleOptions
 from storage.rows import PrefixBreak, StoredSession, Tokens, Turn, VersionSpan
 
 CHAIN = ["abC", "abcdE"]
@@ -52,7 +53,7 @@ def packer_of(texts, facts=None):
 
 
 def pack(texts, facts=None, **options):
-    return list(packer_of(texts, facts).samples(SampleOptions(**options), latest_version=0))
+    return list(packer_of(texts, facts).samples(SampleOptions(**options), LatestVersions()))
 
 
 def written(sample):
@@ -104,12 +105,12 @@ def test_a_trees_positions_and_segments(texts, position_ids, segments):
         (CHAIN, {"1": {"weight_version": 1}}, {"min_version": 1}, ["abcdE"], {"stale": 1}),
         (CHAIN, {"1": {"status": "truncated"}}, {"status": "complete"}, ["abC"], {"status": 1}),
         (CHAIN, {}, {"max_tokens": 4}, ["abC"], {"max_tokens": 1}),
-        (FORK, {}, {"max_paths": 1}, ["abCdE"], {"max_paths": 1}),
+        (FORK, {}, {"max_paths": 1}, ["abCfG"], {"max_paths": 1}),
     ],
 )
 def test_turns_that_are_left_out(texts, facts, options, samples, left_out):
     packer = packer_of(texts, facts)
-    assert [*map(written, packer.samples(SampleOptions(**options), latest_version=0))] == samples
+    assert [*map(written, packer.samples(SampleOptions(**options), LatestVersions()))] == samples
     assert dict(packer.left_out) == left_out
 
 
@@ -153,3 +154,99 @@ def test_an_id_names_the_same_sample_after_more_turns(layout, ids):
 def test_an_id_that_names_no_sample(sample_id):
     with pytest.raises(LookupError):
         packer_of(FORK).sample(sample_id)
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        ("packed", ["aBcDefG", "abcdE"]),
+        ("turns", ["aB", "abcD", "abcdE", "abcdefG"]),
+        ("tree", ["aBcDefG", "abcdE"]),
+    ],
+)
+def test_a_sample_trains_one_model(layout, expected):
+    facts = {name: {"model": "any", "served_model": "base"} for name in "013"} | {"2": {"model": "adapter"}}
+    texts = ["aB", "abcD", "abcdE", "abcdefG"]
+    samples = pack(texts, facts, layout=layout)
+    assert [(written(each), each.model) for each in samples] == [
+        (text, "adapter" if text == "abcdE" else "base") for text in expected
+    ]
+    assert [written(packer_of(texts, facts).sample(each.sample_id)) for each in samples] == expected
+    for both_models in ("3.3", "3.t3"):
+        with pytest.raises(LookupError):
+            packer_of(texts, facts).sample(both_models)
+
+
+@pytest.mark.parametrize("layout", ["packed", "turns", "tree"])
+def test_forced_tokens_are_masked(layout):
+    facts = {"0": {"forced": [(1, 3)], "version_spans": [VersionSpan(3, 0, 2), VersionSpan(4, 2, 4)]}}
+    [sample] = pack(["aBCDE"], facts, layout=layout, weights="rollout_mean")
+    assert written(sample) == "aBcdE"
+    assert sample.logprobs.tolist() == [0, -1, 0, 0, -4]
+    assert sample.loss_weights.tolist() == [0, 1 / 2, 0, 0, 1 / 2]
+    assert sample.weight_versions.tolist() == [-1, 3, -1, -1, 4]
+    assert sample.turn_spans == [(1, 2, 0), (4, 5, 0)]
+
+
+def test_forced_tokens_are_masked_on_both_sides_of_a_fork():
+    [tree] = pack(["aBCDE", "abcxY"], {"0": {"forced": [(1, 3)]}}, layout="tree")
+    assert (written(tree), tree.logprobs.tolist()) == ("aBcdExY", [0, -1, 0, 0, -4, 0, -11])
+
+
+@pytest.mark.parametrize(
+    ("facts", "options", "reason"),
+    [
+        ({"kind": "aside"}, {}, "aside"),
+        ({"in_policy": False}, {}, "other_model"),
+        ({"after_finish": True}, {}, "after_finish"),
+        ({"forced": [(0, 1)]}, {}, "forced"),
+        ({"notes": ["constrained: a grammar"]}, {"exclude_notes": ["redone", "constrained"]}, "notes"),
+    ],
+)
+def test_a_turn_is_left_out_for_what_it_is(facts, options, reason):
+    packer = packer_of(CHAIN, {"1": facts})
+    [sample] = packer.samples(SampleOptions(**options), LatestVersions())
+    assert (written(sample), sample.notes, dict(packer.left_out)) == ("abC", [], {reason: 1})
+
+
+def test_a_turn_of_schema_version_1_is_ordered_by_its_timestamp():
+    session = StoredSession(session_id="rollout", created_at=0, finished_at=0.5)
+    [sample] = Packer(session, Written(CHAIN, {})).samples(SampleOptions(), LatestVersions())
+    assert written(sample) == "abC"
+
+
+def test_staleness_counts_from_the_turns_own_model():
+    models = ["slow", "fast", "unlisted"]
+    packer = packer_of(["aB", "cD", "eF"], {str(at): {"model": name} for at, name in enumerate(models)})
+    for fleet_version, fresh in ((9, ["slow"]), (1, ["slow", "unlisted"])):
+        latest = LatestVersions(fleet_version, {"slow": 1, "fast": 5})
+        assert [each.model for each in packer.samples(SampleOptions(max_staleness=1), latest)] == fresh
+
+
+def test_the_path_that_ends_the_rollout_comes_before_a_longer_one():
+    texts = [*CHAIN, "axY", "zZ"]
+    facts = {"2": {"parent_id": "1"}, "3": {"opening": 1}}  # the harness trimmed turn 1; then a subagent ran
+    assert [*map(written, pack(texts, facts, max_paths=1))] == ["axY"]
+
+
+@pytest.mark.parametrize("outside", [{"kind": "aside"}, {"in_policy": False}])
+def test_a_judge_changes_no_label_of_the_rollout(outside):
+    facts = {
+        "0": outside | {"opening": 1, "with_tools": True, "agent": "main"},
+        "2": outside | {"opening": 2, "summary_id": "1"},  # it quotes the answer
+    }
+    roles = roles_of(Written(["xY", "aB", "zbC"], facts).turns)
+    assert [(role.label == "main", role.agent == "main") for role in roles.values()] == [
+        (False, False),
+        (True, True),
+        (False, False),
+    ]
+
+
+def test_the_policy_is_main_in_a_conversation_that_another_model_opened():
+    [sample] = pack(CHAIN, {"0": {"in_policy": False}, "1": {"in_policy": True}})
+    assert (written(sample), sample.label, sample.in_policy) == ("abcdE", "main", True)
+
+
+def test_an_aside_supersedes_no_turn():
+    assert [*map(written, pack(["aB", "aC", "acdE"], {name: {"kind": "aside"} for name in "12"}))] == ["aB"]

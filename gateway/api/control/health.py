@@ -45,6 +45,7 @@ class FleetHealth(msgspec.Struct):
 async def health(request: Request) -> Response:
     relay = relay_of(request)
     fault = relay.backpressure.fault if relay.recorder.connected else "the recorder is not running"
+    fault = fault or relay.backpressure.set_aside_fault
     fleet = relay.fleet
     state = Health(
         status="failing" if fault else "ok",

@@ -14,7 +14,7 @@ from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteTable
 from gateway.training.labels import path_to
 from gateway.training.packing import paths_through
-from gateway.training.selection import SampleOptions, choose
+from gateway.training.selection import LatestVersions, SampleOptions, choose, count_sampled
 from gateway.training.timing import timing_of
 from storage import reading
 from storage.history import History
@@ -112,7 +112,7 @@ def tokens(request: Request, query: TokensQuery) -> Json:
     store = store_of(request)
     session = store.session(query.session)
     history = History.read(store.db, session.session_id, with_text=False)
-    trained = {turn.trace_id for turn in choose(session, history.turns, SampleOptions(), 0)[0]}
+    trained = {turn.trace_id for turn in choose(session, history.turns, SampleOptions(), LatestVersions())[0]}
     return token_window(history, _turn(history, query.trace), trained, query.start, query.limit)
 
 
@@ -123,12 +123,12 @@ def _turn(history: History, trace_id: str) -> Turn:
 
 
 def _packing(session: StoredSession, turns: dict[str, Turn]) -> dict[str, Any]:
-    chosen, left_out = choose(session, turns, SampleOptions(), 0)
+    chosen, left_out = choose(session, turns, SampleOptions(), LatestVersions())
     paths = paths_through(turns, chosen)
     return {
         "samples": len(paths),
         "tokens": sum(path[-1].total_tokens for path in paths),
         "unpacked_tokens": sum(turn.total_tokens for turn in chosen),
-        "trained_tokens": sum(turn.completion_tokens for turn in chosen),
+        "trained_tokens": sum(map(count_sampled, chosen)),
         "left_out": dict(left_out),
     }
