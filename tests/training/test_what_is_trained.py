@@ -112,3 +112,17 @@ def test_without_a_policy_every_model_gives_samples_and_the_client_warns(
     with pytest.warns(PaneWarning, match="several models"):
         samples = client.samples(session_id, layout="tree")
     assert [sample.model for sample in samples] == [sim.options.model, "judge"]
+
+
+@pytest.mark.parametrize(
+    ("pins", "named"),
+    [
+        ({"temperature": "warm"}, "temperature"),
+        ({"max_tokens": -5}, "max_tokens"),
+        ({"temprature": 1}, "'temperature'"),
+    ],
+)
+def test_a_wrong_pin_creates_no_session(gateway, session_id, pins, named):
+    refused = gateway.http.post("/sessions", json={"session_id": session_id, "sampling_params": pins})
+    assert refused.status_code == 400 and named in refused.json()["error"]["message"]
+    assert gateway.http.get(f"/sessions/{session_id}").status_code == 404

@@ -7,9 +7,8 @@ from urllib.parse import quote
 import msgspec
 from starlette.requests import Request
 
-from gateway.engines.splice import UNPINNABLE
+from gateway.engines.pins import check_pins
 from gateway.http.bounds import MAX_IDS
-from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteTable
 from gateway.ipc.calls import FinishSession, Reclaim, Reclaimed, SaveSession
 from gateway.relay.context import relay_of
@@ -69,8 +68,7 @@ class Flushed(msgspec.Struct):
 
 @ROUTES.post("/sessions", "Create or update a session")
 async def create_session(request: Request, body: NewSession) -> Created:
-    if reserved := sorted(UNPINNABLE.intersection(body.sampling_params or ())):
-        raise Refusal(400, "bad_request", f"sampling_params cannot set {', '.join(reserved)}.")
+    check_pins(body.sampling_params or {})
     call = SaveSession(
         session_id=body.session_id or str(uuid.uuid4()),
         group=None if body.group is None else str(body.group),
