@@ -14,6 +14,7 @@ Replies
     Given tools, the model calls one until the conversation holds `tool_turns` assistant turns with calls,
     then answers in text. The reply depends on the prompt, `seed` and the choice index alone. `ignore_eos`
     fills `max_tokens`. A logprob depends on the weights' name, the context and the token alone.
+    `thinking_token_budget` cuts a thought short. Grammars, penalties and `logit_bias` change nothing.
 
 Scripts
     A script is the request's top-level key "sim", or is queued with `sim.script(**keys)`.
@@ -26,6 +27,7 @@ Scripts
     hold           a name: the call stops until `sim.release(name)`, and counts as running. A name stays
                    released until a script is queued with it or the simulator is reset.
     hold_at        stop after this many tokens (0: only the headers are sent). Left out: before the headers.
+    finish_reason  reported in place of "stop", such as "repetition"
     fault          one of the names below
     after          tokens or events before the fault (default 2)
     status         for the fault "error" (default 500)

@@ -97,6 +97,21 @@ def _tokens(options: Options, tokenizer: Tokenizer, text: str, random: Random) -
         yield from tokenizer.sample(" " + _sentence(random, 32), options.noncanonical, random)
 
 
+def _within_budget(tokens: Iterator[int], tokenizer: Tokenizer, budget: int | None) -> Iterator[int]:
+    """Ends a thought that the reply opens after `budget` tokens, and leaves the rest of that thought out."""
+    start, end = map(tokenizer.special_ids.get, ("<think>", "</think>"))
+    for token in tokens:
+        yield token
+        if token == start and end is not None and budget is not None and budget >= 0:
+            for count, thought in enumerate(tokens):
+                if count == budget:
+                    yield end
+                elif count < budget:
+                    yield thought
+                if thought == end or thought in tokenizer.hidden_ids:
+                    break
+
+
 def plan_reply(
     options: Options,
     tokenizer: Tokenizer,
@@ -122,7 +137,9 @@ def plan_reply(
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     steps: list[Step] = []
     pending = ""
-    for token in _tokens(options, tokenizer, text, random):
+    for token in _within_budget(
+        _tokens(options, tokenizer, text, random), tokenizer, call.thinking_token_budget
+    ):
         step = Step(token, spelling=decoder.decode(tokenizer.vocabulary[token]))
         steps.append(step)
         if token in stop_ids:
@@ -133,6 +150,9 @@ def plan_reply(
             at, stop = min(found)
             step.finish_reason, step.stop_reason = "stop", stop
             pending = pending[:at] + (stop if call.include_stop_str_in_output else "")
+        if step.finish_reason and script.finish_reason:
+            step.finish_reason = script.finish_reason
+            step.stop_reason = "repetition_detected" if script.finish_reason == "repetition" else None
         if len(steps) >= limit:
             step.finish_reason = step.finish_reason or "length"
         if step.finish_reason:

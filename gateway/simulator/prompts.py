@@ -26,6 +26,11 @@ def check_call(options: Options, call: GenerationRequest, chat: bool) -> None:
         raise bad_parameter("Stream options can only be defined when `stream=True`.", "stream_options")
     if not (call.messages if chat else call.prompt):
         raise validation_error("missing", "body.messages" if chat else "body.prompt", "Field required")
+    if call.logprob_token_ids and (not call.logprobs if chat else call.logprobs is None):
+        message = "when using `logprob_token_ids`, `logprobs` must be set to true."
+        raise bad_parameter(message, "logprob_token_ids")
+    if chat and call.logprobs not in (None, False, True):
+        raise validation_error("bool_parsing", "body.logprobs", "Input should be a valid boolean")
     if chat and call.top_logprobs and not call.logprobs:
         raise bad_parameter("when using `top_logprobs`, `logprobs` must be set to true.", "top_logprobs")
     if any(

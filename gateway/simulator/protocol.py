@@ -49,6 +49,7 @@ class Script(Struct, forbid_unknown_fields=True):
     token_delay_s: float | None = None
     hold: str | None = None
     hold_at: Count | None = None
+    finish_reason: str | None = None
     fault: Fault | None = None
     after: Count = 2
     status: Annotated[int, Meta(ge=400, le=599)] = 500
@@ -92,6 +93,8 @@ class GenerationRequest(RenderRequest, kw_only=True):
     echo: bool | None = False
     logprobs: bool | int | None = None
     top_logprobs: Count | None = None
+    logprob_token_ids: list[Count] | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=-1)] | None = None
     prompt_logprobs: Count | None = None
     return_token_ids: bool | None = False
     return_weight_versions: bool | None = False

@@ -175,7 +175,9 @@ class ChatReply(SimulatedReply):
     def _ending(self, step: Step, called: bool) -> Json:
         # A whole reply hides the limit behind a call that the model chose to make.
         hides_limit = not self.call.stream and self.call.tool_choice != "required"
-        ended = step.finish_reason == "stop" or (step.finish_reason == "length" and hides_limit)
+        ended = step.finish_reason == "stop" or (
+            step.finish_reason in ("length", "repetition") and hides_limit
+        )
         by_call = called and ended and not isinstance(self.call.tool_choice, dict)
         return {
             "finish_reason": "tool_calls" if by_call else step.finish_reason,
@@ -197,11 +199,8 @@ class ChatReply(SimulatedReply):
             {"token": step.spelling, "logprob": logprob, "bytes": list(step.spelling.encode())}
             for step, logprob in reported
         )
-        return {
-            "content": [
-                entry | {"top_logprobs": [entry] if self.call.top_logprobs else []} for entry in entries
-            ]
-        }
+        listed = self.call.top_logprobs or self.call.logprob_token_ids
+        return {"content": [entry | {"top_logprobs": [entry] if listed else []} for entry in entries]}
 
 
 class CompletionReply(SimulatedReply):

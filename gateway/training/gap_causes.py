@@ -40,6 +40,8 @@ def cause_of(gaps: Gaps, part: Mask, limits: Limits, trainer_version: int | None
         return Cause(
             "not_finite", f"The trainer's logprob is null, NaN or infinite at {missing} trained tokens."
         )
+    if grammar := _grammar(gaps, part, limits):
+        return grammar
     gap = np.abs(gaps.recomputed - gaps.sampled)
     wild = part & (gap > limits.max_token_gap)
     if wild.sum() <= max(1, part.sum() // 100) and gaps.agree(part & ~wild, limits):
@@ -48,8 +50,37 @@ def cause_of(gaps: Gaps, part: Mask, limits: Limits, trainer_version: int | None
         _one_worker(gaps, part, limits)
         or _some_versions(gaps, part, limits, trainer_version)
         or _temperature(gaps.sampled[part], gaps.recomputed[part])
+        or _steering(gaps, part, limits)
         or _other_weights(gaps.recomputed[part] - gaps.sampled[part], limits)
         or Cause("unknown", "The gaps fit no known pattern; `pane replay` shows which side the workers take.")
+    )
+
+
+def _grammar(gaps: Gaps, part: Mask, limits: Limits) -> Cause | None:
+    """A grammar takes other tokens away, so it can only raise the logprob of the one that was sampled."""
+    raised = part & gaps.constrained & (gaps.sampled - gaps.recomputed > limits.max_mean_gap)
+    if not raised.any() or not gaps.agree(part & ~raised, limits):
+        return None
+    if _temperature(gaps.sampled[part], gaps.recomputed[part]):
+        return None
+    return Cause(
+        "constrained",
+        f"All agree but {raised.sum()} tokens, which the sampler found likelier, in turns with the note "
+        "`constrained`. Apply the same grammar in the trainer, or leave such turns out with `exclude_notes`.",
+    )
+
+
+def _steering(gaps: Gaps, part: Mask, limits: Limits) -> Cause | None:
+    others = part & ~gaps.steered
+    if not (part & gaps.steered).any() or not gaps.agree(others, limits):
+        return None
+    # Without other turns to vouch for the weights, gaps that look like other weights are put down to those.
+    if others.sum() < MIN_TOKENS and _other_weights(gaps.recomputed[part] - gaps.sampled[part], limits):
+        return None
+    return Cause(
+        "steered",
+        "Only turns with the note `steered` or `forced_tokens` disagree. Processed logprobs include a bias, "
+        "a penalty or a forced token, and the trainer's do not.",
     )
 
 

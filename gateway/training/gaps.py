@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gateway.training.sample import Sample
 from storage.rows import Logprobs
+from storage.vocabulary import Note
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.int64]
@@ -64,6 +65,8 @@ class Gaps:
     version: Numbers
     sampled: Logprobs
     recomputed: Logprobs  # NaN where the trainer's is not finite
+    constrained: Mask  # its turn was sampled under a grammar
+    steered: Mask  # something else than the model had a say in its turn's tokens
     worker_ids: list[str]
 
     @classmethod
@@ -72,6 +75,7 @@ class Gaps:
         columns: defaultdict[str, list[NDArray[Any]]] = defaultdict(list)
         for index, (sample, turns, logprobs) in enumerate(scored):
             for start, end, turn in sample.turn_spans:
+                notes = turns[turn]["notes"]
                 run = {
                     "sample": index,
                     "position": np.arange(start, end),
@@ -81,6 +85,8 @@ class Gaps:
                     "version": sample.weight_versions[start:end],
                     "sampled": sample.logprobs[start:end],
                     "recomputed": logprobs[start:end],
+                    "constrained": Note.CONSTRAINED.among(notes),
+                    "steered": Note.STEERED.among(notes) or Note.FORCED_TOKENS.among(notes),
                 }
                 for name, values in run.items():
                     columns[name].append(np.full(end - start, values))

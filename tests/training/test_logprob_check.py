@@ -250,3 +250,34 @@ def test_a_snapshot_outlives_deletion_retention_and_a_restart(sim, tmp_path):
             assert snapshot["sample"] == sample
             assert snapshot["trainer_logprobs"] == [0] * len(sample["token_ids"])
             assert [turn["trace_id"] for turn in snapshot["turns"]] == sample["trace_ids"]
+
+
+GRAMMAR = {"response_format": {"type": "json_object"}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "shift", "cause"),
+    [
+        (GRAMMAR, -1.5, "constrained"),
+        (GRAMMAR, 1.5, "unknown"),  # no grammar makes a sampled token less likely
+        ({"presence_penalty": 1.5}, 1.5, "steered"),
+        ({}, -1.5, "unknown"),
+    ],
+)
+def test_a_grammar_or_steering_is_named_only_where_it_fits(gateway, session_id, keys, shift, cause):
+    messages = [*talk(gateway, session_id), {"role": "user", "content": "More"}]
+    gateway.chat(session_id, messages, max_tokens=100, ignore_eos=True, **keys).raise_for_status()
+    [sample] = gateway.samples(session_id)
+
+    def trainer(logprobs):
+        logprobs[-90::3] += shift
+        return noisy(logprobs)
+
+    report = check(gateway, [sample], trainer)
+    assert (report["ok"], report["cause"]) == (False, cause)
+
+
+def test_a_grammar_does_not_excuse_other_weights(gateway, session_id):
+    gateway.chat(session_id, [{"role": "user", "content": "Hi"}], max_tokens=200, ignore_eos=True, **GRAMMAR)
+    report = check(gateway, gateway.samples(session_id), lambda logprobs: noisy(logprobs, 0.4))
+    assert report["cause"] == "other_weights"
