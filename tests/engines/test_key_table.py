@@ -118,7 +118,7 @@ def test_real_harnesses_gain_a_note_only_for_strict_tools(path):
     calls = [(route, body) for route, body in calls if route in ("messages", "responses")]
     assert calls
     for route, body in calls:
-        chat = read_body(ReadBody(route, b"", json.dumps(body).encode()), 1 << 30).new_body
+        chat = read_body(ReadBody(route, "", json.dumps(body).encode()), 1 << 30).new_body
         strict = any(tool.get("strict") for tool in body.get("tools", ()))
         assert causes(chat) == (["constrained"] if strict else [], [])
 

@@ -92,23 +92,31 @@ def test_a_pinned_bias_is_only_noted(call):
     assert verdict(call({"logit_bias": {"5": 100}})[1]) == (True, ["steered"], [])
 
 
-def test_the_forced_end_of_a_thought_is_found(call, sim):
+def masked_in(gateway, trace):
+    """The positions in the completion that its sample does not train."""
+    [sample] = gateway.samples(trace["session_id"])
+    return [
+        at for at, trained in enumerate(sample["loss_mask"][len(trace["prompt_token_ids"]) :]) if not trained
+    ]
+
+
+def test_the_forced_end_of_a_thought_is_masked(call, gateway, sim):
     sim.script(text=THOUGHT)
     _, trace = call({"thinking_token_budget": 4})
-    assert (trace["forced"], verdict(trace)) == ([[5, 6]], (True, [], []))
+    assert (masked_in(gateway, trace), verdict(trace)) == ([5], (True, [], []))
     assert sim.tokenizer.decode(trace["completion_token_ids"][5:6]) == "</think>"
 
 
 @each_form()
 @pytest.mark.parametrize(
     ("text", "budget", "forced", "notes"),
-    [(THOUGHT, 2, [[3, 4]], []), (THOUGHT, 99, [], []), ("a</think>b", 4, [], ["forced_tokens"])],
+    [(THOUGHT, 2, [3], []), (THOUGHT, 99, [], []), ("a</think>b", 4, [], ["forced_tokens"])],
     ids=["reached", "not reached", "opened in the prompt"],
 )
 def test_a_harnesss_own_thinking_budget(gateway, form, session_id, text, budget, forced, notes):
     form.send(gateway, session_id, form.body(thinking_token_budget=budget, sim={"text": text}))
     [trace] = gateway.traces(session_id)
-    assert (trace["forced"], verdict(trace)) == (forced, (True, notes, []))
+    assert (masked_in(gateway, trace), verdict(trace)) == (forced, (True, notes, []))
 
 
 @pytest.mark.parametrize("text", ["again again", CALL], ids=["text", "call"])
@@ -138,7 +146,7 @@ def test_own_prompt_ids_are_noted_where_the_engine_takes_them(gateway, form, ses
 
 
 def test_own_prompt_ids_are_refused_under_require(sim, tmp_path):
-    with Gateway(tmp_path, [sim.url], exact_tokens="require") as gateway:
+    with Gateway(tmp_path, [sim.url], "--exact-tokens", "require") as gateway:
         for keys in ({}, {"stream": True}, {"padding": "x" * (3 << 20)}):
             reply = gateway.chat("s", HELLO, **OWN_IDS, **keys)
             assert (reply.status_code, reply.json()["error"]["code"]) == (400, "exact_tokens_unavailable")
