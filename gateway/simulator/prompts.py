@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from gateway.simulator.options import Options
 from gateway.simulator.protocol import (
     ApiError,
@@ -29,10 +31,13 @@ def check_call(options: Options, call: GenerationRequest, chat: bool) -> None:
     if call.logprob_token_ids and (not call.logprobs if chat else call.logprobs is None):
         message = "when using `logprob_token_ids`, `logprobs` must be set to true."
         raise bad_parameter(message, "logprob_token_ids")
-    if chat and call.logprobs not in (None, False, True):
-        raise validation_error("bool_parsing", "body.logprobs", "Input should be a valid boolean")
     if chat and call.top_logprobs and not call.logprobs:
         raise bad_parameter("when using `top_logprobs`, `logprobs` must be set to true.", "top_logprobs")
+    # vLLM reads the value only after those two checks, to which "false" is therefore true.
+    try:
+        call.logprobs = msgspec.convert(call.logprobs, (bool if chat else bool | int) | None, strict=False)
+    except msgspec.ValidationError as error:
+        raise validation_error("value_error", "body.logprobs", str(error)) from error
     if any(
         not isinstance(tool.get("function"), dict) or "name" not in tool["function"]
         for tool in call.tools or ()

@@ -91,7 +91,7 @@ class GenerationRequest(RenderRequest, kw_only=True):
     stream_options: StreamOptions | None = None
     stream_interval: Positive | None = None
     echo: bool | None = False
-    logprobs: bool | int | None = None
+    logprobs: bool | int | str | None = None  # text is read by `check_call`
     top_logprobs: Count | None = None
     logprob_token_ids: list[Count] | None = None
     thinking_token_budget: Annotated[int, Meta(ge=-1)] | None = None

@@ -160,6 +160,7 @@ def test_own_prompt_ids_are_refused_under_require(sim, tmp_path):
         {"logprobs": True, "top_logprobs": None, "logprob_token_ids": [5]},
         {"logprob_token_ids": [5]},
         {"logprobs": False, "top_logprobs": 2},
+        {"logprobs": "false", "top_logprobs": 2},
         {"top_logprobs": 2},
         {"logprobs": "maybe"},
         {"logprobs": 5},
