@@ -113,8 +113,9 @@ def test_the_forced_end_of_a_thought_is_masked(call, gateway, sim):
     [(THOUGHT, 2, [3], []), (THOUGHT, 99, [], []), ("a</think>b", 4, [], ["forced_tokens"])],
     ids=["reached", "not reached", "opened in the prompt"],
 )
-def test_a_harnesss_own_thinking_budget(gateway, form, session_id, text, budget, forced, notes):
-    form.send(gateway, session_id, form.body(thinking_token_budget=budget, sim={"text": text}))
+def test_a_harnesss_own_thinking_budget(gateway, sim, form, session_id, text, budget, forced, notes):
+    sim.script(text=text)
+    form.send(gateway, session_id, form.body(thinking_token_budget=budget))
     [trace] = gateway.traces(session_id)
     assert (masked_in(gateway, trace), verdict(trace)) == (forced, (True, notes, []))
 
