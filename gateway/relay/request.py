@@ -21,10 +21,11 @@ SKIM_LIMIT_BYTES = 2 << 20  # skimming more than this would hold the loop for ov
 async def relay_model_call(
     relay: Relay, client: Downstream, route: str, session_id: str | None, key: SessionKey | None
 ) -> None:
+    named, parent_id = session_named_by(client)
+    life = relay.sessions.life_at_arrival(session_id or parent_id or named)
     await relay.backpressure.wait_for_recorder()
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
-    named, parent_id = session_named_by(client)
     body, read = await _skimmed(relay, client, body, route, relay.sessions.live(session_id or named))
     if route == COUNT_TOKENS:
         await _count_tokens(relay, client, body, read.head.model)
@@ -34,7 +35,7 @@ async def relay_model_call(
         await relay.sessions.confined_to(key, session_id)
     if session_id is None and named:
         session_id, parent_id = relay.sessions.root_of(named, parent_id), ""
-    session = await relay.sessions.open(session_id or await session_of_unnamed(relay, call))
+    session = await relay.sessions.open(session_id or await session_of_unnamed(relay, call), life)
     if not key:
         relay.sessions.adopt(session, parent_id)
     await Exchange(relay, client, session, call).run()

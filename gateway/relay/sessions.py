@@ -103,9 +103,17 @@ class Sessions:
     def _life(self, session_id: str) -> SessionLife:
         return self._lives.get(session_id) or self._lives.setdefault(session_id, SessionLife())
 
-    async def open(self, session_id: str) -> LiveSession:
-        """The session of that id, new if there is none."""
-        if (session := self._live.get(session_id) or await self.find(session_id)) is None:
+    def life_at_arrival(self, session_id: str) -> SessionLife | None:
+        """For `open`. A request that arrives during a deletion is meant for the next session of that id."""
+        return self._life(session_id) if session_id and session_id not in self._deletions else None
+
+    async def open(self, session_id: str, meant_for: SessionLife | None = None) -> LiveSession:
+        """The session of that id, new if there is none. A request for a deleted session may not start the next."""
+        session = self._live.get(session_id) or await self.find(session_id)
+        if meant_for and meant_for.deleted:
+            message = f"The session {session_id!r} was deleted while this request was being read."
+            raise Refusal(404, "session_not_found", message)
+        if session is None:
             self._known.add(session_id)
             session = self._live[session_id] = LiveSession(SessionFacts(session_id, created_at=time.time()))
         session.last_seen = time.monotonic()

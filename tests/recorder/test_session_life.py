@@ -1,6 +1,8 @@
 """A session's turns, its finish and its removal take effect in the order that they happened."""
 
+import json
 import os
+import socket
 import sqlite3
 import time
 import uuid
@@ -10,6 +12,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from gateway.client import Client
+from tests.exact.test_bridge import Rollout, say
 from tests.support.dialect_calls import CALLS, in_each_dialect
 from tests.support.gateway import Gateway, eventually
 
@@ -34,7 +37,7 @@ def lag_file(tmp_path_factory):
 def gateway(sim, lag_file, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(lag_file.parent), prepend=os.pathsep)
-        started = Gateway(tmp_path_factory.mktemp("life"), [sim.url]).start()
+        started = Gateway(tmp_path_factory.mktemp("life"), [sim.url], "--audit-rate=1").start()
     yield started
     started.stop()
 
@@ -92,6 +95,43 @@ def test_a_turn_of_a_deleted_session_never_joins_the_next_of_that_id(
 def test_a_running_turn_does_not_bring_a_deleted_session_back(gateway, sim, call, session_id):
     with running_turn(gateway, sim, call, session_id):
         gateway.http.delete(f"/sessions/{session_id}").raise_for_status()
+    assert gateway.http.get(f"/sessions/{session_id}").status_code == 404
+
+
+def test_a_request_that_is_still_being_read_does_not_bring_it_back(gateway, session_id):
+    gateway.post("/sessions", session_id=session_id)
+    body, url = json.dumps({"messages": [say("user", "Hello")]}).encode(), gateway.http.base_url
+    head = (
+        f"POST /sessions/{session_id}/v1/chat/completions HTTP/1.1\r\nhost: {url.host}:{url.port}\r\n"
+        f"content-type: application/json\r\ncontent-length: {len(body)}\r\nexpect: 100-continue\r\n\r\n"
+    )
+    with socket.create_connection((url.host, url.port), timeout=20) as harness:
+        harness.sendall(head.encode())
+        assert harness.recv(4096).startswith(b"HTTP/1.1 100")
+        gateway.http.delete(f"/sessions/{session_id}").raise_for_status()
+        harness.sendall(body)
+        assert harness.recv(4096).startswith(b"HTTP/1.1 404")
+    assert gateway.http.get(f"/sessions/{session_id}").status_code == 404
+
+
+def test_a_finish_that_waits_for_an_audit_does_not_bring_it_back(gateway, sim, session_id):
+    eventually(lambda: gateway.get("/admin/workers")[0]["exact_tokens"])
+    rollout = Rollout(gateway, sim, session_id)
+    rollout.turn(say("user", "Hello"))
+    sim.script(hold=session_id, hold_at=1)
+    with ThreadPoolExecutor() as pool:
+        turn = pool.submit(rollout.turn, say("user", "More."))
+        sim.wait(hold=session_id)
+        sim.configure(prefill_s_per_token=0.03)  # for the audit, which comes next
+        sim.release(session_id)
+        turn.result()
+        sim.wait(running=1)
+        sim.configure(prefill_s_per_token=0)
+        finishing = pool.submit(gateway.http.post, f"/sessions/{session_id}/finish", json={"reward": 1.0})
+        time.sleep(0.2)  # nothing shows that the finish has begun to wait
+        gateway.http.delete(f"/sessions/{session_id}").raise_for_status()
+        assert finishing.result().status_code in (200, 404)
+    sim.wait(running=0)
     assert gateway.http.get(f"/sessions/{session_id}").status_code == 404
 
 

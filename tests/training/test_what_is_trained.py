@@ -126,3 +126,15 @@ def test_a_wrong_pin_creates_no_session(gateway, session_id, pins, named):
     refused = gateway.http.post("/sessions", json={"session_id": session_id, "sampling_params": pins})
     assert refused.status_code == 400 and named in refused.json()["error"]["message"]
     assert gateway.http.get(f"/sessions/{session_id}").status_code == 404
+
+
+@in_each_dialect
+def test_one_path_holds_the_answer_after_the_harness_trims_turn_1(gateway, sim, call, session_id):
+    sim.script(text="First I will look at the door and then I will look at the long hall behind it")
+    call.send(gateway, session_id, "Find the key")
+    call.send(gateway, session_id, ["Find the key", "First I will look at the door", "Go on"])
+    _, answer = gateway.traces(session_id)
+    assert len(gateway.samples(session_id)) == 2
+    assert [sample["trace_ids"] for sample in gateway.samples(session_id, max_paths=1)] == [
+        [answer["trace_id"]]
+    ]
