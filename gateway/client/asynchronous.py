@@ -146,20 +146,26 @@ class AsyncClient:
         kv: weights.Kv = "rebuild",
         timeout_s: float = 120.0,
         workers: list[str] | None = None,
+        model: str | None = None,
     ) -> AsyncIterator[Paused]:
         """Load the weights inside the block. If it raises, the gateway stays paused at the old version."""
         paused = await self._gateway.run(
-            weights.pause(self._shards.urls, version, mode, kv, timeout_s, workers)
+            weights.pause(self._shards.urls, version, mode, kv, timeout_s, workers, model)
         )
         with weights.updating(version):
             yield paused
-        await self.resume(version, kv=kv, workers=workers)
+        await self.resume(version, kv=kv, workers=workers, model=model)
 
     async def resume(
-        self, version: int | None, *, kv: weights.Kv = "rebuild", workers: list[str] | None = None
+        self,
+        version: int | None,
+        *,
+        kv: weights.Kv = "rebuild",
+        workers: list[str] | None = None,
+        model: str | None = None,
     ) -> None:
         """Ends a pause. `version` is what the workers now hold; None says that their weights are unchanged."""
-        await self._gateway.run(weights.resume(self._shards.urls, version, kv, workers))
+        await self._gateway.run(weights.resume(self._shards.urls, version, kv, workers, model))
 
-    async def weight_version(self) -> int:
-        return await self._gateway.run(weights.current_version(self._shards.urls))
+    async def weight_version(self, model: str | None = None) -> int:
+        return await self._gateway.run(weights.current_version(self._shards.urls, model))

@@ -145,18 +145,26 @@ class Client:
         kv: weights.Kv = "rebuild",
         timeout_s: float = 120.0,
         workers: list[str] | None = None,
+        model: str | None = None,
     ) -> Iterator[Paused]:
         """Load the weights inside the block. If it raises, the gateway stays paused at the old version."""
-        paused = self._gateway.run(weights.pause(self._shards.urls, version, mode, kv, timeout_s, workers))
+        paused = self._gateway.run(
+            weights.pause(self._shards.urls, version, mode, kv, timeout_s, workers, model)
+        )
         with weights.updating(version):
             yield paused
-        self.resume(version, kv=kv, workers=workers)
+        self.resume(version, kv=kv, workers=workers, model=model)
 
     def resume(
-        self, version: int | None, *, kv: weights.Kv = "rebuild", workers: list[str] | None = None
+        self,
+        version: int | None,
+        *,
+        kv: weights.Kv = "rebuild",
+        workers: list[str] | None = None,
+        model: str | None = None,
     ) -> None:
         """Ends a pause. `version` is what the workers now hold; None says that their weights are unchanged."""
-        self._gateway.run(weights.resume(self._shards.urls, version, kv, workers))
+        self._gateway.run(weights.resume(self._shards.urls, version, kv, workers, model))
 
-    def weight_version(self) -> int:
-        return self._gateway.run(weights.current_version(self._shards.urls))
+    def weight_version(self, model: str | None = None) -> int:
+        return self._gateway.run(weights.current_version(self._shards.urls, model))

@@ -19,7 +19,13 @@ Kv = Literal["rebuild", "reuse"]
 
 
 def pause(
-    urls: list[str], version: int, mode: Mode, kv: Kv, timeout_s: float, workers: list[str] | None
+    urls: list[str],
+    version: int,
+    mode: Mode,
+    kv: Kv,
+    timeout_s: float,
+    workers: list[str] | None,
+    model: str | None,
 ) -> Steps[Paused]:
     """Also checks what the resume will need, which must not be refused once the weights have changed."""
     if isinstance(version, bool) or operator.index(version) < 0:
@@ -30,7 +36,7 @@ def pause(
         raise ValueError(
             "The mode 'continue' needs a single gateway: the first shard to resume would thaw the others' turns."
         )
-    body: dict[str, object] = {"mode": mode, "timeout_s": timeout_s, "workers": workers}
+    body: dict[str, object] = {"mode": mode, "timeout_s": timeout_s, "workers": workers} | _named(model)
     parts, failures = yield from ask_each(urls, lambda url: _pause_one(url, body, timeout_s))
     if failures:  # the others stay paused: this may be the repeat of an update that failed halfway
         raise failure_of(
@@ -57,8 +63,10 @@ def _pause_one(url: str, body: dict[str, object], timeout_s: float) -> Steps[Pau
         return msgspec.convert(json.loads(reply.content), Paused)
 
 
-def resume(urls: list[str], version: int | None, kv: Kv, workers: list[str] | None) -> Steps[None]:
-    body: dict[str, object] = {"weight_version": version, "kv": kv, "workers": workers}
+def resume(
+    urls: list[str], version: int | None, kv: Kv, workers: list[str] | None, model: str | None
+) -> Steps[None]:
+    body: dict[str, object] = {"weight_version": version, "kv": kv, "workers": workers} | _named(model)
     parts, failures = yield from ask_each(urls, lambda url: _resume_one(url, body))
     for remarks, occasion in parts.values():
         _pass_on(remarks, occasion)
@@ -73,18 +81,25 @@ def _resume_one(url: str, body: dict[str, object]) -> Steps[tuple[list[str], str
         return resumed["warnings"], f"Resuming at version {resumed['weight_version']}"
 
 
-def current_version(urls: list[str]) -> Steps[int]:
-    versions = yield from ask_all(urls, _version_of, "Not every shard has told its weight version.")
+def current_version(urls: list[str], model: str | None) -> Steps[int]:
+    versions = yield from ask_all(
+        urls, lambda url: _version_of(url, model), "Not every shard has told its weight version."
+    )
     if len(set(versions.values())) > 1:
         message = f"The shards are at different weight versions: {versions}. Resume at the one that the workers hold."
         raise PaneError(message, "version_split", shards=urls)
     return versions[urls[0]]
 
 
-def _version_of(url: str) -> Steps[int]:
-    reply = yield HttpRequest(f"{url}/admin/weight_version")
+def _version_of(url: str, model: str | None) -> Steps[int]:
+    reply = yield HttpRequest(f"{url}/admin/weight_version", query=_named(model))
     with decoding("the weight version"):
         return int(json.loads(reply.content)["weight_version"])
+
+
+def _named(model: str | None) -> dict[str, object]:
+    """Left out unless it is given, since older gateways refuse the key."""
+    return {} if model is None else {"model": model}
 
 
 @contextmanager

@@ -15,7 +15,7 @@ VERDICTS = {True: "yes", False: "no", None: "unknown"}
 
 
 async def _exact_tokens(engine: Engine) -> Finding:
-    proofs = TemplateProofs(engine.renderer)
+    proofs = TemplateProofs(engine.renderer(None))
     try:
         await proofs.marker()
     except Declined as error:

@@ -34,6 +34,10 @@ class GateClosed(EngineError):
     """The worker is paused or drained, so the call was not sent, or was cut."""
 
 
+class NotANumber(EngineError):
+    """The model computes NaN."""
+
+
 class EngineClient:
     def __init__(self, url: str, api_path: str, headers: Headers, gate: ThroughGate | None = None) -> None:
         """Only a command that runs outside the gateway, such as `pane doctor`, has no `gate`."""

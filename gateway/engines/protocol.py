@@ -56,6 +56,9 @@ class WorkerReport(msgspec.Struct):
     """What a worker says of itself. Any of it may be missing."""
 
     models: dict[str, int | None] = {}  # each name, with its context length
+    parents: dict[str, str] = {}  # the base model of each name that is an adapter's
+    aliases: dict[str, str] = {}  # for each further name of a base model, its first
+    label: str | None = None  # as `version_label` gives it
     kv_tokens: int | None = None
     queued: int = 0
     started_at: float | None = None
@@ -90,10 +93,10 @@ class Renderer(Protocol):
     async def why_ids_are_ignored(self, ids: list[int], messages: list[Json]) -> str | None:
         """Tries whether the engine takes `ids` in place of `messages`. Runs the model."""
 
-    async def tokenize(self, text: str, model: str | None = None) -> list[int]:
+    async def tokenize(self, text: str) -> list[int]:
         """With no special tokens added."""
 
-    async def detokenize(self, ids: list[int], model: str | None = None) -> str: ...
+    async def detokenize(self, ids: list[int]) -> str: ...
 
     async def render(
         self,
@@ -116,7 +119,10 @@ class TokenScorer(Protocol):
         """Fills the prefix cache."""
 
     async def score(self, model: str | None, ids: list[int], timeout_s: float) -> list[float | None]:
-        """Position i describes token i, and is None where the worker gave nothing. No cached state is used."""
+        """Position i describes token i, and is None where the worker gave nothing. No cached state is used.
+
+        Raises NotANumber if the model computes NaN.
+        """
 
 
 class Monitor(Protocol):
@@ -132,6 +138,8 @@ class Monitor(Protocol):
 class WeightControl(Protocol):
     """The engine's part in a change of weights."""
 
+    unset_label: str  # what a reply's version spans say before a label is set
+
     async def is_paused(self) -> bool:
         """False also where the worker cannot say."""
 
@@ -144,7 +152,7 @@ class WeightControl(Protocol):
         """Whether it worked."""
 
     async def version_label(self) -> str | None:
-        """What the engine calls its present weights. None where it cannot say."""
+        """What the engine calls its present weights: "" until somebody sets that, and None if it cannot say."""
 
     async def set_version_label(self, label: str) -> bool:
         """Whether it worked."""
@@ -158,12 +166,14 @@ class Engine(Protocol):
     endings: ClassVar[Mapping[str, Ending]]  # by finish reason
     diagnosis: ClassVar[Diagnosis]
     client: EngineClient
-    renderer: Renderer
     scorer: TokenScorer
     monitor: Monitor
     weights: WeightControl
 
     def __init__(self, client: EngineClient) -> None: ...
+
+    def renderer(self, model: str | None) -> Renderer:
+        """For the template and tokenizer of this model, or of the worker's first."""
 
     @staticmethod
     def rank_headers(rank: int) -> Headers:

@@ -63,7 +63,7 @@ async def prepare(
         return calls.Prepared(declined=f"the worker did not answer: {error}", may_pass=True)
     key, ids = proofs.renderer.prompt_key(request, [*parent.pieces(), id_text.to_text(built.ids)])
     digest = xxh3_128_digest(memoryview(key)[ids])
-    sent = calls.SentPrompt(parent.turn.trace_id, match.position, digest, hash(built.shape))
+    sent = calls.SentPrompt(parent.turn.trace_id, match.position, digest, hash(built.shape), call.base_model)
     if _wants_audit(proofs, settings.audit_rate, sent.shape, parent.turn.total_tokens):
         sent.audit_tail = built.tail
     return calls.Prepared(sent, key)

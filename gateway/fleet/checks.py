@@ -2,14 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import logging
+import time
 from collections.abc import Coroutine
 from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.engines.client import EngineError
+from gateway.engines.protocol import WorkerReport
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.probes import PROBE_GRACE_S, seal, takes_probes
+from gateway.fleet.proofs import Proofs
 from gateway.fleet.state import Admission, Event
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
@@ -23,12 +28,14 @@ HEALTH_TIMEOUT_S = 3.0
 POLL_TIMEOUT_S = 3.0
 _MISSES_TO_LEAVE = 2  # a busy engine can miss one check, and leaving it costs its sessions their cache
 _MISSES_TO_CUT = 6  # a host that has vanished resets no connection, so its turns would wait for ever
+_CHECKS_PER_RETRY = 5  # of a doubted worker's proof: it may have been given the right weights since
 
 
 class Checks:
-    def __init__(self, settings: Settings, fleet: Fleet, recorder: Caller) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet, proofs: Proofs, recorder: Caller) -> None:
         self._settings = settings
         self._fleet = fleet
+        self._proofs = proofs
         self._recorder = recorder
         self._urgent: dict[Worker, asyncio.Task[None]] = {}
         self._self_tests: WeakValueDictionary[Worker, asyncio.Task[None]] = WeakValueDictionary()
@@ -39,9 +46,11 @@ class Checks:
 
     async def keep_checking(self) -> None:
         alarmed = False
-        while True:
+        for count in itertools.count(1):
             await asyncio.sleep(self._settings.health_interval_s)
             await self.check_all()
+            if not self._proofs.busy:
+                self._spawn(self.prove_due(retry_doubted=count % _CHECKS_PER_RETRY == 0))
             overlong = self._fleet.paused_s > self._settings.pause_alarm_s
             if overlong and not alarmed:
                 log.error(
@@ -56,9 +65,16 @@ class Checks:
             self._urgent[worker].add_done_callback(lambda _: self._urgent.pop(worker))
         await asyncio.wait([self._urgent[worker]])
 
+    async def refresh_models(self) -> None:
+        """For a request that names an unknown model, which may have been loaded since the last poll."""
+        await asyncio.gather(
+            *(self.poll(worker) for worker in self._fleet.workers.values() if worker.healthy)
+        )
+
     async def check(self, worker: Worker, *, suspect: bool = False, afresh: bool = False) -> None:
         """A `suspect` worker has just failed a request. `afresh` treats it as a process that is new to Pane."""
         worker.pool.close_idle()
+        worker.engine.client.pool.on_dropped = functools.partial(self._on_dropped, worker)
         try:
             await worker.engine.monitor.check_health(HEALTH_TIMEOUT_S)
         except EngineError as error:
@@ -66,17 +82,13 @@ class Checks:
             return
         if suspect and worker.healthy:
             return
-        served, returning = worker.in_service, not worker.healthy
-        if returning or afresh:
-            worker.report.started_at = None
-            await self.poll(worker)  # first, since it may have come back with other weights
-            if worker.state.weight_version and worker.state.started_at and not worker.report.started_at:
-                worker.mark_down("its metrics do not say whether it has restarted")
-                return
-            worker.begin_epoch()  # it may serve another template
-            worker.self_test_due = self._settings.exact_tokens != "off"
-        else:
+        served = worker.in_service
+        if worker.healthy and not afresh:
             self._spawn(self.poll(worker))
+        else:
+            async with worker.returning:  # two checks may find it back at once
+                if (afresh or not worker.healthy) and not await self._take_back(worker):
+                    return
         worker.mark_up()
         if worker.state.frozen and not worker.state.pause:  # it was out of reach at the resume
             with contextlib.suppress(EngineError):
@@ -86,23 +98,85 @@ class Checks:
         if worker.in_service and not served:
             self._fleet.gate.reconsider()
 
+    async def _take_back(self, worker: Worker) -> bool:
+        """Finds out what a worker is that has just come up. Whether it is up for good."""
+        for served in worker.served_models():
+            served.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+        had_start_time = worker.state.started_at is not None
+        await self.poll(worker)
+        if worker.same_process is None and worker.state.weight_version and had_start_time:
+            worker.mark_down("its metrics do not say whether it has restarted")
+            return False
+        if worker.same_process is None and worker.state.fault is not None:
+            self._doubt_if_unproved(worker)
+        worker.begin_epoch()  # it may serve another template
+        worker.self_test_due = self._settings.exact_tokens != "off"
+        worker.mark_up()
+        return True
+
+    async def prove_due(self, *, retry_doubted: bool = False) -> None:
+        await self._proofs.prove_due(retry_doubted=retry_doubted)
+        for worker in self._fleet.workers.values():
+            self.self_test_if_due(worker)
+
     async def poll(self, worker: Worker) -> None:
         """Through the recorder, since /metrics is large."""
-        with contextlib.suppress(TimeoutError, Refusal):
+        label_before, state = worker.state.label, worker.state
+        try:
             async with asyncio.timeout(POLL_TIMEOUT_S):
                 report = await self._recorder.ask(PollWorker(worker.ref))
-                report.models = report.models or worker.report.models
-                report.kv_tokens = report.kv_tokens or worker.report.kv_tokens
-                worker.report, state = report, worker.state
-                if report.started_at not in (None, state.started_at):
-                    if state.started_at is not None and state.weight_version:
-                        worker.doubt_weights("it has restarted, perhaps with the weights that it began with")
-                    state.started_at = report.started_at
-                    await self._fleet.save()
+        except (TimeoutError, Refusal):
+            worker.same_process = None
+            return
+        if state.label != label_before:  # Pane has set it meanwhile, so the answer may be older than that
+            report.label = state.label
+        old, known = worker.report, (state.started_at, state.label)
+        if not report.models:
+            report.models, report.parents, report.aliases = old.models, old.parents, old.aliases
+        report.kv_tokens = report.kv_tokens or old.kv_tokens
+        worker.report = report
+        self._note_process(worker, report)
+        if report.models.keys() != old.models.keys():
+            self._fleet.learn_models(worker)
+        if (state.started_at, state.label) != known:
+            with contextlib.suppress(Refusal):
+                await self._fleet.save()
+
+    def _note_process(self, worker: Worker, report: WorkerReport) -> None:
+        """A restart shows in the engine's start time, and in a label that has gone back to unset."""
+        state, signs = worker.state, []
+        if state.started_at and report.started_at:
+            signs.append(report.started_at == state.started_at)
+        if state.label and report.label is not None:
+            signs.append(bool(report.label))
+        worker.same_process = all(signs) if signs else None
+        state.started_at = report.started_at or state.started_at
+        if report.label not in (None, state.label):
+            state.label, worker.label_is_new = report.label or "", bool(report.label)
+        for served in worker.served_models() if worker.same_process is False else ():
+            served.state.last_refused = None
+            # At version 0 it should hold what it starts with, unless the trainer is loading others just now.
+            if served.state.weight_version or served.state.pause:
+                served.doubt("it has restarted, perhaps with the weights that it began with")
+            served.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+
+    def _doubt_if_unproved(self, worker: Worker) -> None:
+        """It is back after an outage, and nothing tells whether as the same process."""
+        for served in worker.served_models():
+            state = served.state
+            can_be_compared = any(each.version == state.weight_version for each in state.fingerprints)
+            if not state.version_was_stated and (
+                state.pause or (state.weight_version and not can_be_compared)
+            ):
+                served.doubt("it was down, and nothing shows whether it has restarted")
 
     async def welcome(self, worker: Worker) -> None:
         """Checks a worker that was just added. If it has joined a pause, nothing runs there afterwards."""
         await self.check(worker, afresh=True)
+        if (version := worker.spec.weight_version) is not None:
+            for served in self._fleet.models.synced(None, [worker]):
+                self._fleet.state_version(served, version)
+        await self.prove_due()
         if worker.state.admission is Admission.CLOSING and not worker.slots:
             if test := self._self_tests.get(worker):
                 await asyncio.wait([test], timeout=PROBE_GRACE_S)
@@ -116,9 +190,26 @@ class Checks:
 
     def self_test_if_due(self, worker: Worker) -> None:
         """A self-test runs the model, so on a paused or drained worker it stays due."""
-        if worker.self_test_due and worker.healthy and takes_probes(worker):
+        # It also waits for the fingerprint, which is sharpest on an idle worker.
+        proof_comes_first = worker.state.proof_due and not worker.state.pause
+        if worker.self_test_due and worker.healthy and takes_probes(worker) and not proof_comes_first:
             worker.self_test_due = False
             self._self_tests[worker] = self._spawn(self._self_test(worker))
+
+    def _on_dropped(self, worker: Worker) -> None:
+        """The worker has closed an idle connection early, as a process does when it ends.
+
+        Another process could be serving at its address before the next check, so it is checked at once.
+        """
+        has_version = any(served.state.weight_version for served in worker.served_models())
+        if (
+            has_version
+            and worker.healthy
+            and time.monotonic() > worker.dropped_at + self._settings.health_interval_s
+        ):
+            worker.dropped_at = time.monotonic()
+            self._spawn(self.after_failure(worker))
+            self._spawn(self.poll(worker))
 
     def _missed(self, worker: Worker, cause: str, suspect: bool) -> None:
         worker.missed_checks += not suspect
@@ -131,7 +222,7 @@ class Checks:
     async def _self_test(self, worker: Worker) -> None:
         tested = worker.ref
         try:
-            fault = await self._recorder.ask(SelfTest(tested))
+            fault = await self._recorder.ask(SelfTest(tested, worker.base_model(None)))
         except Refusal:
             worker.self_test_due = True
         else:

@@ -7,9 +7,11 @@ from collections import deque
 import msgspec
 
 from gateway.fleet.gate import Gate
+from gateway.fleet.models import Models
 from gateway.fleet.placement import Placement
 from gateway.fleet.probes import run_probe
-from gateway.fleet.state import NOT_TESTED, Event, Pause, SavedState, WorkerState
+from gateway.fleet.served_model import RESTORE_IT, ServedModel
+from gateway.fleet.state import NOT_TESTED, Event, Pause, SavedState
 from gateway.fleet.worker import Worker, WorkerSpec
 from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
@@ -22,7 +24,10 @@ MAX_REMOVED = 64
 class _Saved(msgspec.Struct):
     added_workers: dict[str, WorkerSpec] = {}  # at run time; the settings give the others
     states: dict[str, SavedState] = {}
+    removed: dict[str, SavedState] = {}  # by URL, in case they are added again
     weight_version: int = 0  # the latest that any worker was given
+    model_versions: dict[str, int] = {}  # the same for each adapter that is synced by itself
+    session_policies: set[str] = set()
     pause: Pause | None = None  # of the whole fleet, which a worker joins when it is added
     left_frozen: set[str] = set()  # servers that were removed while paused, to be thawed if they return
     rebuilds: int = 0
@@ -36,13 +41,18 @@ class Fleet:
         self._recorder = recorder
         self.saved = msgspec.json.decode(saved or "{}", type=_Saved)
         self.workers: dict[str, Worker] = {}
+        self.models = Models(self.workers, settings.policy, self.saved.session_policies)
         placement = Placement(self.workers, settings.kv_share, lambda: self.saved.pause is not None)
         self.gate = Gate(placement, recorder, settings.hold_timeout_s)
         self._leaving: list[Worker] = []
         # The audit of a removed worker's last turn comes a moment after that turn has ended.
         self._removed: deque[Worker] = deque(maxlen=MAX_REMOVED)
         for spec in (*(WorkerSpec(url=url) for url in settings.workers), *self.saved.added_workers.values()):
-            self._enlist(spec)
+            worker = self._enlist(spec)
+            if worker.is_new and self.saved.weight_version:
+                ServedModel(worker).doubt(
+                    f"it was not in the fleet when that got version {self.saved.weight_version}"
+                )
 
     @property
     def in_flight(self) -> int:
@@ -51,8 +61,11 @@ class Fleet:
     @property
     def paused_s(self) -> float:
         """The age of the oldest pause."""
-        pauses = [worker.state.pause for worker in self.workers.values()] + [self.saved.pause]
+        pauses = [served.state.pause for served in self.served_models()] + [self.saved.pause]
         return max((time.time() - pause.since for pause in pauses if pause), default=0.0)
+
+    def served_models(self) -> list[ServedModel]:
+        return [served for worker in self.workers.values() for served in worker.served_models()]
 
     def at_work(self) -> list[Worker]:
         """With those that were removed while turns were running there."""
@@ -74,9 +87,48 @@ class Fleet:
         self.saved.rebuilds += 1
         return f"{self.saved.salt_prefix}-{self.saved.rebuilds}"
 
-    def vouch_for(self, worker: Worker, version: int) -> None:
-        worker.set_version(version)
-        self.saved.weight_version = max(self.saved.weight_version, version)
+    def latest_version(self, adapter: str | None) -> int:
+        return self.saved.model_versions.get(adapter or "", self.saved.weight_version)
+
+    def state_version(self, served: ServedModel, version: int) -> None:
+        """A caller has named a worker and its version. That clears any doubt, unless the fingerprint says otherwise."""
+        served.set_version(version)
+        served.state.apply(Event.VERSION_STATED)
+        if served.adapter:
+            self.saved.model_versions[served.adapter] = max(
+                self.saved.model_versions.get(served.adapter, 0), version
+            )
+        else:
+            self.saved.weight_version = max(self.saved.weight_version, version)
+
+    async def declare_policy(self, names: list[str]) -> None:
+        """A session's policy is paused with the gateway's, so the name must outlive a restart."""
+        if not self.saved.session_policies.issuperset(names):
+            self.saved.session_policies.update(names)
+            await self.save()
+
+    def learn_models(self, worker: Worker) -> None:
+        """The worker has said which models it serves, for the first time or with a change."""
+        self.models.refresh()
+        for name in worker.report.parents.keys() - worker.adapters.keys():
+            peers = [each.adapters[name] for each in self.workers.values() if name in each.adapters]
+            if version := self.saved.model_versions.get(name):
+                adapter = worker.track_adapter(name)
+                adapter.doubt(f"it was not loaded here when it got version {version}")
+                adapter.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+            if peers and all(peer.pause for peer in peers):
+                worker.track_adapter(name).state.begin_pause("turn")
+        if (
+            worker.is_new
+            and worker.spec.weight_version is None
+            and ServedModel(worker) not in self.models.synced(None, [worker])
+        ):
+            # Its base model is not trained, so the fleet's version and pause are not its own.
+            worker.state.weight_version = 0
+            worker.state.apply(Event.VERSION_STATED)
+            if not worker.adapters:
+                worker.state.apply(Event.RESUME)
+        worker.is_new = False
 
     async def add(self, spec: WorkerSpec) -> Worker:
         try:
@@ -85,11 +137,19 @@ class Fleet:
             raise Refusal(400, "bad_worker", f"Cannot add the worker: {error}.") from error
         self.saved.added_workers[worker.id] = msgspec.structs.replace(spec, worker_id=worker.id)
         worker.state.apply(Event.ADDED, NOT_TESTED)
+        if former := self.saved.removed.pop(worker.full_url, None):
+            worker.state.fingerprints = former.fingerprints
+            if self.saved.weight_version and (
+                former.doubt or former.weight_version != self.saved.weight_version
+            ):
+                worker.state.apply(Event.DOUBT, f"it left at version {former.weight_version}; {RESTORE_IT}")
+            elif self.saved.weight_version:
+                worker.state.started_at, worker.state.label = former.started_at, former.label
         if spec.weight_version is not None:
             if worker.state.doubt or worker.state.weight_version != spec.weight_version:
                 worker.state.salt = self.new_salt()
-            self.vouch_for(worker, spec.weight_version)
-            worker.state.started_at = None
+            worker.forget_process()
+            self.state_version(ServedModel(worker), spec.weight_version)
         await self.save()
         return worker
 
@@ -103,6 +163,10 @@ class Fleet:
         worker.engine.client.pool.close_idle(0)
         self.saved.added_workers.pop(worker_id, None)
         self.saved.states.pop(worker_id, None)
+        self.saved.removed[worker.full_url] = worker.saved()
+        if len(self.saved.removed) > MAX_REMOVED:
+            del self.saved.removed[next(iter(self.saved.removed))]
+        self.models.refresh()
         if worker.state.frozen:
             self.saved.left_frozen.add(worker.url)
         await self.save()
@@ -113,7 +177,7 @@ class Fleet:
         self.gate.reconsider()
 
     async def save(self) -> None:
-        self.saved.states.update((worker.id, worker.state.saved()) for worker in self.workers.values())
+        self.saved.states.update((worker.id, worker.saved()) for worker in self.workers.values())
         await self._recorder.ask(SaveFleet(msgspec.json.encode(self.saved).decode()))
 
     def _enlist(self, spec: WorkerSpec) -> Worker:
@@ -124,14 +188,15 @@ class Fleet:
         for known in self.workers.values():
             if known.full_url == new.full_url and spec.worker_id in (None, "", known.id):
                 known.set_spec(msgspec.structs.replace(spec, worker_id=known.id))
+                self.models.refresh()
                 return known
             if known.id == new.id:
                 raise ValueError(f"the id {new.id!r} already belongs to {known.full_url}")
         saved = self.saved
         if new.id in saved.states:
-            new.state = WorkerState.restored(saved.states[new.id])
+            new.restore(saved.states[new.id])
         else:
-            new.state.weight_version = saved.weight_version
+            new.is_new, new.state.weight_version = True, saved.weight_version
             # It may hold a cache from before it left.
             new.state.salt = self.new_salt() if saved.rebuilds else None
             if saved.pause:
@@ -141,4 +206,5 @@ class Fleet:
             saved.left_frozen.remove(new.url)
             new.state.apply(Event.FREEZE)
         self.workers[new.id] = new
+        self.models.refresh()
         return new

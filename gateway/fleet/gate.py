@@ -57,9 +57,10 @@ class Gate:
         if isinstance(worker, Hold):
             return worker
         seat = session.seat
-        if not (seat and seat.in_service and self._placement.is_side_call(seat, need.model)):
+        if not self._placement.is_side_call(seat, need):
             self._seat(session, worker, need)
-        slot = Slot(session, worker)
+        slot = Slot(session, worker, need.model)
+        session.models.add(need.model)
         worker.slots.add(slot)
         session.active_requests += 1
         return slot

@@ -28,9 +28,7 @@ LEAST_SESSION_TOKENS = 1024  # in comparing workers, a typical session counts fo
 # Joining its group saves a session one prefill, but a busier worker slows all its turns. So the group's worker may
 # have one more session or request for each 8,192 tokens of prompt. A fixed allowance of 16 is 13% slower at light load.
 GROUP_TOKENS_PER_LOAD = 8192
-MOVE_SLACK = (
-    4  # the least difference in load that is worth a move, so that sessions do not swap back and forth
-)
+MOVE_SLACK = 4  # the least difference in load that is worth a move, or sessions would swap back and forth
 FAR_BEHIND_REQUESTS = 16  # a shorter queue is a burst, and is over before the next poll
 LEAST_PATIENCE_S = 1.0  # a silent session keeps its claim at least this long
 
@@ -38,6 +36,7 @@ LEAST_PATIENCE_S = 1.0  # a silent session keeps its claim at least this long
 class Need(NamedTuple):
     model: str | None
     tokens: int  # an estimate of the prompt's length, used until the session's first reply gives the real one
+    in_policy: bool | None = None
 
 
 class Hold(enum.Enum):
@@ -70,14 +69,15 @@ class Placement:
         home = session.seat or self._workers.get(session.facts.worker_id or "")
 
         # 1. A call to another model leaves the session where it is.
-        if home and home.in_service and self.is_side_call(home, need.model):
+        if self.is_side_call(home, need):
             return self._choose_side(session, need.model)
 
         # 2. An open session waits out a pause at home. A session that is not open may start elsewhere.
-        if home and (not home.in_service or (home.state.pause and not is_open)):
-            home = None
-        pause = home.state.pause if home else None
-        if home and pause and not home.state.winding_down:
+        state = home.state_for(need.model) if home else None
+        if state and (not state.in_service or (state.pause and not is_open)):
+            home = state = None
+        pause = state.pause if state else None
+        if state and pause and not state.winding_down:
             return Hold.CLOSED
 
         # 3. An open session that still fits in its home's cache never waits for room.
@@ -94,9 +94,11 @@ class Placement:
             session.set_claim(0)
         return self._find_room(session, need, choices, home, first_in_line=first_in_line, overdue=overdue)
 
-    def is_side_call(self, home: Worker, model: str | None) -> bool:
-        """Whether only other workers serve the model, as when a rollout calls a judge."""
-        return not home.serves(model) and self.pool_key(model) is not None
+    def is_side_call(self, home: Worker | None, need: Need) -> bool:
+        """Whether the call is no reason to choose the session's home, as when a rollout calls a judge."""
+        if home is None or not home.in_service:
+            return need.in_policy is False
+        return not home.serves(need.model) and self.pool_key(need.model) is not None
 
     def note_gap(self, seconds: float) -> None:
         self._gaps_s.append(seconds)
@@ -120,11 +122,12 @@ class Placement:
         choices = [
             worker
             for worker in pool
-            if worker.in_service and (not worker.state.pause or (worker.state.winding_down and is_open))
+            if (state := worker.state_for(model)).in_service
+            and (not state.pause or (state.winding_down and is_open))
         ]
-        if not (choices or self._all_paused() or any(w.state.pause or w.state.drained for w in pool)):
+        if not (choices or self._all_paused() or any(_opens_later(worker, model) for worker in pool)):
             faults = "; ".join(
-                f"{w.id}: {w.state.fault or w.state.doubt or 'its engine is paused'}" for w in pool
+                f"{w.id}: {w.state.fault or w.state_for(model).doubt or 'its engine is paused'}" for w in pool
             )
             raise Refusal(503, "no_healthy_worker", f"No healthy worker ({faults or 'none is registered'}).")
         return choices
@@ -228,3 +231,8 @@ def _load(worker: Worker) -> float:
 
 def _is_idle(worker: Worker) -> bool:
     return not worker.slots and time.monotonic() - worker.idle_since >= IDLE_S
+
+
+def _opens_later(worker: Worker, model: str | None) -> bool:
+    state = worker.state_for(model)
+    return bool(state.pause or state.drained or (state.proof_due and worker.healthy))

@@ -1,4 +1,4 @@
-"""The gate for Pane's own calls that run the model: audits, self-tests and warming."""
+"""The gate for Pane's own calls that run the model: audits, self-tests, fingerprints and warming."""
 
 import asyncio
 
@@ -19,7 +19,7 @@ def takes_probes(worker: Worker) -> bool:
 
 async def run_probe(worker: Worker, path: str, body: bytes, timeout_s: float) -> bytes:
     """Passing the gate and being counted are one step, as for a turn."""
-    if not takes_probes(worker):
+    if not (takes_probes(worker) or worker.proving):
         raise GateClosed(f"worker {worker.id} is paused or drained")
     worker.probes.add(probe := Probe())
     try:

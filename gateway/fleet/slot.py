@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import math
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,17 +28,22 @@ class Probe:
 
 
 class Slot:
-    def __init__(self, session: LiveSession, worker: Worker) -> None:
+    def __init__(self, session: LiveSession, worker: Worker, model: str | None) -> None:
         self.session = session
         self.worker = worker
-        self.salt = worker.state.salt
-        self.weight_version = worker.state.weight_version
+        self.model = model
+        self.salt, self.weight_version = worker.state.salt, worker.state.weight_version
+        if adapter := worker.adapters.get(model or ""):
+            self.salt = ".".join(filter(None, (self.salt, adapter.salt))) or None
+            self.weight_version = adapter.weight_version
         self.later_version: int | None = None  # if the worker's changed meanwhile
         # The version that each of the engine's labels stands for, or None if a label has stood for two.
         self.version_labels: dict[str, int | None] = {}
         self.sent = False
         self.finished = False
         self.frozen = False  # whether the engine is supposed to be holding it
+        # A thawed turn runs while its worker's new weights are being proved, and may not end before they are.
+        self.weights_judged: asyncio.Event | None = None
         self.cut_reason: str | None = None
         # The turn runs inside this scope, and gets a TimeoutError there if the slot is cut.
         self.scope = asyncio.timeout(None)
@@ -49,3 +57,9 @@ class Slot:
         if label is not None:
             known = self.version_labels.get(label, version)
             self.version_labels[label] = version if known == version else None
+
+
+async def until(condition: Callable[[], bool], deadline: float = math.inf) -> None:
+    """For waiting until turns have come to rest."""
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.005)

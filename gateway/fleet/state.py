@@ -2,6 +2,8 @@
 
 A worker is in one state of each kind at once. For example, it can be up, serving and closed for a pause. An event
 that a state does not list leaves that state as it is: a second DRAIN changes nothing.
+
+A LoRA adapter that is synced by itself has a state of its own, which holds on top of its worker's.
 """
 
 import enum
@@ -10,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
+
+from gateway.fleet.fingerprint import Fingerprint
 
 PauseMode = Literal["turn", "rollout", "rewind", "continue"]
 
@@ -42,6 +46,14 @@ class Weights(enum.Enum):
     DOUBTED = enum.auto()  # they may not be those of the worker's version
 
 
+class Proof(enum.Enum):
+    DONE = enum.auto()
+    DUE = enum.auto()  # its weights are to be fingerprinted before it serves again
+    STATED = (
+        enum.auto()
+    )  # the same, but a caller has named the worker and its version, so no evidence is needed
+
+
 class ExactTokens(enum.Enum):
     UNPROVED = enum.auto()  # its self-test has not passed, though each bridge is still tried
     PROVED = enum.auto()
@@ -61,6 +73,9 @@ class Event(enum.Enum):
     THAW = enum.auto()
     DOUBT = enum.auto()
     VERSION_STATED = enum.auto()
+    WEIGHTS_MAY_HAVE_CHANGED = enum.auto()
+    PROOF_PASSED = enum.auto()
+    PROOF_FAILED = enum.auto()
     SELF_TEST_PASSED = enum.auto()
     SELF_TEST_FAILED = enum.auto()
     BRIDGE_BUILT = enum.auto()
@@ -68,7 +83,7 @@ class Event(enum.Enum):
     ADDED = enum.auto()
 
 
-State = Liveness | Duty | Admission | Scheduler | Weights | ExactTokens
+State = Liveness | Duty | Admission | Scheduler | Weights | Proof | ExactTokens
 
 TRANSITIONS: dict[Event, dict[State, State]] = {
     Event.CHECK_PASSED: {Liveness.DOWN: Liveness.UP},
@@ -83,8 +98,15 @@ TRANSITIONS: dict[Event, dict[State, State]] = {
     ),
     Event.FREEZE: {Scheduler.RUNNING: Scheduler.FROZEN},
     Event.THAW: {Scheduler.FROZEN: Scheduler.RUNNING},
-    Event.DOUBT: {Weights.TRUSTED: Weights.DOUBTED},
-    Event.VERSION_STATED: {Weights.DOUBTED: Weights.TRUSTED},
+    Event.DOUBT: {Weights.TRUSTED: Weights.DOUBTED, Proof.STATED: Proof.DUE},
+    Event.VERSION_STATED: {
+        Weights.DOUBTED: Weights.TRUSTED,
+        Proof.DONE: Proof.STATED,
+        Proof.DUE: Proof.STATED,
+    },
+    Event.WEIGHTS_MAY_HAVE_CHANGED: {Proof.DONE: Proof.DUE},
+    Event.PROOF_PASSED: {Proof.DUE: Proof.DONE, Proof.STATED: Proof.DONE, Weights.DOUBTED: Weights.TRUSTED},
+    Event.PROOF_FAILED: {Proof.DUE: Proof.DONE, Proof.STATED: Proof.DONE, Weights.TRUSTED: Weights.DOUBTED},
     Event.SELF_TEST_PASSED: {ExactTokens.UNPROVED: ExactTokens.PROVED},
     Event.SELF_TEST_FAILED: {
         ExactTokens.UNPROVED: ExactTokens.UNPROVED,
@@ -104,6 +126,7 @@ _FIELD_OF_KIND: dict[type, str] = {
     Admission: "admission",
     Scheduler: "scheduler",
     Weights: "weights",
+    Proof: "proof",
     ExactTokens: "exact_tokens",
 }
 NOT_TESTED = "not tested"
@@ -125,6 +148,9 @@ class SavedState(msgspec.Struct, kw_only=True):
     drained: bool = False
     doubt: str | None = None
     started_at: float | None = None
+    label: str = ""
+    fingerprints: tuple[Fingerprint, ...] = ()
+    adapters: dict[str, "SavedState"] = {}
 
 
 @dataclass(slots=True)
@@ -134,6 +160,7 @@ class WorkerState:
     admission: Admission = Admission.OPEN
     scheduler: Scheduler = Scheduler.RUNNING
     weights: Weights = Weights.TRUSTED
+    proof: Proof = Proof.DONE
     exact_tokens: ExactTokens = ExactTokens.UNPROVED
     # For each kind of state, the cause given with the event that led there.
     causes: dict[type, str | None] = field(default_factory=lambda: {ExactTokens: NOT_TESTED})
@@ -142,6 +169,11 @@ class WorkerState:
     weight_version: int = 0
     salt: str | None = None  # added to each request's cache salt, so that older weights' cache is not hit
     started_at: float | None = None  # of the engine's process
+    label: str = ""  # the engine's own name for its weights; a restart empties it
+    fingerprints: tuple[
+        Fingerprint, ...
+    ] = ()  # those that it served with: its first, and then its latest few
+    last_refused: Fingerprint | None = None
 
     def apply(self, event: Event, cause: str | None = None) -> bool:
         """Whether the event applied to the state that the worker was in."""
@@ -170,8 +202,16 @@ class WorkerState:
             self.health is Liveness.UP
             and self.duty is Duty.SERVING
             and self.weights is Weights.TRUSTED
-            and (self.scheduler is Scheduler.RUNNING or self.admission is not Admission.OPEN)
+            and (self.pause is not None or (self.scheduler is Scheduler.RUNNING and self.proof is Proof.DONE))
         )
+
+    @property
+    def proof_due(self) -> bool:
+        return self.proof is not Proof.DONE
+
+    @property
+    def version_was_stated(self) -> bool:
+        return self.proof is Proof.STATED
 
     @property
     def drained(self) -> bool:
@@ -210,11 +250,14 @@ class WorkerState:
             drained=self.drained,
             doubt=self.doubt,
             started_at=self.started_at,
+            label=self.label,
+            fingerprints=self.fingerprints,
         )
 
     @classmethod
     def restored(cls, saved: SavedState) -> "WorkerState":
         state = cls(weight_version=saved.weight_version, salt=saved.salt, started_at=saved.started_at)
+        state.label, state.fingerprints = saved.label, saved.fingerprints
         if saved.pause:
             state.apply(Event.PAUSE_AFTER_ROLLOUTS if saved.pause.winding_down else Event.PAUSE)
             state.pause = Pause(saved.pause.mode, saved.pause.since)

@@ -3,16 +3,18 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
-from gateway.engines.client import EngineError
 from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.freezing import freeze, reopen
 from gateway.fleet.probes import seal
-from gateway.fleet.slot import Slot
+from gateway.fleet.proofs import Claim, Proofs
+from gateway.fleet.served_model import ServedModel
+from gateway.fleet.slot import Slot, until
 from gateway.fleet.state import Event, Pause, PauseMode
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
@@ -20,9 +22,6 @@ from gateway.http.refusal import Refusal
 log = logging.getLogger(__name__)
 
 Kv = Literal["rebuild", "reuse"]
-
-_POLL_S = 0.005
-_SETTLE_S = 0.1  # for replies that left the engine just before it froze
 
 
 class Stopped(msgspec.Struct, kw_only=True):
@@ -42,115 +41,120 @@ class Resumed(msgspec.Struct, kw_only=True):
     workers: list[str] = []  # those that changed: none if the call is a repeat
     cache_reset: dict[str, bool] = {}
     warnings: list[str] = []
+    # These two are left out where there is nothing to say.
+    out_of_service: dict[str, str] | msgspec.UnsetType = (
+        msgspec.UNSET
+    )  # by worker id, why its weights are in doubt
+    unchanged: bool | msgspec.UnsetType = msgspec.UNSET  # no worker shows other weights than before
 
 
 class WeightSync:
-    def __init__(self, fleet: Fleet, checks: Checks) -> None:
+    def __init__(self, fleet: Fleet, checks: Checks, proofs: Proofs) -> None:
         self._fleet = fleet
         self._checks = checks
+        self._proofs = proofs
         self._changing = asyncio.Lock()  # held while state changes, never while turns are waited for
 
-    async def pause(self, mode: PauseMode, timeout_s: float, worker_ids: list[str] | None) -> Stopped:
-        """Returns once no token is being sampled on these workers, and none will be until `resume`."""
+    async def pause(
+        self, mode: PauseMode, timeout_s: float, worker_ids: list[str] | None, model: str | None
+    ) -> Stopped:
+        """Returns once no token is being sampled on these models, and none will be until `resume`."""
         started, fleet = time.monotonic(), self._fleet
         async with self._changing:
-            workers = self._chosen(worker_ids)
-            if worker_ids is None:
+            chosen = await self._synced(worker_ids, model)
+            whole = [served.worker for served in chosen if served.adapter is None]
+            if mode == "continue" and len(whole) < len(chosen):
+                message = "The mode 'continue' freezes a whole engine, so it cannot pause one adapter."
+                raise Refusal(400, "bad_request", message)
+            if worker_ids is None and model is None:
                 fleet.saved.pause = fleet.saved.pause or Pause(mode, time.time())
-            for worker in workers:
-                worker.state.begin_pause(mode)
-            pauses, slots = [worker.state.pause for worker in workers], _slots_of(workers)
+            for served in chosen:
+                served.state.begin_pause(mode)
+            pauses, slots = [(served.state, served.state.pause) for served in chosen], _slots_of(chosen)
             await fleet.save()
-            stopped = Stopped(workers=[worker.id for worker in workers])
+            stopped = Stopped(workers=_ids_of(chosen))
             if mode == "continue":
                 await self._checks.let_audits_finish()  # a frozen engine would not answer them
-                await self._freeze(workers, stopped)
+                stopped.warnings += await freeze(fleet, whole)
 
         def check_still_paused() -> None:
-            if any(worker.state.pause is not pause for worker, pause in zip(workers, pauses, strict=True)):
+            if any(state.pause is not pause for state, pause in pauses):
                 raise Refusal(409, "resumed_meanwhile", "A resume came before the pause was complete.")
 
         def at_rest() -> bool:
             check_still_paused()
-            running = _slots_of(workers)
+            running = _slots_of(chosen)
             slots.update(running)
-            winding = any(w.seated and w.state.winding_down for w in workers)
+            winding = any(served.state.winding_down and served.sessions for served in chosen)
             return not winding and all(slot.frozen and not slot.cut_reason for slot in running)
 
         if mode in ("turn", "rollout"):
-            await _until(at_rest, started + timeout_s)
+            await until(at_rest, started + timeout_s)
         check_still_paused()
-        for worker in workers:
-            worker.state.apply(Event.PAUSE)
-        for slot in _slots_of(workers):
+        for served in chosen:
+            served.state.apply(Event.PAUSE)
+        for slot in _slots_of(chosen):
             if mode != "continue" or not slot.frozen:
                 slot.cut("the weights are being changed")
-        await _until(at_rest)
+        await until(at_rest)
         await self._checks.let_audits_finish()
         check_still_paused()
-        await seal(workers)
+        await seal(whole)
         if mode == "rollout":
             await fleet.save()
             check_still_paused()
-        log.info("paused %d workers (%s) in %.2f s", len(workers), mode, time.monotonic() - started)
-        return _counted(stopped, workers, slots, started)
+        log.info("paused %d workers (%s) in %.2f s", len(stopped.workers), mode, time.monotonic() - started)
+        return _counted(stopped, chosen, slots, started)
 
-    async def resume(self, version: int | None, kv: Kv, worker_ids: list[str] | None) -> Resumed:
+    async def resume(
+        self, version: int | None, kv: Kv, worker_ids: list[str] | None, model: str | None
+    ) -> Resumed:
         fleet = self._fleet
         async with self._changing:
-            chosen = self._chosen(worker_ids)
-            paused = [worker for worker in chosen if worker.state.pause]
-            if worker_ids is None and (paused or version == fleet.saved.weight_version):
-                chosen = paused  # the end of a rolling update, or a retry, says nothing of the others
             # Loading weights can make an engine miss its checks, and a restart must not be noticed only afterwards.
-            checks = self._checks
-            await asyncio.gather(*(checks.poll(w) if w.healthy else checks.check(w) for w in chosen))
-            resumed = Resumed(weight_version=fleet.saved.weight_version if version is None else version)
-            workers = [w for w in chosen if w.state.pause or (not w.state.drained and _lacks(w, version))]
-            salt = fleet.new_salt() if kv == "rebuild" and workers else None
-            for worker in workers:
-                worker.state.salt = salt or worker.state.salt
-                if version is None or not _lacks(worker, version):
-                    continue
-                if worker.state.drained:
-                    # It gets its version at the restore, so a frozen turn would have none.
-                    worker.cut_all(f"worker {worker.id} was drained")
-                elif worker.healthy or worker_ids is not None:
-                    worker.set_version(version)
-                else:
-                    worker.doubt_weights(f"it was down when the others got version {version}")
-                    resumed.warnings.append(f"worker {worker.id}: {worker.state.doubt}")
-            fleet.saved.weight_version = resumed.weight_version
-            await fleet.save()
-            await asyncio.gather(*(self._reopen(ranks, kv, resumed) for ranks in _by_server(workers)))
-            for worker in workers:
-                worker.state.apply(Event.RESUME)
-                checks.self_test_if_due(worker)
-            if worker_ids is None or not any(worker.state.pause for worker in fleet.workers.values()):
+            await self._look_at(self._chosen(worker_ids))
+            synced = await self._synced(worker_ids, model)
+            every = [served for worker in self._chosen(worker_ids) for served in worker.served_models()]
+            paused = [served for served in (synced if model else every) if served.state.pause]
+            latest = fleet.latest_version(model)
+            # The end of a rolling update, or a retry, says nothing of the workers that are not paused.
+            only_paused = worker_ids is None and (paused or version == latest)
+            behind = (
+                []
+                if only_paused
+                else [each for each in synced if not each.worker.state.drained and _lacks(each, version)]
+            )
+            changing = list(dict.fromkeys(paused + behind))
+            resumed = Resumed(
+                weight_version=latest if version is None else version, workers=_ids_of(changing)
+            )
+            await self._change(changing, version, kv, model, resumed, stated=worker_ids is not None)
+            if not any(served.state.pause for served in fleet.served_models()) or not (worker_ids or model):
                 fleet.saved.pause = None
-            resumed.workers = [worker.id for worker in workers]
-            fleet.gate.reconsider()
             await fleet.save()
-        log.info("resumed %d workers at version %d", len(workers), resumed.weight_version)
+        if not changing:  # a trainer may repeat the call once it has loaded the workers that were left out
+            await self._checks.prove_due(retry_doubted=True)
+        _report_doubts(resumed, [*synced, *changing])
+        log.info("resumed %d workers at version %d", len(resumed.workers), resumed.weight_version)
         return resumed
 
-    async def relabel(self, version: int) -> None:
+    async def relabel(self, version: int, model: str | None) -> None:
         """For a trainer that changes weights without pausing. Turns that are running become mixed."""
         async with self._changing:
-            behind = [worker for worker in self._fleet.at_work() if _lacks(worker, version)]
-            salt = self._fleet.new_salt() if any(not worker.state.drained for worker in behind) else None
-            for worker in behind:
-                if worker.state.drained:  # it gets its version at the restore
-                    worker.cut_all(f"worker {worker.id} was drained")
-                else:
-                    worker.state.salt = salt
-                    worker.set_version(version)
-            self._fleet.saved.weight_version = version
+            behind = [served for served in await self._synced(None, model) if _lacks(served, version)]
+            claims = self._assign(behind, version, model, stated=False, new_salt=True)
             await self._fleet.save()
+            await self._proofs.prove(
+                [
+                    claim
+                    for claim in claims
+                    if not (claim.served.state.pause or claim.served.worker.state.pause)
+                ]
+            )
             self._fleet.gate.reconsider()
 
     async def drain(self, worker: Worker, timeout_s: float) -> Stopped:
-        started, slots = time.monotonic(), _slots_of([worker])
+        started, slots = time.monotonic(), set(worker.slots)
         stopped = Stopped(workers=[worker.id])
         worker.state.apply(Event.DRAIN)
         self._fleet.unseat_all(worker)
@@ -161,127 +165,190 @@ class WeightSync:
                 raise Refusal(409, "resumed_meanwhile", "A restore came before the drain was complete.")
             return not worker.slots
 
-        await _until(is_empty, started + timeout_s)
+        await until(is_empty, started + timeout_s)
         worker.cut_all(f"worker {worker.id} was drained")
-        await _until(is_empty)
+        await until(is_empty)
         await self._checks.let_audits_finish()
         is_empty()
         await seal([worker])
-        return _counted(stopped, [worker], slots, started)
+        return _counted(stopped, [ServedModel(worker)], slots, started)
 
-    async def restore(self, worker: Worker, version: int | None, kv: Kv) -> None:
-        state = worker.state
+    async def restore(self, worker: Worker, version: int | None, kv: Kv, model: str | None) -> None:
+        fleet = self._fleet
         async with self._changing:
-            if version is None:
-                await self._checks.poll(worker)  # it may have restarted since the last check
-            if not (state.drained or _lacks(worker, version) or state.doubt):
+            await self._checks.poll(worker)  # it may have restarted since the last check
+            chosen = fleet.models.synced(model, [worker], named=True)
+            if not (
+                worker.state.drained
+                or any(_lacks(served, version) or served.state.doubt for served in chosen)
+            ):
                 return
-            if version is None and (state.doubt or state.weight_version != self._fleet.saved.weight_version):
+            trained = fleet.models.synced(model, [worker])
+            if version is None and any(
+                _lacks(served, fleet.latest_version(served.adapter)) for served in trained
+            ):
                 message = f"The weights have moved on since {worker.id} left; give the weight_version that it holds."
                 raise Refusal(409, "version_needed", message)
-            state.started_at = None  # the caller vouches for whichever process is there now
-            await self._checks.poll(worker)
+            if version is not None:
+                worker.forget_process()
+                await self._checks.poll(worker)
             await self._checks.check(worker)
-            if kv == "rebuild":
-                state.salt = self._fleet.new_salt()
-            self._fleet.vouch_for(worker, state.weight_version if version is None else version)
-            await self._fleet.save()
-            state.apply(Event.RESTORE)
-            self._checks.self_test_if_due(worker)
-            self._fleet.gate.reconsider()
-            await self._fleet.save()
+            for served in chosen:
+                if kv == "rebuild":
+                    served.state.salt = fleet.new_salt()
+                if version is None:
+                    served.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+                else:
+                    fleet.state_version(served, version)
+            await fleet.save()
+            worker.state.apply(Event.RESTORE)
+            await self._checks.prove_due()
+            fleet.gate.reconsider()
+            await fleet.save()
+
+    async def _change(
+        self,
+        changing: list[ServedModel],
+        version: int | None,
+        kv: Kv,
+        model: str | None,
+        resumed: Resumed,
+        *,
+        stated: bool,
+    ) -> None:
+        """Gives these models their version, readies their engines, proves their weights and opens their gates."""
+        claims = self._assign(changing, version, model, stated=stated, new_salt=kv == "rebuild")
+        await self._fleet.save()
+        whole = [served.worker for served in changing if served.adapter is None]
+        # An adapter whose worker is paused too cannot be scored, and is proved when that pause ends.
+        claims = [
+            claim for claim in claims if claim.served.worker in whole or not claim.served.worker.state.pause
+        ]
+        weights_judged = asyncio.Event()
+        try:
+            reopened = await reopen(whole, weights_judged, reset_cache=kv == "rebuild")
+            resumed.cache_reset, resumed.warnings = reopened
+            for claim in claims:
+                claim.served.worker.proving = True
+            findings = await self._proofs.prove(claims)
+        finally:
+            weights_judged.set()
+            for claim in claims:
+                claim.served.worker.proving = False
+        resumed.warnings += [
+            f"the weights of {served} are taken on trust: {why}" for served, why in findings.unproved.items()
+        ]
+        if findings.unchanged:
+            resumed.unchanged = True
+            resumed.warnings.append(
+                f"no worker shows new weights for {', '.join(findings.unchanged)}: "
+                "the step was empty, or nothing was loaded"
+            )
+        for served in changing:
+            served.state.apply(Event.RESUME)
+        if version is not None:
+            self._let_adapters_follow(
+                [claim.served.worker for claim in claims if claim.loaded and not claim.served.adapter]
+            )
+        await self._checks.prove_due()
+        self._fleet.gate.reconsider()
+
+    def _assign(
+        self,
+        changing: list[ServedModel],
+        version: int | None,
+        model: str | None,
+        *,
+        stated: bool,
+        new_salt: bool,
+    ) -> list[Claim]:
+        """Gives each its new version and salt. It serves once the claim that this returns for it is proved."""
+        fleet, claims = self._fleet, []
+        salt = (
+            fleet.new_salt() if new_salt and any(not each.worker.state.drained for each in changing) else None
+        )
+        for served in changing:
+            worker, state = served.worker, served.state
+            before, lacks = state.weight_version, _lacks(served, version)
+            state.salt = salt or state.salt
+            if worker.state.drained:
+                if lacks:  # it gets its version at the restore, so a frozen turn would have none
+                    served.cut_all(f"worker {worker.id} was drained")
+                continue
+            state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+            is_there = worker.healthy and (served.adapter is None or served.adapter in worker.report.models)
+            if version is not None and stated:
+                fleet.state_version(served, version)
+            elif lacks and not is_there:
+                served.doubt(
+                    f"it was {'not loaded' if worker.healthy else 'down'} when the others got version {version}"
+                )
+            elif version is not None and not state.doubt:
+                served.set_version(version)
+            if is_there:
+                claimed = state.weight_version if version is None else version
+                claims.append(
+                    Claim(served, claimed, loaded=version is not None and lacks, version_before=before)
+                )
+        if version is not None:
+            fleet.saved.model_versions.update(
+                {served.adapter: version for served in changing if served.adapter}
+            )
+            if not fleet.models.is_adapter(model):
+                fleet.saved.weight_version = version
+        return claims
+
+    def _let_adapters_follow(self, workers: list[Worker]) -> None:
+        """A new base model makes each adapter on it a new policy, so the adapter takes the base's version."""
+        for worker in workers:
+            for served in worker.served_models()[1:]:
+                if not (served.state.pause or served.state.doubt):
+                    served.set_version(worker.state.weight_version)
+                    served.state.fingerprints = ()
+                    self._fleet.saved.model_versions[str(served.adapter)] = worker.state.weight_version
+
+    async def _synced(self, worker_ids: list[str] | None, model: str | None) -> list[ServedModel]:
+        if model is not None and not self._fleet.models.knows(model):
+            await self._checks.refresh_models()
+        return self._fleet.models.synced(model, self._chosen(worker_ids), named=worker_ids is not None)
+
+    async def _look_at(self, workers: list[Worker]) -> None:
+        checks = self._checks
+        await asyncio.gather(*(checks.poll(each) if each.healthy else checks.check(each) for each in workers))
 
     def _chosen(self, worker_ids: list[str] | None) -> list[Worker]:
         """The ranks of one server share their weights and their pause, so naming one names them all."""
         urls = {self._fleet.find(worker_id).url for worker_id in worker_ids or ()}
         return [worker for worker in self._fleet.at_work() if worker_ids is None or worker.url in urls]
 
-    async def _freeze(self, workers: list[Worker], stopped: Stopped) -> None:
-        busy = [ranks for ranks in _by_server(workers) if _slots_of(ranks)]
-        for ranks in busy:
-            for worker in ranks:
-                worker.state.apply(Event.FREEZE)
-        await self._fleet.save()
 
-        async def freeze(ranks: list[Worker]) -> None:
-            try:
-                await ranks[0].engine.weights.freeze()
-            except EngineError as error:
-                stopped.warnings.append(
-                    f"worker {ranks[0].id} cannot freeze its turns, so they are cut: {error}"
-                )
-                for worker in ranks if error.refused else ():  # without an answer, it may have frozen
-                    worker.state.apply(Event.THAW)
-                return
-            label = await ranks[0].engine.weights.version_label()
-            await asyncio.sleep(_SETTLE_S)
-            for slot in _slots_of(ranks):
-                slot.frozen = slot.sent and not slot.finished
-                slot.learn_label(label, slot.worker.state.weight_version)
-
-        await asyncio.gather(*map(freeze, busy))
-        await self._fleet.save()
-
-    async def _reopen(self, ranks: list[Worker], kv: Kv, resumed: Resumed) -> None:
-        """Readies one server for its new weights. New requests need no more than the salt; frozen ones do."""
-        first = ranks[0]
-        frozen, version = any(worker.state.frozen for worker in ranks), first.state.weight_version
-        if not (frozen or any(worker.healthy and not worker.state.drained for worker in ranks)):
-            return
-        if kv == "rebuild":
-            reset = await first.engine.weights.reset_cache(of_running_requests=frozen)
-            resumed.cache_reset.update((worker.id, reset) for worker in ranks)
-            if frozen and not reset:
-                resumed.warnings.append(
-                    f"worker {first.id} did not reset its cache, so its frozen turns are cut"
-                )
-                for worker in ranks:
-                    worker.cut_all("its cache could not be rebuilt")
-                await _until(lambda: not _slots_of(ranks))
-        if not frozen:
-            return
-        labelled = await first.engine.weights.set_version_label(str(version))
-        for slot in _slots_of(ranks):
-            slot.frozen = False
-            if labelled:
-                slot.learn_label(str(version), version)
-            else:
-                slot.version_labels = {}
-        try:
-            await first.engine.weights.thaw()
-        except EngineError as error:
-            resumed.warnings.append(f"worker {first.id} is left out until its engine resumes: {error}")
-            for worker in ranks:
-                worker.cut_all(f"worker {worker.id} did not resume")
-        else:
-            for worker in ranks:
-                worker.state.apply(Event.THAW)
+def _lacks(served: ServedModel, version: int | None) -> bool:
+    return version is not None and (version != served.state.weight_version or bool(served.state.doubt))
 
 
-def _lacks(worker: Worker, version: int | None) -> bool:
-    return version is not None and (version != worker.state.weight_version or bool(worker.state.doubt))
+def _slots_of(chosen: Iterable[ServedModel]) -> set[Slot]:
+    return {slot for served in chosen for slot in served.slots}
 
 
-def _slots_of(workers: Iterable[Worker]) -> set[Slot]:
-    return {slot for worker in workers for slot in worker.slots}
+def _ids_of(chosen: Iterable[ServedModel]) -> list[str]:
+    return list(dict.fromkeys(served.worker.id for served in chosen))
 
 
-def _by_server(workers: list[Worker]) -> list[list[Worker]]:
-    servers: dict[str, list[Worker]] = {}
-    for worker in workers:
-        servers.setdefault(worker.url, []).append(worker)
-    return list(servers.values())
+def _report_doubts(resumed: Resumed, concerned: list[ServedModel]) -> None:
+    doubted = {
+        served: served.state.doubt
+        for served in concerned
+        if served.state.doubt and not served.worker.state.drained
+    }
+    if doubted:
+        resumed.out_of_service = {served.worker.id: str(doubt) for served, doubt in doubted.items()}
+        resumed.warnings += [f"{served}: {doubt}" for served, doubt in doubted.items()]
 
 
-async def _until(condition: Callable[[], bool], deadline: float = float("inf")) -> None:
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(_POLL_S)
-
-
-def _counted(stopped: Stopped, workers: list[Worker], slots: set[Slot], started: float) -> Stopped:
+def _counted(stopped: Stopped, chosen: list[ServedModel], slots: set[Slot], started: float) -> Stopped:
     stopped.cut = sum(slot.cut_reason is not None and not slot.finished for slot in slots)
-    stopped.frozen = len(_slots_of(workers))
+    stopped.frozen = len(_slots_of(chosen))
     stopped.finished = len(slots) - stopped.cut - stopped.frozen
-    stopped.open_sessions = sum(len(worker.seated) for worker in workers)
+    stopped.open_sessions = len({session for served in chosen for session in served.sessions})
     stopped.elapsed_s = round(time.monotonic() - started, 3)
     return stopped

@@ -1,7 +1,9 @@
 """One inference server, or one of its data-parallel ranks, as the relay knows it."""
 
+import asyncio
 import functools
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import Annotated
@@ -12,9 +14,10 @@ import xxhash
 from gateway.engines.address import rank_of, split_worker_url
 from gateway.engines.protocol import WorkerReport
 from gateway.engines.registry import engine_at, headers_for
+from gateway.fleet.served_model import ServedModel
 from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Probe, Slot
-from gateway.fleet.state import Event, Liveness, PauseMode, WorkerState
+from gateway.fleet.state import Event, Liveness, PauseMode, SavedState, WorkerState
 from gateway.http.bounds import Natural
 from gateway.http.pool import Pool
 from gateway.ipc.calls import WorkerRef
@@ -38,6 +41,12 @@ class WorkerSpec(msgspec.Struct, kw_only=True):
     weight_version: Natural | None = None
 
 
+class ListedAdapter(msgspec.Struct):
+    weight_version: int
+    paused: bool
+    fault: str | None
+
+
 class ListedWorker(WorkerSpec, kw_only=True, forbid_unknown_fields=True):
     """A worker as the routes show it. It can be posted back, and then only its spec counts."""
 
@@ -50,6 +59,7 @@ class ListedWorker(WorkerSpec, kw_only=True, forbid_unknown_fields=True):
     exact_tokens: bool = False
     exact_tokens_fault: str | None = None
     models: list[str] = []
+    adapters: dict[str, ListedAdapter] = {}  # those that are synced by themselves
     max_model_len: int | None = None
     active_requests: int = 0
     queued_requests: int = 0
@@ -69,8 +79,15 @@ class Worker:
         # Derived from the address, so that stored sessions find their worker after a restart.
         self.id = spec.worker_id or "w-" + xxhash.xxh3_64_hexdigest(self.full_url.encode())[:10]
         self.state = WorkerState()
+        self.adapters: dict[str, WorkerState] = {}
         self.report = WorkerReport()
+        self.same_process: bool | None = None  # at the last poll as at the one before; None if nothing tells
+        self.label_is_new = False  # whether somebody else has set the engine's label since its last version
+        self.is_new = False  # to this store, and it has not yet said which models it serves
+        self.proving = False  # a resume is fingerprinting it, so its own calls pass the pause
         self.missed_checks = 0
+        self.dropped_at = -math.inf  # when it last closed a connection early
+        self.returning = asyncio.Lock()
         self.self_test_due = False
         self.slots: set[Slot] = set()
         self.probes: set[Probe] = set()
@@ -108,25 +125,55 @@ class Worker:
         return self.spec.model_name or next(iter(self.report.models), None)
 
     def serves(self, model: str | None) -> bool:
-        return model is not None and (model == self.spec.model_name or model in self.report.models)
+        if model is None:
+            return False
+        # An adapter may be unloaded while it is paused, and its requests must wait for it.
+        return (
+            model == self.spec.model_name
+            or model in self.report.models
+            or (model in self.adapters and self.adapters[model].pause is not None)
+        )
 
     def context_length(self, model: str | None) -> int | None:
         lengths = self.report.models
         return lengths.get(model or "") or lengths.get(self.served_model or "")
 
-    def set_version(self, version: int) -> None:
-        self.state.weight_version = version
-        self.state.apply(Event.VERSION_STATED)
-        for slot in self.slots:
-            if version != slot.weight_version:
-                slot.later_version = version
+    def base_model(self, model: str | None) -> str | None:
+        """The name of the base model that answers for `model`, as the engine knows it."""
+        report = self.report
+        if model in report.models:
+            return report.parents.get(model) or report.aliases.get(model, model)
+        return next(iter(report.models), None)
 
-    def doubt_weights(self, cause: str) -> None:
-        self.cut_all(f"the weights of worker {self.id} are in doubt")
-        if self.state.drained:  # a drained worker is expected to restart, so this is no alarm
-            self.state.apply(Event.DOUBT, "it restarted while drained")
-        elif self.state.apply(Event.DOUBT, f"{cause}; restore it with the weight_version that it holds"):
-            log.error("worker %s gets no requests: %s", self.id, self.state.doubt)
+    def served_models(self) -> list[ServedModel]:
+        """The base model, and each adapter that has a state of its own."""
+        return [ServedModel(self, adapter) for adapter in (None, *self.adapters)]
+
+    def track_adapter(self, name: str) -> ServedModel:
+        """Gives an adapter a state of its own. Until then it has the base model's version."""
+        if name not in self.adapters:
+            self.adapters[name] = WorkerState(Liveness.UP, weight_version=self.state.weight_version)
+        return ServedModel(self, name)
+
+    def state_for(self, model: str | None) -> WorkerState:
+        """Of the worker's state and the adapter's, the one that lets less through."""
+        if not self.adapters or (adapter := self.adapters.get(model or "")) is None:
+            return self.state
+        return max(self.state, adapter, key=lambda state: (not state.in_service, state.admission.value))
+
+    def forget_process(self) -> None:
+        """A caller vouches for whichever process is there now, so a restart before this moment raises no doubt."""
+        self.state.started_at, self.state.label, self.same_process = None, "", None
+
+    def saved(self) -> SavedState:
+        adapters = {name: state.saved() for name, state in self.adapters.items()}
+        return msgspec.structs.replace(self.state.saved(), adapters=adapters)
+
+    def restore(self, saved: SavedState) -> None:
+        self.state = WorkerState.restored(saved)
+        self.adapters = {name: WorkerState.restored(state) for name, state in saved.adapters.items()}
+        for state in self.adapters.values():
+            state.apply(Event.CHECK_PASSED)
 
     def distrust_bridges(self, cause: str) -> None:
         if self.state.apply(Event.BRIDGE_FAILED, cause):
@@ -166,6 +213,10 @@ class Worker:
             exact_tokens=self.state.exact_tokens_fault is None,
             exact_tokens_fault=self.state.exact_tokens_fault,
             models=list(self.report.models),
+            adapters={
+                name: ListedAdapter(state.weight_version, state.pause is not None, state.doubt)
+                for name, state in self.adapters.items()
+            },
             max_model_len=min(filter(None, self.report.models.values()), default=None),
             active_requests=len(self.slots),
             queued_requests=self.report.queued,

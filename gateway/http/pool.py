@@ -37,12 +37,12 @@ class Response(asyncio.BufferedProtocol):
     status: int
     headers: Headers
 
-    def __init__(self, idle: list["Response"], scratch: memoryview, max_bytes: float) -> None:
+    def __init__(self, pool: "Pool", scratch: memoryview, max_bytes: float) -> None:
         self._scratch = scratch
         self._max_bytes = max_bytes
         self.idle_since = 0.0
         self.usable = True
-        self._idle = idle
+        self._pool = pool
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
         self._waiter: asyncio.Future[None] | None = None  # set only while its reader has nothing to do
@@ -98,7 +98,7 @@ class Response(asyncio.BufferedProtocol):
         ):
             self._resume()
             self.idle_since = time.monotonic()
-            self._idle.append(self)
+            self._pool.idle.append(self)
         else:
             self.hang_up()
 
@@ -184,6 +184,8 @@ class Response(asyncio.BufferedProtocol):
         self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self.usable and self in self._pool.idle and time.monotonic() < self.idle_since + IDLE_S:
+            self._pool.on_dropped()
         self.usable = False
         self._buffer = self._scratch  # lets go of a body that was being read in place
         del self._parser  # it holds this object, which would otherwise wait for the garbage collector
@@ -225,7 +227,8 @@ class Pool:
         self._unix_path = unix_path
         self._root = self._url.path.encode()
         self._fixed = _encode([(b"host", self._url.netloc.encode()), *(headers or [])])
-        self._idle: list[Response] = []
+        self.idle: list[Response] = []
+        self.on_dropped: Callable[[], None] = lambda: None  # the server has closed an idle connection early
         self._scratch = memoryview(bytearray(_READ_BYTES))  # each read is parsed before the next
 
     async def request(
@@ -250,20 +253,20 @@ class Pool:
 
     def close_idle(self, older_than_s: float = IDLE_S) -> None:
         deadline = time.monotonic() - older_than_s
-        while self._idle and self._idle[0].idle_since <= deadline:
-            self._idle.pop(0).hang_up()
+        while self.idle and self.idle[0].idle_since <= deadline:
+            self.idle.pop(0).hang_up()
 
     def _take_idle(self) -> Response | None:
         self.close_idle()
-        while self._idle:
-            if (response := self._idle.pop()).usable:
+        while self.idle:
+            if (response := self.idle.pop()).usable:
                 return response
         return None
 
     async def _connect(self) -> Response:
         loop, url = asyncio.get_running_loop(), self._url
         max_bytes = math.inf if self._unix_path else MAX_REPLY_BYTES
-        factory = functools.partial(Response, self._idle, self._scratch, max_bytes)
+        factory = functools.partial(Response, self, self._scratch, max_bytes)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 if self._unix_path:

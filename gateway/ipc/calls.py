@@ -92,6 +92,7 @@ class CountTokens(Call[int]):
     may_take_long = True
 
     worker: WorkerRef
+    base_model: str | None
     body: bytes = b""
 
 
@@ -109,6 +110,7 @@ class SentPrompt(msgspec.Struct):
     position: int  # of the message that echoes the parent
     digest: bytes  # of the ids' text
     shape: int  # its hash
+    base_model: str | None
     audit_tail: list[int] = []  # empty unless this bridge is to be audited
 
 
@@ -132,6 +134,7 @@ class Prepare(Call[Prepared]):
 
     session_id: str
     worker: WorkerRef
+    base_model: str | None  # whose template and tokenizer the request's model uses
     distrust: str | None = None  # why the worker may not be given exact tokens
     overrides: dict[str, Any] = {}
     body: bytes = b""
@@ -144,7 +147,6 @@ class AttemptFacts(msgspec.Struct, omit_defaults=True, kw_only=True):
     """One try at a request, on one worker."""
 
     worker: WorkerRef
-    base_model: str | None = None  # whose template and tokenizer the request's model uses
     in_policy: bool | None = None
     logprobs_mode: str | None = None
     context_length: int | None = None
@@ -196,6 +198,7 @@ class SelfTest(Call[str | None]):
     has_deadline = False
 
     worker: WorkerRef
+    base_model: str | None
 
 
 class PollWorker(Call[WorkerReport]):

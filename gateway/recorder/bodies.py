@@ -47,7 +47,11 @@ async def count_tokens(call: CountTokens, engine: Engine) -> int:
     request = read_request(call.body, {})
     try:
         return len(
-            (await engine.renderer.render(request.messages, request.template_arguments, request.tools)).ids
+            (
+                await engine.renderer(call.base_model).render(
+                    request.messages, request.template_arguments, request.tools
+                )
+            ).ids
         )
     except EngineError as error:
         if error.refused:

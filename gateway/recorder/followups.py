@@ -60,7 +60,9 @@ class Followups:
         elif sent and sent.audit_tail and first.bridged:
             self._spawn(record.session_id, self._audit(worker, record, sent))
         elif sent and sent.audit_tail:
-            worker.proofs.audit_due_at.pop(sent.shape, None)  # the turn failed, so the next one is audited
+            worker.proofs(sent.base_model).audit_due_at.pop(
+                sent.shape, None
+            )  # the turn failed, so the next one is audited
         for node in nodes:
             if node.turn.prefix_break and not self._spawn(record.session_id, self._explain(worker, node)):
                 self._metrics.count_break(node.turn.prefix_break.kind)
@@ -109,7 +111,7 @@ class Followups:
     async def _audit_now(self, worker: KnownWorker, record: Record, sent: SentPrompt) -> None:
         parent = (await self._trees.tree(record.session_id)).nodes.get(sent.parent_id)
         if parent is None:  # the session has been deleted
-            worker.proofs.audit_due_at.pop(sent.shape, None)
+            worker.proofs(sent.base_model).audit_due_at.pop(sent.shape, None)
             return
         try:
             keys: dict[str, Any] = msgspec.json.decode(record.body, type=dict[str, msgspec.Raw])
@@ -117,7 +119,11 @@ class Followups:
             keys = msgspec.json.decode(as_strict_json(record.body), type=dict[str, msgspec.Raw])
         try:
             fault = await bridge.audit(
-                worker.proofs, keys | record.overrides, sent.position, parent.calls, sent.audit_tail
+                worker.proofs(sent.base_model),
+                keys | record.overrides,
+                sent.position,
+                parent.calls,
+                sent.audit_tail,
             )
         except GateClosed:
             raise
@@ -125,7 +131,7 @@ class Followups:
             log.info("the audit of exchange %s got no usable answer", record.exchange_id)
             return
         if fault is None:
-            worker.proofs.audit_due_at[sent.shape] = math.inf
+            worker.proofs(sent.base_model).audit_due_at[sent.shape] = math.inf
             await self._amend(record.session_id, lambda turn: _note_audit(turn, record.exchange_id))
         else:
             self._workers.report_failed_bridge(worker.ref, f"an audit failed: {fault}")
@@ -155,8 +161,8 @@ class Followups:
         broken = copy.copy(node.turn.prefix_break)
         assert broken is not None
         try:
-            broken.expected = await worker.engine.renderer.detokenize(broken.expected_ids)
-            broken.found = await worker.engine.renderer.detokenize(broken.found_ids)
+            broken.expected = await worker.engine.renderer(None).detokenize(broken.expected_ids)
+            broken.found = await worker.engine.renderer(None).detokenize(broken.found_ids)
         except EngineError:
             self._metrics.count_break(broken.kind)
             return

@@ -53,7 +53,7 @@ async def running_services(
         tree = await trees.tree(call.session_id)
         request, conversation, tree.last_read = read_conversation(call.body, call.overrides, tree.last_read)
         return await prompts.prepare(
-            call, settings, workers.get(call.worker).proofs, tree, request, conversation
+            call, settings, workers.get(call.worker).proofs(call.base_model), tree, request, conversation
         )
 
     async def locate(call: calls.Locate) -> str | None:

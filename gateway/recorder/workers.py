@@ -1,8 +1,11 @@
 """The recorder's way to the workers. It keeps connections and proofs, but a worker's state is the relay's."""
 
+import asyncio
 import functools
 import logging
 from typing import NamedTuple
+
+import msgspec
 
 from gateway.engines.address import rank_of
 from gateway.engines.client import EngineError, GateClosed
@@ -20,7 +23,13 @@ log = logging.getLogger(__name__)
 class KnownWorker(NamedTuple):
     ref: WorkerRef
     engine: Engine
-    proofs: TemplateProofs
+    proofs_by_model: dict[str | None, TemplateProofs]
+
+    def proofs(self, base_model: str | None) -> TemplateProofs:
+        """An adapter has its base model's template, so Pane's own calls never run on an adapter."""
+        if base_model not in self.proofs_by_model:
+            self.proofs_by_model[base_model] = TemplateProofs(self.engine.renderer(base_model))
+        return self.proofs_by_model[base_model]
 
 
 class Workers:
@@ -37,15 +46,19 @@ class Workers:
                 known.engine.client.pool.close_idle(0)
             gate = functools.partial(self._compute, ref.id)
             engine = engine_at(ref.url, self._worker_key, api_path=ref.api_path, name=ref.engine, gate=gate)
-            known = self._known[ref.id] = KnownWorker(ref, engine, TemplateProofs(engine.renderer))
+            known = self._known[ref.id] = KnownWorker(ref, engine, {})
         return known
 
     async def poll(self, call: PollWorker) -> WorkerReport:
-        return await self.get(call.worker).engine.monitor.report(rank_of(call.worker.url))
+        engine = self.get(call.worker).engine
+        report, label = await asyncio.gather(
+            engine.monitor.report(rank_of(call.worker.url)), engine.weights.version_label()
+        )
+        return msgspec.structs.replace(report, label=label)
 
     async def self_test(self, call: SelfTest) -> str | None:
         try:
-            faults = await self.get(call.worker).proofs.self_test()
+            faults = await self.get(call.worker).proofs(call.base_model).self_test()
         except GateClosed as error:
             raise Refusal(503, "unavailable", str(error)) from error
         summary = "; ".join(f"{name}: {fault}" for name, fault in faults.items() if fault)

@@ -53,6 +53,7 @@ class Attempt:
             self.overrides |= engine.salt_keys(slot.session.own_salt, slot.salt)
         self.facts = AttemptFacts(
             worker=worker.ref,
+            in_policy=relay.fleet.models.in_policy(slot.model, slot.session.facts.policy),
             logprobs_mode=worker.spec.logprobs_mode,
             context_length=worker.context_length(self.overrides.get("model", head.model)),
             weight_version=slot.weight_version,
@@ -94,9 +95,7 @@ class Attempt:
             refuse_if_required(self._relay, Prepared(declined="the request brings its own prompt ids"))
         if not self._call.read.head.has_replies or self._relay.settings.exact_tokens == "off":
             return b""
-        prepared = await exact_prompt(
-            self._relay, self._worker, self._slot.session.id, self._call.body, self.overrides
-        )
+        prepared = await exact_prompt(self._relay, self._slot, self._call.body, self.overrides)
         self.facts.sent_prompt, self.facts.not_bridged = prepared.sent, prepared.declined
         refuse_if_required(self._relay, prepared)
         return prepared.prompt_key
@@ -138,6 +137,7 @@ class Attempt:
         self.received.append(body)
         if self._filter.aborted:
             raise Aborted
+        await self._wait_for_weights()
         self._slot.finished = True
         self._note_first_byte(heard_at)
         await self._writer.reply(response.status, reply_headers(response), visible)
@@ -153,6 +153,7 @@ class Attempt:
             if shown.failed and not writer.seen:
                 await self._check_it_is_alive()
             if shown.finished and not slot.finished:
+                await self._wait_for_weights()
                 slot.finished = True
                 if not writer.holds:
                     # The harness has its turn and may hang up, but the usage that proves the turn is still to come.
@@ -169,6 +170,13 @@ class Attempt:
         if writer.holds:
             self._note_first_byte(time.monotonic())
         await writer.end_stream(headers)
+
+    async def _wait_for_weights(self) -> None:
+        """A turn that was frozen and thawed is cut if its worker turns out to lack the new weights."""
+        if self._slot.weights_judged:
+            await self._slot.weights_judged.wait()
+            if self._slot.cut_reason:
+                raise Cut(self._slot.cut_reason)
 
     async def _check_it_is_alive(self) -> None:
         """A dying engine answers with errors for a moment. Those of a living one are the harness's to see."""

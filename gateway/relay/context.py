@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
 from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.proofs import Proofs
 from gateway.fleet.sync import WeightSync
 from gateway.http.pool import Pool
 from gateway.ipc.caller import Caller
@@ -37,6 +38,9 @@ class Relay:
     backpressure: Backpressure
     access: Access
     metrics: RelayMetrics
+    unknown_models: dict[str, asyncio.Task[None]] = field(
+        default_factory=dict
+    )  # each with the poll that it caused
 
     async def flush(self, session_id: str | None = None) -> None:
         """Returns once every turn that a harness has seen end is in the store."""
@@ -61,13 +65,15 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     welcome = await recorder.ask(Hello(os.urandom(8).hex()))
     fleet = Fleet(settings, recorder, welcome.fleet)
     tasks.append(asyncio.create_task(answer_recorder(fleet, launch.socket_path("relay"))))
-    checks = Checks(settings, fleet, recorder)
     sessions = Sessions(
         recorder, KnownIds(welcome.known_ids), fleet, settings.session_idle_s, settings.overload_wait_s
     )
+    proofs = Proofs(fleet, enabled=settings.fingerprint == "on")
+    checks = Checks(settings, fleet, proofs, recorder)
     sessions.restore(welcome.open_sessions)
     await fleet.save()
     await checks.check_all()
+    await checks.prove_due()
     tasks += map(asyncio.create_task, (checks.keep_checking(), sessions.keep_forgetting_idle()))
     backpressure = Backpressure(settings, recorder)
     tasks.append(asyncio.create_task(backpressure.keep_watching_set_asides()))
@@ -77,7 +83,7 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
         api=Pool("http://pane", unix_path=launch.socket_path("api")),
         fleet=fleet,
         checks=checks,
-        sync=WeightSync(fleet, checks),
+        sync=WeightSync(fleet, checks, proofs),
         sessions=sessions,
         backpressure=backpressure,
         access=Access(settings),

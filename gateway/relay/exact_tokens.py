@@ -5,19 +5,23 @@ import contextlib
 import os
 from typing import Any
 
+from gateway.fleet.slot import Slot
 from gateway.fleet.state import Event
-from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import Locate, Prepare, Prepared
 from gateway.relay.context import Relay
 from gateway.relay.model_call import ModelCall
+from gateway.relay.model_choice import model_for
 
 
 async def session_of_unnamed(relay: Relay, call: ModelCall) -> str:
     """The one session whose turn the request continues, or a new one."""
     found: str | None = None
     if call.read.head.has_replies:
-        overrides = {"model": relay.settings.model} if relay.settings.model else {}
+        overrides: dict[str, Any] = {}
+        with contextlib.suppress(Refusal):  # the exchange refuses it again, and records that
+            if (model := await model_for(relay, call, relay.settings.model, [])) != call.read.head.model:
+                overrides["model"] = model
         if workers := list(relay.fleet.workers.values()):
             likely = max(workers, key=lambda worker: (worker.serves(call.read.head.model), worker.healthy))
             overrides = call.fitted_to(likely, overrides)[0]
@@ -28,14 +32,20 @@ async def session_of_unnamed(relay: Relay, call: ModelCall) -> str:
     return found or f"auto-{os.urandom(12).hex()}"
 
 
-async def exact_prompt(
-    relay: Relay, worker: Worker, session_id: str, body: bytes, overrides: dict[str, Any]
-) -> Prepared:
+async def exact_prompt(relay: Relay, slot: Slot, body: bytes, overrides: dict[str, Any]) -> Prepared:
+    worker, session_id = slot.worker, slot.session.id
     try:
         async with asyncio.timeout(relay.settings.bridge_timeout_s):
             await relay.sessions.wait_for_records({session_id})
             prepared = await relay.recorder.ask(
-                Prepare(session_id, worker.ref, worker.state.distrust, overrides, body)
+                Prepare(
+                    session_id,
+                    worker.ref,
+                    worker.base_model(slot.model),
+                    worker.state.distrust,
+                    overrides,
+                    body,
+                )
             )
     except TimeoutError:
         return Prepared(declined="no bridge was ready within bridge_timeout_s", may_pass=True)

@@ -16,6 +16,7 @@ from gateway.relay.attempt import Aborted, Attempt, Cut, Order
 from gateway.relay.context import Relay
 from gateway.relay.downstream import ClientGone, Downstream
 from gateway.relay.model_call import ModelCall
+from gateway.relay.model_choice import model_for
 from gateway.relay.reply_writer import ReplyWriter
 from storage.vocabulary import Note
 
@@ -36,8 +37,6 @@ class Exchange:
         self._writer = ReplyWriter(client, call.dialect.translator(call.read.context), keepalive_s)
         choices = count_of(overrides.get("n", head.n)) * head.prompts
         self._order = Order(call, overrides, choices, client, self._writer)
-        tokens = min(len(call.body) // _BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS)
-        self._need = Need(str(overrides.get("model", head.model) or "") or None, tokens + 1)
 
         self._id = f"{time.time_ns() >> 20:011x}{os.urandom(7).hex()}"  # ordered ids index cheaply
         self._life = relay.sessions.life_of(session)
@@ -73,10 +72,12 @@ class Exchange:
     async def _try_until_answered(self) -> tuple[Ending, str | None, Refusal | None]:
         """Tries again, unseen, for as long as the harness has had no byte of the turn."""
         tries_left = float(self._relay.settings.max_attempts)
+        need: Need | None = None
         ending: Ending
         while True:
             try:
-                slot = await self._admit()
+                need = need or await self._choose_model()
+                slot = await self._admit(need)
                 await self._try_on(slot)
                 return "answered", None, None
             except Refusal as refusal:
@@ -93,10 +94,22 @@ class Exchange:
             self._notes.append(Note.REDONE.because(error))
             self._relay.metrics.redone.inc()
 
-    async def _admit(self) -> Slot:
+    async def _choose_model(self) -> Need:
+        call, overrides, policy = self._call, self._order.overrides, self._session.facts.policy
+        model = await model_for(self._relay, call, overrides.get("model"), policy)
+        if model != call.read.head.model and "model" not in overrides:
+            overrides["model"] = model
+            if (
+                call.read.head.model and not call.dialect.to_chat
+            ):  # a translated request is noted when it is fitted
+                self._notes.append(call.mapping_note(model))
+        tokens = min(len(call.body) // _BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS)
+        return Need(model or None, tokens + 1, self._relay.fleet.models.in_policy(model, policy))
+
+    async def _admit(self, need: Need) -> Slot:
         waiting_since = time.monotonic()
         try:
-            return await self._relay.fleet.gate.admit(self._session, self._need)
+            return await self._relay.fleet.gate.admit(self._session, need)
         finally:
             self._held_s += time.monotonic() - waiting_since
 

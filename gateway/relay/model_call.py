@@ -30,7 +30,7 @@ class ModelCall(NamedTuple):
         if not worker.serves(model) and "model" not in fitted:
             model = fitted["model"] = worker.served_model
         if model != self.read.head.model:
-            notes.append(Note.MODEL_MAPPED.because(f"{str(self.read.head.model)[:200]} to {model}"))
+            notes.append(self.mapping_note(model))
         length = worker.context_length(model)
         if length and "max_tokens" not in fitted and (self.read.head.max_tokens or 0) > length:
             fitted["max_tokens"] = length  # the engine lowers it further to what the prompt leaves
@@ -38,3 +38,6 @@ class ModelCall(NamedTuple):
         if self.read.prefill:
             fitted |= worker.engine.prefill_keys()
         return fitted, notes
+
+    def mapping_note(self, model: object) -> str:
+        return Note.MODEL_MAPPED.because(f"{str(self.read.head.model)[:200]} to {model}")

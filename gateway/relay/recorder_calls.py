@@ -17,8 +17,8 @@ async def answer_recorder(fleet: Fleet, socket_path: str) -> None:
 
     async def compute(call: Compute) -> Computed:
         worker = fleet.find_even_if_removed(call.worker_id)
-        if worker is None:
-            return Computed(error=f"worker {call.worker_id} has been removed", gate_closed=True)
+        if worker is None or not takes_probes(worker):
+            return Computed(error=f"worker {call.worker_id} is paused, drained or removed", gate_closed=True)
         try:
             return Computed(await run_probe(worker, call.path, call.body, call.timeout_s))
         except EngineError as error:

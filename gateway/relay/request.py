@@ -28,7 +28,11 @@ async def relay_model_call(
     arrived = time.monotonic()
     body, read = await _skimmed(relay, client, body, route, relay.sessions.live(session_id or named))
     if route == COUNT_TOKENS:
-        await _count_tokens(relay, client, body, read.head.model)
+        session = relay.sessions.live(session_id or named)
+        model = relay.fleet.models.choose(
+            relay.settings.model or read.head.model, session.facts.policy if session else [], translated=True
+        )
+        await _count_tokens(relay, client, body, model)
         return
     call = ModelCall(*MODEL_ROUTES[route], body, read, agent_headers_of(client), arrived)
     if key:  # it may have been revoked while the body arrived
@@ -66,5 +70,5 @@ async def _count_tokens(relay: Relay, client: Downstream, body: bytes, model: st
     worker = min(
         healthy, key=lambda worker: (not worker.serves(model), worker.state.drained, len(worker.slots))
     )
-    count = await relay.recorder.ask(CountTokens(worker.ref, body))
+    count = await relay.recorder.ask(CountTokens(worker.ref, worker.base_model(model), body))
     await client.reply(200, JSON, b'{"input_tokens":%d}' % count)

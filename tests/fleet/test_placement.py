@@ -276,7 +276,8 @@ def test_ranks_are_workers_with_their_own_capacity_and_queue(rig):
         rig.gateway.post("/admin/workers", url=url)
     for name in "abba":
         rig.turn(name)
-    assert [call["headers"]["x-data-parallel-rank"] for call in sim.requests()] == list("0110")
+    turns = [call["headers"] for call in sim.requests() if "x-request-id" in call["headers"]]
+    assert [headers["x-data-parallel-rank"] for headers in turns] == list("0110")
     rig.use(0)  # the same server as a whole
     assert rig.column("kv_capacity_tokens") == [KV_TOKENS, KV_TOKENS, 2 * KV_TOKENS]
     with rig.back_up(0, 2, {"X-data-parallel-rank": "1"}):

@@ -29,7 +29,9 @@ def after(*names):
         ("CHECK_PASSED DRAIN DRAIN RESTORE", True),
         ("CHECK_PASSED DOUBT", False),
         ("CHECK_PASSED DOUBT CHECK_FAILED CHECK_PASSED RESTORE RESUME", False),
-        ("CHECK_PASSED DOUBT VERSION_STATED", True),
+        ("CHECK_PASSED DOUBT VERSION_STATED", False),  # its fingerprint comes first
+        ("CHECK_PASSED DOUBT VERSION_STATED PROOF_PASSED", True),
+        ("CHECK_PASSED VERSION_STATED PROOF_FAILED", False),
         ("CHECK_PASSED turn FREEZE", True),  # its requests wait for the resume
         ("CHECK_PASSED turn FREEZE RESUME", False),  # its engine did not resume with the others
         ("CHECK_PASSED turn FREEZE RESUME THAW", True),

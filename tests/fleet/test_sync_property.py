@@ -1,4 +1,7 @@
-"""Rollouts under swaps, drains, deaths and disconnects. Every trainable token is scored again under its version."""
+"""Rollouts under swaps, skipped loads, drains, deaths, removals and disconnects.
+
+Every trainable token is scored again under its version.
+"""
 
 import asyncio
 import json
@@ -92,7 +95,18 @@ def checked_traces(cluster, harness, session_ids):
 
 def upset(cluster, random):
     """What a trainer and bad luck do to three workers, of which one is always left."""
-    steps = [*MODES, *MODES, "drain", "drain", "death", "death"]
+    steps = [
+        *MODES,
+        *MODES,
+        "drain",
+        "drain",
+        "death",
+        "death",
+        "skip",
+        "skip",
+        "unloaded restart",
+        "removal",
+    ]
     random.shuffle(steps)
     for version, step in enumerate(steps, 1):
         time.sleep(random.uniform(0, 0.08))
@@ -106,6 +120,12 @@ def upset(cluster, random):
             cluster.drain(one, timeout_s=timeout_s, warm=random.random() < 0.5)
             cluster.load(version, [one])
             cluster.restore(one, weight_version=version)
+        elif step in ("skip", "unloaded restart", "removal"):
+            if death:
+                death.result()
+                revive(cluster, other, version - 1)
+                death = None
+            leave_behind(cluster, random, step, one, version)
         elif step in MODES:
             workers = random.choice([None, None, [one]])
             cluster.pause(step, timeout_s=timeout_s, workers=workers)
@@ -115,6 +135,27 @@ def upset(cluster, random):
         if death:
             death.result()
             revive(cluster, other, version)
+
+
+def leave_behind(cluster, random, how, worker_id, version):
+    """The others get this version. One worker comes to hold older weights, and nobody tells Pane."""
+    gateway, others = cluster.gateway, sorted(set(cluster.sims) - {worker_id})
+    if how == "removal":
+        gateway.http.delete(f"/admin/workers/{worker_id}").raise_for_status()
+    cluster.pause(random.choice(MODES), timeout_s=0.05)
+    cluster.load(version, None if how == "unloaded restart" else others)
+    cluster.resume(version)
+    if how == "removal":
+        gateway.post("/admin/workers", url=cluster.sims[worker_id].url, worker_id=worker_id)
+    elif how == "unloaded restart":
+        cluster.sims[worker_id].kill()
+        eventually(lambda: not cluster.worker(worker_id)["healthy"])
+        cluster.replace(worker_id)
+        eventually(lambda: cluster.worker(worker_id)["healthy"])
+    time.sleep(0.1)  # for turns to reach it, if they can
+    assert not cluster.worker(worker_id)["in_service"]
+    cluster.load(version, [worker_id])
+    eventually(lambda: cluster.worker(worker_id)["in_service"])
 
 
 def revive(cluster, worker_id, version):
@@ -133,8 +174,8 @@ async def test_no_turn_has_a_wrong_version_no_slot_leaks_and_no_request_hangs(
     with cluster_on(gateways[stream]) as cluster:
         options = {"token_delay_s": 0.004, "reply_words": 6, **SPOILED_BY_STALE_CACHE}
         cluster.add("spans", return_weight_versions=True, **options)
-        cluster.add("plain", **options)
-        cluster.add("no-dev-mode", dev_mode=False, **options)
+        cluster.add("no-metric", start_time_metric=False, **options)
+        cluster.add("no-dev-mode", dev_mode=False, start_time_metric=seed == 1, **options)
         harness, session_ids = Harness(cluster.gateway), []
         trainer = asyncio.create_task(asyncio.to_thread(upset, cluster, Random(seed)))
 

@@ -78,6 +78,7 @@ async def create_session(request: Request, body: NewSession) -> Created:
         train=body.train,
     )
     relay = relay_of(request)
+    await relay.fleet.declare_policy(call.policy or [])
     key = relay.access.key_for(await relay.sessions.create(call, exist_ok=body.exist_ok))
     return Created(call.session_id, url=f"/sessions/{quote(call.session_id, '/:')}/v1", api_key=key)
 

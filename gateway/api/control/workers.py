@@ -18,14 +18,20 @@ from gateway.relay.context import relay_of
 from gateway.relay.warming import warm
 
 Timeout = Annotated[float, msgspec.Meta(ge=0, le=86_400)]
+ModelName = Annotated[str, msgspec.Meta(min_length=1)]
 WorkerIds = Annotated[list[str], msgspec.Meta(min_length=1)]
 # In a reply every field is present, and the id and the version are never null.
 Worker: Any = shape("Worker", **field_types(ListedWorker) | {"worker_id": str, "weight_version": int})
 
 
 # These refuse unknown fields: ignoring a misspelt key would change weights in a way that was not meant.
-class WeightVersion(msgspec.Struct, forbid_unknown_fields=True):
+class WeightVersion(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     weight_version: Natural
+    model: ModelName | None = None
+
+
+class ModelQuery(msgspec.Struct):
+    model: str | None = None
 
 
 ROUTES = RouteTable("relay")
@@ -35,12 +41,14 @@ class PauseRequest(msgspec.Struct, forbid_unknown_fields=True):
     mode: PauseMode = "turn"
     timeout_s: Timeout = 120.0
     workers: WorkerIds | None = None
+    model: ModelName | None = None
 
 
 class ResumeRequest(msgspec.Struct, forbid_unknown_fields=True):
     weight_version: Natural | None  # null says that the weights are unchanged
     kv: Kv = "rebuild"
     workers: WorkerIds | None = None
+    model: ModelName | None = None
 
 
 class DrainRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -51,6 +59,7 @@ class DrainRequest(msgspec.Struct, forbid_unknown_fields=True):
 class RestoreRequest(msgspec.Struct, forbid_unknown_fields=True):
     weight_version: Natural | None = None
     kv: Kv = "rebuild"
+    model: ModelName | None = None
 
 
 def _as_reply(listed: ListedWorker) -> Worker:
@@ -77,24 +86,24 @@ async def remove_worker(request: Request, worker_id: str) -> Removed:
 
 
 @ROUTES.get("/admin/weight_version", "Get the latest weight version")
-async def get_weight_version(request: Request) -> WeightVersion:
-    return WeightVersion(relay_of(request).fleet.saved.weight_version)
+async def get_weight_version(request: Request, query: ModelQuery) -> WeightVersion:
+    return WeightVersion(relay_of(request).fleet.latest_version(query.model), query.model)
 
 
 @ROUTES.post("/admin/weight_version", "Set it without a pause")
 async def set_weight_version(request: Request, body: WeightVersion) -> WeightVersion:
-    await relay_of(request).sync.relabel(body.weight_version)
+    await relay_of(request).sync.relabel(body.weight_version, body.model)
     return body
 
 
 @ROUTES.post("/admin/pause", "Close the gate, and wait until a swap is safe")
 async def pause(request: Request, body: PauseRequest) -> Stopped:
-    return await relay_of(request).sync.pause(body.mode, body.timeout_s, body.workers)
+    return await relay_of(request).sync.pause(body.mode, body.timeout_s, body.workers, body.model)
 
 
 @ROUTES.post("/admin/resume", "Open the gate under new weights")
 async def resume(request: Request, body: ResumeRequest) -> Resumed:
-    return await relay_of(request).sync.resume(body.weight_version, body.kv, body.workers)
+    return await relay_of(request).sync.resume(body.weight_version, body.kv, body.workers, body.model)
 
 
 @ROUTES.post("/admin/workers/{worker_id:path}/drain", "Take a worker out", reply=Stopped)
@@ -111,5 +120,5 @@ async def drain(request: Request, worker_id: str, body: DrainRequest) -> Respons
 async def restore(request: Request, worker_id: str, body: RestoreRequest) -> Worker:
     relay = relay_of(request)
     worker = relay.fleet.find(worker_id)
-    await relay.sync.restore(worker, body.weight_version, body.kv)
+    await relay.sync.restore(worker, body.weight_version, body.kv, body.model)
     return _as_reply(worker.describe())

@@ -54,10 +54,10 @@ class TokenTexts:
 
     async def _ask(self, root: str, model: str, missing: set[int]) -> str | None:
         engine = engine_at(root, self._settings.worker_key)
-        named = model or None  # a worker with another model's tokenizer then refuses
+        renderer = engine.renderer(model or None)  # a worker with another model's tokenizer then refuses
 
         async def text_of(ids: list[int]) -> str:
-            return await asyncio.wait_for(engine.renderer.detokenize(ids, named), TIMEOUT_S)
+            return await asyncio.wait_for(renderer.detokenize(ids), TIMEOUT_S)
 
         async def work_off(lead: list[int], lead_text: str) -> None:
             while missing:
@@ -67,7 +67,7 @@ class TokenTexts:
         fault = None
         try:
             # Some tokenizers drop the space that opens a text, so each id is decoded behind another.
-            lead = await asyncio.wait_for(engine.renderer.tokenize("a", named), TIMEOUT_S)
+            lead = await asyncio.wait_for(renderer.tokenize("a"), TIMEOUT_S)
             lead_text = await text_of(lead)
             async with asyncio.TaskGroup() as group:
                 for _ in range(CALLS_AT_ONCE):

@@ -35,11 +35,13 @@ class Vllm:
 
     def __init__(self, client: EngineClient) -> None:
         self.client = client
-        self.renderer: Renderer = VllmRenderer(client)
         self.scorer: TokenScorer = VllmScorer(client)
         self.monitor: Monitor = VllmMonitor(client)
         self.weights: WeightControl = VllmWeights(client)
         self._server_id = ServerId()
+
+    def renderer(self, model: str | None) -> Renderer:
+        return VllmRenderer(self.client, model)
 
     @staticmethod
     def rank_headers(rank: int) -> Headers:

@@ -42,8 +42,9 @@ class _Detokenized(msgspec.Struct):
 class VllmRenderer:
     render_path = "/tokenize"
 
-    def __init__(self, client: EngineClient) -> None:
+    def __init__(self, client: EngineClient, model: str | None = None) -> None:
         self._client = client
+        self._named = {"model": model}
 
     def why_ids_do_not_apply(self, request: Request) -> str | None:
         options = request.options
@@ -77,11 +78,11 @@ class VllmRenderer:
     async def chat_prompt(self, body: Json) -> list[int]:
         return await self._echoed_prompt(body | {"kv_transfer_params": None})
 
-    async def tokenize(self, text: str, model: str | None = None) -> list[int]:
-        return (await self._tokenize({"model": model, "prompt": text, "add_special_tokens": False})).ids
+    async def tokenize(self, text: str) -> list[int]:
+        return (await self._tokenize({"prompt": text, "add_special_tokens": False})).ids
 
-    async def detokenize(self, ids: list[int], model: str | None = None) -> str:
-        raw = await self._client.fetch("POST", "/detokenize", {"model": model, "tokens": ids})
+    async def detokenize(self, ids: list[int]) -> str:
+        raw = await self._client.fetch("POST", "/detokenize", self._named | {"tokens": ids})
         return read_answer(raw, _Detokenized, "/detokenize").prompt
 
     async def render(
@@ -100,13 +101,13 @@ class VllmRenderer:
         return await self._tokenize(body)
 
     async def _tokenize(self, body: Json) -> Rendered:
-        raw = await self._client.fetch("POST", "/tokenize", body, TOKENIZE_TIMEOUT_S)
+        raw = await self._client.fetch("POST", "/tokenize", body | self._named, TOKENIZE_TIMEOUT_S)
         tokenized = read_answer(raw, _Tokenized, "/tokenize")
         return Rendered(tokenized.tokens, tokenized.max_model_len)
 
     async def _echoed_prompt(self, body: Json) -> list[int]:
         path = f"{self._client.api_path}/chat/completions"
-        raw = await self._client.compute(path, body | _ONE_TOKEN, CHAT_TIMEOUT_S)
+        raw = await self._client.compute(path, body | self._named | _ONE_TOKEN, CHAT_TIMEOUT_S)
         return read_answer(raw, _Echoed, path).prompt_token_ids
 
 

@@ -20,6 +20,8 @@ _WANTED = re.compile(
 class _Model(msgspec.Struct):
     id: str
     max_model_len: int | None = None
+    root: str | None = None  # the folder or hub name that it was loaded from
+    parent: str | None = None
 
 
 class _Models(msgspec.Struct):
@@ -27,11 +29,15 @@ class _Models(msgspec.Struct):
 
 
 async def served_models(client: EngineClient) -> dict[str, int | None]:
+    return {model.id: model.max_model_len for model in await _listed(client)}
+
+
+async def _listed(client: EngineClient) -> list[_Model]:
     path = f"{client.api_path}/models"
     listing = read_answer(await client.fetch("GET", path, timeout_s=TIMEOUT_S), _Models, path)
     if not listing.data:
         raise EngineError(f"{path} lists no model", 200)
-    return {model.id: model.max_model_len for model in listing.data}
+    return listing.data
 
 
 class VllmMonitor:
@@ -51,7 +57,13 @@ class VllmMonitor:
 
     async def _read_models(self, report: WorkerReport) -> None:
         with contextlib.suppress(EngineError):
-            report.models = await self.models()
+            first_names: dict[str, str] = {}
+            for model in await _listed(self._client):
+                report.models[model.id] = model.max_model_len
+                if model.parent:
+                    report.parents[model.id] = model.parent
+                elif (first := first_names.setdefault(model.root or model.id, model.id)) != model.id:
+                    report.aliases[model.id] = first
 
     async def _read_metrics(self, rank: int | None, report: WorkerReport) -> None:
         """A server that is addressed as a whole counts with all its ranks."""

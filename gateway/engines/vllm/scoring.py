@@ -4,7 +4,7 @@ import uuid
 
 import msgspec
 
-from gateway.engines.client import EngineClient, EngineError
+from gateway.engines.client import EngineClient, EngineError, NotANumber
 from gateway.engines.protocol import Json
 from gateway.engines.vllm.reply import MISSING_LOGPROB
 
@@ -32,7 +32,13 @@ class VllmScorer:
 
     async def score(self, model: str | None, ids: list[int], timeout_s: float) -> list[float | None]:
         body = {"model": model, "prompt": ids, "prompt_logprobs": 0, "cache_salt": uuid.uuid4().hex}
-        raw = await self._complete(body, timeout_s)
+        try:
+            raw = await self._complete(body, timeout_s)
+        except EngineError as error:
+            # vLLM cannot write NaN as JSON, and reports that as a fault of the request.
+            if "not JSON compliant" in str(error):
+                raise NotANumber(str(error), error.status) from error
+            raise
         try:
             entries = msgspec.json.decode(raw, type=_Reply).choices[0].prompt_logprobs
         except ValueError as error:

@@ -5,9 +5,12 @@ import contextlib
 from gateway.engines.client import EngineClient, EngineError
 
 CONTROL_TIMEOUT_S = 30.0
+LABEL_TIMEOUT_S = 2.0
 
 
 class VllmWeights:
+    unset_label = "default"
+
     def __init__(self, client: EngineClient) -> None:
         self._client = client
 
@@ -36,7 +39,10 @@ class VllmWeights:
 
     async def version_label(self) -> str | None:
         with contextlib.suppress(EngineError):
-            return str((await self._client.call("GET", "/weight_info")).get("weight_version"))
+            label = (await self._client.call("GET", "/weight_info", timeout_s=LABEL_TIMEOUT_S)).get(
+                "weight_version"
+            )
+            return "" if label == self.unset_label else str(label)
         return None
 
     async def set_version_label(self, label: str) -> bool:

@@ -1,0 +1,101 @@
+"""The engines' own part in a change of weights: freezing running turns, resetting the cache, and thawing."""
+
+import asyncio
+
+from gateway.engines.client import EngineError
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.slot import Slot, until
+from gateway.fleet.state import Event
+from gateway.fleet.worker import Worker
+
+_SETTLE_S = 0.1  # for replies that left the engine just before it froze
+
+
+async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
+    """Stops the turns that run on these workers where they are. Returns warnings."""
+    busy, warnings = [ranks for ranks in _by_server(workers) if _slots_of(ranks)], []
+    for ranks in busy:
+        for worker in ranks:
+            worker.state.apply(Event.FREEZE)
+    await fleet.save()
+
+    async def freeze_server(ranks: list[Worker]) -> None:
+        weights = ranks[0].engine.weights
+        try:
+            await weights.freeze()
+        except EngineError as error:
+            warnings.append(f"worker {ranks[0].id} cannot freeze its turns, so they are cut: {error}")
+            for worker in ranks if error.refused else ():  # without an answer, it may have frozen
+                worker.state.apply(Event.THAW)
+            return
+        label = await weights.version_label()
+        await asyncio.sleep(_SETTLE_S)
+        for slot in _slots_of(ranks):
+            slot.frozen = slot.sent and not slot.finished
+            slot.learn_label(weights.unset_label if label == "" else label, slot.worker.state.weight_version)
+
+    await asyncio.gather(*map(freeze_server, busy))
+    await fleet.save()
+    return warnings
+
+
+async def reopen(
+    workers: list[Worker], weights_judged: asyncio.Event, *, reset_cache: bool
+) -> tuple[dict[str, bool], list[str]]:
+    """Readies each server for its new weights. Returns whose cache was reset, by worker id, and warnings.
+
+    New requests need no more than the salt. Frozen turns need the reset, since they keep their old salt.
+    """
+    was_reset: dict[str, bool] = {}
+    warnings: list[str] = []
+
+    async def reopen_server(ranks: list[Worker]) -> None:
+        first, frozen = ranks[0], any(worker.state.frozen for worker in ranks)
+        if reset_cache and (frozen or any(worker.healthy and not worker.state.drained for worker in ranks)):
+            reset = await first.engine.weights.reset_cache(of_running_requests=frozen)
+            was_reset.update((worker.id, reset) for worker in ranks)
+            if frozen and not reset:
+                warnings.append(f"worker {first.id} did not reset its cache, so its frozen turns are cut")
+                for worker in ranks:
+                    worker.cut_all("its cache could not be rebuilt")
+                await until(lambda: not _slots_of(ranks))
+        if frozen and (fault := await _thaw(ranks, weights_judged)):
+            warnings.append(f"worker {first.id} is left out until its engine resumes: {fault}")
+
+    await asyncio.gather(*map(reopen_server, _by_server(workers)))
+    return was_reset, warnings
+
+
+async def _thaw(ranks: list[Worker], weights_judged: asyncio.Event) -> str | None:
+    weights, version = ranks[0].engine.weights, ranks[0].state.weight_version
+    labelled = await weights.set_version_label(
+        str(version)
+    )  # so that a reply's spans tell old tokens from new
+    for worker in ranks if labelled else ():
+        worker.state.label, worker.label_is_new = str(version), False
+    for slot in _slots_of(ranks):
+        slot.frozen, slot.weights_judged = False, weights_judged
+        if labelled:
+            slot.learn_label(str(version), version)
+        else:
+            slot.version_labels = {}
+    try:
+        await weights.thaw()
+    except EngineError as error:
+        for worker in ranks:
+            worker.cut_all(f"worker {worker.id} did not resume")
+        return str(error)
+    for worker in ranks:
+        worker.state.apply(Event.THAW)
+    return None
+
+
+def _slots_of(ranks: list[Worker]) -> set[Slot]:
+    return {slot for worker in ranks for slot in worker.slots}
+
+
+def _by_server(workers: list[Worker]) -> list[list[Worker]]:
+    servers: dict[str, list[Worker]] = {}
+    for worker in workers:
+        servers.setdefault(worker.url, []).append(worker)
+    return list(servers.values())

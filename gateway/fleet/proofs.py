@@ -1,0 +1,214 @@
+"""Taking workers' fingerprints before they serve again, and acting on what those show."""
+
+import asyncio
+import logging
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from gateway.engines.client import EngineError, GateClosed, NotANumber
+from gateway.fleet.fingerprint import Fingerprint, Witness, faults_of
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.probes import takes_probes
+from gateway.fleet.served_model import ServedModel
+from gateway.fleet.state import Event
+from gateway.fleet.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# Stored fingerprints are of this text, so it never changes. Prose, code and numbers each use other weights.
+TEXT = "The ferry left at 7:45, so we fixed the parser: `def odd(s): return s[1::2]`. Is 391 = 17 * 23? Oui, bien sûr."
+TIMEOUT_S = 10.0
+LATEST_KEPT = 3
+
+
+class Claim(NamedTuple):
+    """That a served model holds this version."""
+
+    served: ServedModel
+    version: int
+    loaded: bool = False  # the trainer says that it has just loaded that version
+    version_before: int | None = None  # to go back to if the claim is false
+
+
+@dataclass(slots=True)
+class Findings:
+    unproved: dict[ServedModel, str] = field(
+        default_factory=dict
+    )  # they gave no fingerprint, for this reason
+    unchanged: list[str] = field(default_factory=list)  # models that were loaded, and changed on no worker
+
+
+class Proofs:
+    def __init__(self, fleet: Fleet, *, enabled: bool) -> None:
+        self._fleet = fleet
+        self._enabled = enabled
+        self._proving_due = asyncio.Lock()
+
+    @property
+    def busy(self) -> bool:
+        return self._proving_due.locked()
+
+    async def prove_due(self, *, retry_doubted: bool = False) -> None:
+        """For workers that were added, restored or have returned. A paused one is left to its resume."""
+        async with self._proving_due:
+            claims = []
+            for served in self._fleet.served_models():
+                state, worker = served.state, served.worker
+                wanted = state.proof_due or (state.doubt and retry_doubted and self._enabled)
+                closed = state.pause or worker.state.pause or worker.state.drained or not takes_probes(worker)
+                if (
+                    wanted
+                    and worker.healthy
+                    and not closed
+                    and (not served.adapter or worker.serves(served.adapter))
+                ):
+                    version = (
+                        self._fleet.latest_version(served.adapter) if state.doubt else state.weight_version
+                    )
+                    claims.append(Claim(served, version))
+            if claims:
+                await self.prove(claims)
+                self._fleet.gate.reconsider()
+
+    async def prove(self, claims: list[Claim]) -> Findings:
+        """Each claimant ends up serving at its version, or in doubt. One whose gate closes meanwhile stays due."""
+        before = [_standing(claim.served) for claim in claims]
+        taken = await asyncio.gather(*map(self._fingerprint, claims))
+        findings = Findings()
+        groups: defaultdict[tuple[str | None, int], dict[Claim, Witness]] = defaultdict(dict)
+        passed: list[Claim] = []
+        for claim, standing, outcome in zip(claims, before, taken, strict=True):
+            served = claim.served
+            if isinstance(outcome, GateClosed) or standing != _standing(served):
+                continue
+            if isinstance(outcome, Fingerprint):
+                groups[served.name, claim.version][claim] = _witness(claim, outcome)
+            elif isinstance(outcome, NotANumber):
+                _refuse(claim, "its logprobs are NaN")
+            elif served.state.doubt:
+                _refuse(claim, served.state.doubt)
+            else:
+                passed.append(claim)
+                if outcome is not None:
+                    findings.unproved[served] = str(outcome)
+                    log.info("the weights of %s are taken on trust: %s", served, outcome)
+        for (model, version), witnesses in groups.items():
+            passed += self._judge(witnesses, self._serving(model, version, witnesses), findings)
+        await self._accept(passed)
+        return findings
+
+    def _judge(
+        self, witnesses: dict[Claim, Witness], serving: list[Witness], findings: Findings
+    ) -> list[Claim]:
+        faults = faults_of(list(witnesses.values()), serving)
+        passed = {claim: witness for claim, witness in witnesses.items() if witness not in faults}
+        comparable = [witness for witness in passed.values() if witness.loaded and witness.earlier]
+        unchanged = bool(comparable) and all(each.now.same_as(each.earlier[-1]) for each in comparable)
+        if unchanged:
+            findings.unchanged.append(str(next(iter(passed)).served.name))
+        for claim, witness in witnesses.items():
+            state = claim.served.state
+            if claim not in passed:
+                _refuse(claim, faults[witness])
+                state.last_refused = witness.now
+            elif state.pause or not unchanged:  # without a pause, the load may be still to come
+                older = [
+                    each for each in state.fingerprints if claim.version and each.version != claim.version
+                ]
+                state.fingerprints = (*older[:1], *older[1:][-LATEST_KEPT:], witness.now)
+        return list(passed)
+
+    async def _accept(self, claims: list[Claim]) -> None:
+        """The new version and salt are in the store, and the label on the engine, before a request relies on them."""
+        for served, version, *_ in claims:
+            if served.state.doubt:  # its cache may be of any weights
+                served.state.salt, served.state.last_refused = self._fleet.new_salt(), None
+                served.set_version(version)
+        before = [_standing(claim.served) for claim in claims]
+        labelled = {claim.served.worker for claim in claims if claim.version}
+        await asyncio.gather(*map(_label, labelled))
+        await self._fleet.save()
+        for claim, standing in zip(claims, before, strict=True):
+            if standing == _standing(claim.served):
+                if claim.served.state.doubt:
+                    log.info("%s has shown the weights of version %d", claim.served, claim.version)
+                claim.served.state.apply(Event.PROOF_PASSED)
+
+    def _serving(self, model: str | None, version: int, claims: Iterable[Claim]) -> list[Witness]:
+        claimants = {claim.served for claim in claims}
+        return [
+            Witness(prints[-1], prints[:-1])
+            for served in self._fleet.served_models()
+            if served not in claimants and served.name == model and served.worker.healthy
+            if not (served.state.doubt or served.state.proof_due) and served.state.weight_version == version
+            if (prints := served.state.fingerprints) and prints[-1].version == version
+        ]
+
+    async def _fingerprint(self, claim: Claim) -> Fingerprint | EngineError | None:
+        """Scores the text twice, which shows the worker's noise."""
+        if not self._enabled:
+            return None
+        worker, model = claim.served.worker, claim.served.name
+        engine, alone = worker.engine, self._is_idle(worker)
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                if await engine.weights.is_paused():  # it would queue the call without a word
+                    raise EngineError("its engine is paused")
+                ids = await engine.renderer(worker.base_model(model)).tokenize(TEXT)
+                runs = [(await engine.scorer.score(model, ids, TIMEOUT_S))[1:] for _ in range(2)]
+        except TimeoutError:
+            return EngineError(f"it gave no score in {TIMEOUT_S:g} s")
+        except EngineError as error:
+            return error
+        if None in runs[0] + runs[1]:
+            return NotANumber("it gave a null logprob")
+        first, second = (
+            Fingerprint(claim.version, array("f", [logprob or 0.0 for logprob in run]).tobytes())
+            for run in runs
+        )
+        return msgspec.structs.replace(
+            first, noise=first.distance(second), alone=alone and self._is_idle(worker)
+        )
+
+    @staticmethod
+    def _is_idle(worker: Worker) -> bool:
+        return not (worker.slots or worker.probes)
+
+
+def _standing(served: ServedModel) -> tuple[object, ...]:
+    """If this changes while a proof is under way, the proof is of a state that has passed."""
+    state = served.worker.adapters.get(served.adapter) if served.adapter else served.state
+    return (served.worker.ref, state and (state.weight_version, state.doubt, state.pause, state.salt))
+
+
+def _witness(claim: Claim, now: Fingerprint) -> Witness:
+    state = claim.served.state
+    return Witness(
+        now,
+        state.fingerprints if claim.version else (),
+        same_process=claim.served.worker.same_process is True,
+        doubted=bool(state.doubt),
+        stated=state.version_was_stated,
+        loaded=claim.loaded,
+        last_refused=state.last_refused,
+    )
+
+
+def _refuse(claim: Claim, cause: str) -> None:
+    claim.served.doubt(cause, Event.PROOF_FAILED)
+    if claim.version_before is not None:
+        claim.served.state.weight_version = claim.version_before
+
+
+async def _label(worker: Worker) -> None:
+    """Sets the engine's label unless the trainer has. A restart empties it, which shows where no metric does."""
+    label = str(worker.state.weight_version)
+    wanted = worker.report.label is not None and not worker.label_is_new and worker.state.label != label
+    if wanted and await worker.engine.weights.set_version_label(label):
+        worker.state.label = label
+    worker.label_is_new = False
