@@ -19,11 +19,31 @@ from gateway.dialects.chat import ToolCall, ToolCallPiece
 MAX_REMEMBERED_IDS = 256
 MAX_REMEMBERED_ID_CHARS = 128
 
-_SUFFIX = re.compile(r"_pane_[0-9a-f]{12}\Z")
+SUFFIX_MARK = "_pane_"
+COUNTED_ID = re.compile(r"(?:call_?|functions\..*:)?\d{0,6}")  # made by counting, and so liable to recur
+
+_SUFFIX = re.compile(rf"{SUFFIX_MARK}[0-9a-f]{{12}}\Z")
+# A quote inside a JSON string is escaped, so this matches no message's text.
+_SUFFIXED_KEY = re.compile(
+    rb'("(?:id|tool_call_id)"\s*:\s*"[^"]{0,%d}?)%s[0-9a-f]{12}"'
+    % (MAX_REMEMBERED_ID_CHARS, SUFFIX_MARK.encode())
+)
+
+
+def new_suffix() -> str:
+    return SUFFIX_MARK + token_hex(6)
 
 
 def worker_id(harness_id: str) -> str:
     return _SUFFIX.sub("", harness_id)
+
+
+def has_suffixes(chat_body: bytes) -> bool:
+    return SUFFIX_MARK.encode() in chat_body
+
+
+def with_worker_ids(chat_body: bytes) -> bytes:
+    return _SUFFIXED_KEY.sub(rb'\1"', chat_body) if has_suffixes(chat_body) else chat_body
 
 
 def ids_to_avoid(harness_ids: Iterable[str]) -> list[str]:
@@ -46,6 +66,6 @@ class ReplyCalls:
     def harness_id(self, index: int) -> str:
         call_id = self.by_index[index].id
         if index not in self._suffixes:
-            self._suffixes[index] = f"_pane_{token_hex(6)}" if call_id in self._used else ""
+            self._suffixes[index] = new_suffix() if call_id in self._used else ""
             self._used.add(call_id)
         return call_id + self._suffixes[index]

@@ -1,7 +1,13 @@
 """Chat and text completions, which need no translation."""
 
+import re
+
+from gateway.dialects.call_ids import COUNTED_ID, MAX_REMEMBERED_ID_CHARS, new_suffix
 from gateway.dialects.chat import ChatReader
 from gateway.dialects.dialect import Dialect
+
+_SEARCHED_BYTES = 2 << 20  # of the request's end; searching more would hold the relay's loop
+_ID_KEY = re.compile(rb'"id"\s*:\s*"([^"\\]{1,%d})"' % MAX_REMEMBERED_ID_CHARS)
 
 
 class _Unchanged:
@@ -16,6 +22,28 @@ class _Unchanged:
 
     def whole(self, chat_reply: bytes, reader: ChatReader) -> bytes:
         return chat_reply
+
+
+class WithUniqueCallIds(_Unchanged):
+    """A chat reply as the worker gave it, but for a counted call id that the request holds already."""
+
+    def __init__(self, request: bytes) -> None:
+        self._request = request
+        self._suffixes: dict[bytes, bytes] = {}
+
+    def events(self, chat_events: bytes, reader: ChatReader) -> bytes:
+        return _ID_KEY.sub(self._unique, chat_events) if b'"tool_calls"' in chat_events else chat_events
+
+    def whole(self, chat_reply: bytes, reader: ChatReader) -> bytes:
+        return self.events(chat_reply, reader)
+
+    def _unique(self, key: re.Match[bytes]) -> bytes:
+        made = key[1]
+        if made not in self._suffixes:
+            is_counted = COUNTED_ID.fullmatch(made.decode(errors="replace"))
+            repeated = is_counted and self._request.find(b'"%s"' % made, -_SEARCHED_BYTES) >= 0
+            self._suffixes[made] = new_suffix().encode() if repeated else b""
+        return key[0][:-1] + self._suffixes[made] + b'"'
 
 
 _UNCHANGED = _Unchanged()

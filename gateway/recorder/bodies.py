@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.dialects.call_ids import with_worker_ids
 from gateway.dialects.routes import MODEL_ROUTES
 from gateway.engines.client import EngineError
 from gateway.engines.parsing import read_request
@@ -20,6 +21,7 @@ def read_body(call: ReadBody, max_bytes: int) -> BodyRead:
     dialect, route = MODEL_ROUTES[call.route]
     body = as_utf8(decompress(call.body, call.encoding, max_bytes))
     if dialect.to_chat is None:
+        body = with_worker_ids(body)
         try:
             head = skim(body, route)
         except _NOT_STRICT:

@@ -2,9 +2,9 @@
 
 import asyncio
 import itertools
-import re
 from typing import Any
 
+from gateway.dialects.call_ids import COUNTED_ID
 from gateway.recorder.tree_cache import TreeCache
 from gateway.sessions import lineage
 from gateway.sessions.conversation import Conversation, continuation_key, echo_of
@@ -13,8 +13,6 @@ from storage.async_reading import AsyncReader
 
 MAX_CANDIDATES = 64
 MAX_TURNS_BACK = 4
-
-_COUNTED_ID = re.compile(r"(?:call_?|functions\..*:)?\d{0,6}")
 
 
 class Locator:
@@ -48,5 +46,5 @@ class Locator:
 
 def _proves_identity(node: Node, echo: dict[str, Any]) -> bool:
     """Ids that a parser merely counts up recur in every rollout, so then the arguments must agree too."""
-    counted = all(_COUNTED_ID.fullmatch(call_id) for call_id, _ in node.calls)
+    counted = all(COUNTED_ID.fullmatch(call_id) for call_id, _ in node.calls)
     return not counted or echo_of(echo).arguments == node.echo.arguments

@@ -34,7 +34,7 @@ class Exchange:
         if settings.model:
             overrides["model"] = settings.model
         keepalive_s = settings.stream_keepalive_s if head.stream and settings.stream == "whole" else None
-        self._writer = ReplyWriter(client, call.dialect.translator(call.read.context), keepalive_s)
+        self._writer = ReplyWriter(client, call.translator(), keepalive_s)
         choices = count_of(overrides.get("n", head.n)) * head.prompts
         self._order = Order(call, overrides, choices, client, self._writer)
 

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from gateway.dialects.dialect import Dialect
+from gateway.dialects.dialect import Dialect, Translator
+from gateway.dialects.openai import WithUniqueCallIds
 from gateway.fleet.worker import Worker
 from gateway.ipc.calls import BodyRead
 from gateway.relay.harness_headers import AgentHeaders
@@ -16,6 +17,11 @@ class ModelCall(NamedTuple):
     read: BodyRead
     agent_headers: AgentHeaders
     arrived: float
+
+    def translator(self) -> Translator:
+        if self.dialect.to_chat is None and self.read.head.has_replies:
+            return WithUniqueCallIds(self.body)
+        return self.dialect.translator(self.read.context)
 
     def fitted_to(self, worker: Worker, overrides: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The overrides that make a translated request fit this worker, and a note on each edit.

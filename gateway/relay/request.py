@@ -2,6 +2,7 @@
 
 import time
 
+from gateway.dialects.call_ids import has_suffixes
 from gateway.dialects.routes import COUNT_TOKENS, MODEL_ROUTES
 from gateway.engines.skimming import skim, skim_chat
 from gateway.fleet.session import LiveSession
@@ -50,7 +51,11 @@ async def _skimmed(
 ) -> tuple[bytes, BodyRead]:
     dialect, upstream = MODEL_ROUTES[route]
     encoding = client.header(b"content-encoding")
-    if not (dialect.to_chat or encoding) and len(body) <= SKIM_LIMIT_BYTES:
+    if (
+        not (dialect.to_chat or encoding)
+        and len(body) <= SKIM_LIMIT_BYTES
+        and not _has_suffixes(body, session)
+    ):
         try:
             if session is None or upstream != "chat":
                 return body, BodyRead(skim(body, upstream))
@@ -61,6 +66,12 @@ async def _skimmed(
     read = await relay.recorder.ask(ReadBody(route, encoding, body))
     client.hold(len(read.new_body))
     return read.new_body or body, read
+
+
+def _has_suffixes(body: bytes, session: LiveSession | None) -> bool:
+    """Messages that were skimmed before hold no suffixed call id, so only the new ones are searched."""
+    abridged = session.seen.abridge(body) if session and session.seen else None
+    return has_suffixes(abridged or body)
 
 
 async def _count_tokens(relay: Relay, client: Downstream, body: bytes, model: str | None) -> None:

@@ -1,5 +1,8 @@
 """What the model is shown, and what the harness gets, mean what the other side said."""
 
+import asyncio
+
+import openai
 import pytest
 
 from gateway.dialects.call_ids import ReplyCalls, ids_to_avoid, worker_id
@@ -204,3 +207,36 @@ def test_a_tool_result_keeps_what_it_says(fields, shown):
         {"role": "user", "content": [result("messages", "a", "") | fields]},
     ]
     assert MESSAGES.to_chat({"messages": [USER, *turn]}).chat["messages"][-1]["content"] == shown
+
+
+@streamed_or_not
+@pytest.mark.parametrize("api", ["OpenAIChatCompletionsModel", "OpenAIResponsesModel"])
+def test_the_agents_sdk_runs_every_call_of_a_worker_that_repeats_ids(gateway, sim, session_id, api, stream):
+    import agents  # slow, and every test process would pay for it at the top of the file
+
+    agents.set_tracing_disabled(True)
+
+    @agents.function_tool
+    def look(at: str) -> str:
+        return f"Saw {at}"
+
+    async def run():
+        url = f"{gateway.url}/sessions/{session_id}/v1"
+        async with openai.AsyncOpenAI(base_url=url, api_key="unused", max_retries=0) as client:
+            agent = agents.Agent(
+                name="a", tools=[look], model=getattr(agents, api)(sim.options.model, client)
+            )
+            if not stream:
+                await agents.Runner.run(agent, "Look")
+                return
+            async for _ in agents.Runner.run_streamed(agent, "Look").stream_events():
+                pass
+
+    pages = "first", "second", "third"
+    for page in pages:
+        sim.script(text=CALL.replace("first", page), fault="repeat_call_ids")
+    sim.script(text="Done.")
+    asyncio.run(run())
+    [sample] = gateway.samples(session_id)
+    for page in pages:
+        assert f"[call_0]Saw the {page} page" in sim.tokenizer.decode(sample["token_ids"])
