@@ -75,6 +75,9 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     request_digest: int = 0  # equal for repeats of one request
     opening: int = 0  # of a turn without a parent: equal for conversations that begin alike
     with_tools: bool = False
+    media_digest: int = (
+        0  # of the images and other media in its prompt, which its token ids do not tell apart
+    )
     summary_id: str | None = None  # the turn whose reply this conversation opens by quoting
     agent: str | None = None  # these three as the request's headers gave them
     kind: str | None = None

@@ -1,5 +1,6 @@
 """How a turn ended, and whether it is proved fit to train on. Only the turn's own exchange decides that."""
 
+from gateway.dialects.warm_up import WARM_UP
 from gateway.engines.key_effects import MAX_NAME_CHARS, remarks_on
 from gateway.engines.protocol import Engine
 from gateway.engines.reply import Choice, Reply
@@ -66,6 +67,8 @@ def _status_of(record: Record, reply: Reply, choice: Choice | None) -> tuple[Sta
     """The status, and its cause unless the turn ran to its end."""
     if record.ending != "answered" or record.attempt is None:
         return _STATUS_BY_ENDING[record.ending], record.error
+    if record.attempt.http_status == 200 and reply.error is None and WARM_UP in record.notes:
+        return "aborted", "the harness asked for no output, and got none"
     if record.attempt.http_status != 200:
         return "failed", f"the worker answered {record.attempt.http_status}: {reply.error}"
     if reply.error is not None:

@@ -10,7 +10,6 @@ position 3. If the messages echo no turn, the parent is the longest turn that th
 A turn never extends one that saw other images, even if the token ids are equal.
 """
 
-from gateway.dialects.warm_up import WARM_UP
 from gateway.engines.prompt_ids import PromptIds
 from gateway.sessions import id_text, lineage
 from gateway.sessions.conversation import Conversation, echo_of
@@ -70,9 +69,7 @@ def link(
         turn.problems.append(INHERITED_AUDIT_FAILURE)
     held_up = [node.turn.problems.count(AUDIT_HELD_UP) for node in (parent, extended) if node]
     turn.problems += [AUDIT_HELD_UP] * max(held_up, default=0)
-    if WARM_UP in turn.notes and turn.status in ("complete", "truncated"):
-        turn.status = "aborted"
-        turn.problems.append(Problem.ABORTED.because("the harness asked for no output, and got none"))
+    turn.media_digest = conversation.whole.media
 
 
 def _cut_to_fit(limit: int | None, broken: PrefixBreak, prompt: PromptIds) -> bool:

@@ -21,6 +21,7 @@ from storage.rows import Ids, Turn
 @dataclass(slots=True, eq=False)
 class _Edge:
     ids: Ids
+    media: int = 0  # of the prompt that they are in: two images of one size have the same ids
     turn: Turn | None = None  # the turn that sampled these ids; None if they are prompt tokens
     first: int = 0  # where these ids begin in that turn's completion
     children: list["_Edge"] = field(default_factory=list)
@@ -38,24 +39,29 @@ def as_tree(trained: list[Turn], source: TokenSource) -> Layout:
             base = source.turns.get(base.extends_id or "")
         ids = source.sequence(turn)
         edge, known = (ends[base.trace_id], base.total_tokens) if base else (root, 0)
-        edge = _follow(edge, ids[known : turn.prompt_tokens])
-        ends[turn.trace_id] = _Edge(ids[turn.prompt_tokens :].copy(), turn)
+        edge = _follow(edge, ids[known : turn.prompt_tokens], turn.media_digest)
+        ends[turn.trace_id] = _Edge(ids[turn.prompt_tokens :].copy(), turn.media_digest, turn)
         edge.children.append(ends[turn.trace_id])
     return _flattened(root)
 
 
-def _follow(edge: _Edge, ids: Ids) -> _Edge:
+def _follow(edge: _Edge, ids: Ids, media: int) -> _Edge:
     """Walks down from `edge` along `ids`, splitting and adding edges as needed. Returns the last edge."""
     while len(ids):
         shared, index = max(
-            ((_shared(child.ids, ids), -at) for at, child in enumerate(edge.children)), default=(0, 0)
+            (
+                (_shared(child.ids, ids), -at)
+                for at, child in enumerate(edge.children)
+                if child.media == media
+            ),
+            default=(0, 0),
         )
         if not shared:
-            edge.children.append(_Edge(ids.copy()))
+            edge.children.append(_Edge(ids.copy(), media))
             return edge.children[-1]
         child = edge.children[-index]
         if shared < len(child.ids):  # split it; `child` becomes the tail, because `ends` may point to it
-            edge.children[-index] = _Edge(child.ids[:shared], child.turn, child.first, [child])
+            edge.children[-index] = _Edge(child.ids[:shared], media, child.turn, child.first, [child])
             child.ids, child.first = child.ids[shared:], child.first + shared
         edge, ids = edge.children[-index], ids[shared:]
     return edge
