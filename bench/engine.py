@@ -141,7 +141,7 @@ def main() -> int:
     try:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pane-bench-")))
-            worker = worker or stack.enter_context(vllm.running(folder / "vllm.log", long_context=True))
+            worker = worker or stack.enter_context(vllm.running(folder / "vllm.log", vllm.LONG_CONTEXT))
             headers = {"content-type": "application/json"}
             http = stack.enter_context(httpx.Client(headers=headers, timeout=600, trust_env=False))
             _measure(_routes(split_worker_url(worker)[0], folder, stack), http)

@@ -57,10 +57,10 @@ def train(pane: Client, policy: Policy, options: argparse.Namespace) -> None:
         ]
         policy.descend(-(batch_of(weights) * logprobs).sum() / len(session_ids))
 
-        figures = {"step": step, "reward": rewards.mean(), "samples": len(samples)}
-        figures |= {"mean_gap": check.mean_gap, "max_gap": check.max_gap}
-        figures |= {"seconds": time.monotonic() - started}
-        print(json.dumps({name: round(figure, 3) for name, figure in figures.items()}), flush=True)
+        figures = {"step": step, "reward": round(rewards.mean(), 3), "samples": len(samples)}
+        figures |= {"mean_gap": float(f"{check.mean_gap:.2g}"), "max_gap": float(f"{check.max_gap:.2g}")}
+        figures |= {"seconds": round(time.monotonic() - started, 3)}
+        print(json.dumps(figures), flush=True)
 
 
 def sync_weights(pane: Client, policy: Policy, vllm_url: str, version: int) -> None:
@@ -95,6 +95,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--vllm", default="http://127.0.0.1:8000", help="its one worker, in dev mode")
     parser.add_argument("--model", type=Path, default=".cache/model", help="the weights to start from")
     parser.add_argument("--served-model", default="smol", help="the model's name in vLLM")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="vLLM's --dtype")
     parser.add_argument("--steps", type=int, default=15, help="updates of the weights")
     parser.add_argument("--groups", type=int, default=4, help="words in a step")
     parser.add_argument("--group-size", type=int, default=8, help="rollouts for each word")
@@ -106,4 +107,4 @@ def parse_options() -> argparse.Namespace:
 if __name__ == "__main__":
     options = parse_options()
     with Client(options.pane) as pane:
-        train(pane, Policy(options.model, options.learning_rate), options)
+        train(pane, Policy(options.model, options.learning_rate, options.dtype), options)

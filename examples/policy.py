@@ -18,7 +18,8 @@ def batch_of(rows: Sequence[NDArray]) -> torch.Tensor:
 
 
 class Policy:
-    def __init__(self, directory: Path, learning_rate: float) -> None:
+    def __init__(self, directory: Path, learning_rate: float, dtype: str = "bfloat16") -> None:
+        self.dtype = getattr(torch, dtype)  # the precision that vLLM samples in
         self.model = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32)
         # Training only the layers' matrices spares a CPU the gradient of the embeddings.
         for name, weights in self.model.named_parameters():
@@ -30,7 +31,7 @@ class Policy:
         """A row for each sample. As in the sample, position i describes token i, and is 0 where masked."""
         ids = batch_of([sample.token_ids for sample in samples]).long()
         sampled = batch_of([sample.loss_mask for sample in samples]).bool()
-        with torch.autocast("cpu", torch.bfloat16):  # the precision that vLLM samples in
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             hidden = self.model.model(ids, use_cache=False).last_hidden_state
         # Position i - 1 predicts token i. The head stays in float32, since rounded logits are noisy.
         logits = self.model.lm_head(hidden[:, :-1][sampled[:, 1:]].float())
@@ -44,5 +45,5 @@ class Policy:
         self.optimizer.zero_grad()
 
     def save(self, directory: str) -> None:
-        tensors = {name: weights.detach().bfloat16() for name, weights in self.model.named_parameters()}
+        tensors = {name: weights.detach().to(self.dtype) for name, weights in self.model.named_parameters()}
         save_file(tensors, Path(directory) / "model.safetensors", metadata={"format": "pt"})

@@ -24,7 +24,7 @@ def loopback():
 
 @pytest.fixture(scope="session")
 def vllm_url(tmp_path_factory):
-    """The vLLM at PANE_TEST_VLLM_URL (see `python -m tests.real_engines.vllm`), or else one for this run."""
+    """The vLLM at PANE_TEST_VLLM_URL (`python -m tests.real_engines.vllm --model tiny`), or a new one."""
     if url := os.environ.get("PANE_TEST_VLLM_URL"):
         yield url.rstrip("/").removesuffix("/v1")
     else:

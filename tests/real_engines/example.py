@@ -14,8 +14,9 @@ from gateway.runtime.local import LocalGateway
 from tests.real_engines import vllm
 
 
-def run(module, pane_url, vllm_url, *options, **how):
-    command = [vllm.ENGINE / "bin/python", "-m", module, "--pane", pane_url, "--vllm", vllm_url, *options]
+def run(module, pane_url, vllm_url, *options, model=vllm.TESTED, **how):
+    command = [vllm.ENGINE / "bin/python", "-m", module, "--pane", pane_url, "--vllm", vllm_url]
+    command += ["--model", model.weights, "--dtype", model.dtype, *options]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "no_proxy": "*"}
     return subprocess.run(command, cwd=vllm.ROOT, env=environment, **how)
 
@@ -25,10 +26,10 @@ def main():
     print("Starting vLLM on the CPU, which takes about a minute", file=sys.stderr)
     with (
         TemporaryDirectory() as folder,
-        vllm.running(Path(folder) / "vllm.log") as vllm_url,
+        vllm.running(Path(folder) / "vllm.log", vllm.FULL) as vllm_url,
         LocalGateway(Path(folder), [vllm_url]) as gateway,
     ):
-        return run("examples.grpo", gateway.url, vllm_url, *sys.argv[1:]).returncode
+        return run("examples.grpo", gateway.url, vllm_url, *sys.argv[1:], model=vllm.FULL).returncode
 
 
 if __name__ == "__main__":

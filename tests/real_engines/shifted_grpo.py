@@ -16,4 +16,4 @@ class ShiftedPolicy(Policy):
 if __name__ == "__main__":
     options = parse_options()
     with Client(options.pane) as pane:
-        train(pane, ShiftedPolicy(options.model, options.learning_rate), options)
+        train(pane, ShiftedPolicy(options.model, options.learning_rate, options.dtype), options)

@@ -5,11 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from tests.real_engines import example
+from tests.real_engines import example, vllm
 from tests.real_engines.trainer import training
 from tests.support.gateway import Gateway
 
 ROLLOUTS = 32  # in a step
+# The tiny model has so few weights that a step of the usual size is lost in the noise of bfloat16.
+LEARNING_RATE = 1e-2 if vllm.TESTED is vllm.TINY else 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,8 @@ def live(tmp_path, vllm_url, trainer):
 
 
 def test_two_steps_pass_the_check_and_change_the_engines_weights(live, vllm_url, trainer):
-    run = example.run("examples.grpo", live.url, vllm_url, "--steps=2", capture_output=True, text=True)
+    options = ("--steps=2", f"--learning-rate={LEARNING_RATE}")
+    run = example.run("examples.grpo", live.url, vllm_url, *options, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     steps = [json.loads(line) for line in run.stdout.splitlines()]
     assert [step["step"] for step in steps] == [1, 2]
@@ -49,7 +52,7 @@ def test_two_steps_pass_the_check_and_change_the_engines_weights(live, vllm_url,
 
 
 def test_logprobs_shifted_by_one_fail_the_check_before_any_update(live, vllm_url):
-    module = "tests.engine.shifted_grpo"
+    module = "tests.real_engines.shifted_grpo"
     run = example.run(module, live.url, vllm_url, "--groups=1", capture_output=True, text=True)
     assert (run.returncode, run.stdout) == (1, "")
     assert "Step 1: the logprob check failed: off_by_one" in run.stderr

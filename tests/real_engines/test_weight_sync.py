@@ -104,7 +104,10 @@ def run_across_a_reload(gateway, trainer, old, mode, kv):
 def runs(tmp_path_factory, vllm_url, live, trainer):
     trainer.load(0)
     # A stream that the harness has begun to read cannot be rewound unseen.
-    with Gateway(tmp_path_factory.mktemp("whole"), [vllm_url], "--stream=whole") as whole:
+    with (
+        Gateway(tmp_path_factory.mktemp("whole"), [vllm_url], "--stream=whole") as whole,
+        trainer.slowed(seconds_per_token=0.1),
+    ):
         return {
             (mode, kv): run_across_a_reload(whole if mode == "rewind" else live, trainer, old, mode, kv)
             for old, (mode, kv) in enumerate(RUNS)
@@ -191,7 +194,7 @@ def test_old_cache_entries_are_hit_after_reuse_and_never_after_rebuild(live, tra
 
     # Somebody else's request makes vLLM refuse the reset, which leaves only the salt.
     endless = {"model": MODEL, "prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": True}
-    with trainer.http.stream("POST", "/v1/completions", json=endless):
+    with trainer.slowed(seconds_per_token=0.02), trainer.http.stream("POST", "/v1/completions", json=endless):
         eventually(lambda: trainer.metric("num_requests_running"))
         assert swap("rebuild") == [False]
     assert (cached_tokens(), cached_tokens()) == (0, BLOCK)

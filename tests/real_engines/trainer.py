@@ -8,7 +8,10 @@ from tempfile import TemporaryDirectory
 import httpx
 import numpy as np
 
-from tests.real_engines.vllm import ENGINE, MODEL, WEIGHTS
+from tests.real_engines.vllm import ENGINE, MODEL, TESTED, TINY
+
+# Two layers need more noise than thirty to move the logprobs as far.
+NOISE = 1.0 if TESTED is TINY else 0.3
 
 
 class Trainer:
@@ -16,7 +19,7 @@ class Trainer:
 
     def __init__(self, http, perturbed):
         self.http = http
-        self._directories = (str(WEIGHTS), perturbed)
+        self._directories = (str(TESTED.weights), perturbed)
 
     def post(self, path, **body):
         return self.http.post(path, json=body).raise_for_status().json()
@@ -25,15 +28,23 @@ class Trainer:
         path = self._directories[version % 2]
         self.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
 
+    @contextmanager
+    def slowed(self, seconds_per_token):
+        self.post("/collective_rpc", method="pace", args=[str(seconds_per_token)])
+        try:
+            yield
+        finally:
+            self.post("/collective_rpc", method="pace", args=["0"])
+
     def metric(self, name):
         lines = self.http.get("/metrics").text.splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
-    def errors(self, traces):
+    def errors(self, traces, model=MODEL):
         """For each trace, how far each stored logprob is from that of the weights now loaded."""
         sequences = [trace["prompt_token_ids"] + trace["completion_token_ids"] for trace in traces]
         # vLLM reads no cache for a request with prompt_logprobs.
-        reply = self.post("/v1/completions", model=MODEL, prompt=sequences, max_tokens=1, prompt_logprobs=0)
+        reply = self.post("/v1/completions", model=model, prompt=sequences, max_tokens=1, prompt_logprobs=0)
         errors = {}
         for trace, ids, choice in zip(traces, sequences, reply["choices"], strict=True):
             sampled = range(len(trace["prompt_token_ids"]), len(ids))
@@ -50,7 +61,9 @@ def training(vllm_url):
         httpx.Client(base_url=vllm_url, timeout=180, trust_env=False) as http,
     ):
         script = Path(__file__).with_name("perturb.py")
-        subprocess.run([ENGINE / "bin/python", "-P", script, WEIGHTS, perturbed], check=True)
+        subprocess.run(
+            [ENGINE / "bin/python", "-P", script, TESTED.weights, perturbed, str(NOISE)], check=True
+        )
         trainer = Trainer(http, perturbed)
         label = http.get("/weight_info").json()["weight_version"]
         try:

@@ -1,6 +1,6 @@
 """Starts real vLLM on the CPU, on loopback. `make engine` installs what it needs.
 
-By hand: `python -m tests.real_engines.vllm --port 8000 [--long-context]`.
+By hand: `python -m tests.real_engines.vllm --port 8000 [--model tiny|full] [--long-context]`.
 """
 
 import argparse
@@ -13,13 +13,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 
 ROOT = Path(__file__).resolve().parents[2]
 ENGINE = ROOT / ".cache/engine"
-WEIGHTS = ROOT / ".cache/model"
 MODEL = "smol"
 START_TIMEOUT_S = 600
 
@@ -35,6 +35,9 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "TORCHDYNAMO_DISABLE": "1",
+    # The worker runs inside the engine's process, which spares a third start of Python.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "PYTHONPATH": str(ROOT),
     # Turns on /pause, /resume and the other controls.
     "VLLM_SERVER_DEV_MODE": "1",
 }
@@ -51,34 +54,55 @@ LONG_CONTEXT_MODEL = {
 }
 
 
-def command(port: int, long_context: bool) -> list[str]:
-    if not (ENGINE / "installed").exists():
-        raise RuntimeError(f"vLLM is not installed in {ENGINE}: run `make engine`")
+@dataclass(frozen=True)
+class Model:
+    weights: Path
+    dtype: str
+    flags: tuple[str, ...] = ()
+
+
+# A CPU without bfloat16 instructions computes several times faster in float32.
+FASTEST_DTYPE = "bfloat16" if "bf16" in Path("/proc/cpuinfo").read_text() else "float32"
+
+TINY = Model(ROOT / ".cache/tiny-model", "bfloat16")
+FULL = Model(ROOT / ".cache/model", FASTEST_DTYPE)
+LONG_CONTEXT = Model(
+    FULL.weights,
+    "bfloat16",
+    (
+        *("--max-model-len", "131072", "--load-format", "dummy"),
+        *("--hf-overrides", json.dumps(LONG_CONTEXT_MODEL)),
+    ),
+)
+MODELS = {"tiny": TINY, "full": FULL}
+TESTED = MODELS[os.environ.get("PANE_TEST_MODEL", "tiny")]
+
+
+def command(port: int, model: Model) -> list[str]:
+    for needed in (ENGINE / "installed", model.weights / "model.safetensors"):
+        if not needed.exists():
+            raise RuntimeError(f"{needed} is missing: run `make engine`")
     return [
-        *(str(ENGINE / "bin/python"), "-m", "vllm.entrypoints.cli.main", "serve", str(WEIGHTS)),
+        *(str(ENGINE / "bin/python"), "-m", "vllm.entrypoints.cli.main", "serve", str(model.weights)),
         *("--served-model-name", MODEL, "--host", "127.0.0.1", "--port", str(port)),
-        *("--dtype", "bfloat16", "--enforce-eager"),
-        *("--max-model-len", "131072" if long_context else "8192"),
+        *("--dtype", model.dtype, "--enforce-eager"),
         *("--max-num-seqs", "16", "--max-num-batched-tokens", "1024"),
         *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
         *("--chat-template", str(ROOT / "tests/fixtures/vllm/tools.jinja")),
-        *(
-            ("--load-format", "dummy", "--hf-overrides", json.dumps(LONG_CONTEXT_MODEL))
-            if long_context
-            else ()
-        ),
+        *("--worker-extension-cls", "tests.real_engines.pacing.Pacing"),
+        *model.flags,
     ]
 
 
 @contextmanager
-def running(log: Path, long_context: bool = False) -> Iterator[str]:
+def running(log: Path, model: Model = TESTED) -> Iterator[str]:
     """Yields the URL of a healthy vLLM, and ends all its processes afterwards."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with log.open("wb") as output:
         process = subprocess.Popen(
-            command(port, long_context),
+            command(port, model),
             env=os.environ | ENVIRONMENT,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -116,10 +140,12 @@ def wait_until_healthy(url: str, process: subprocess.Popen[bytes], log: Path) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=f"Serve a small model as '{MODEL}' with vLLM on the CPU.")
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--model", choices=MODELS, default="full", help="random weights, or SmolLM2-135M")
     parser.add_argument("--long-context", action="store_true", help="a dummy model with 131,072 positions")
     arguments = parser.parse_args()
+    model = LONG_CONTEXT if arguments.long_context else MODELS[arguments.model]
     try:
-        argv = command(arguments.port, arguments.long_context)
+        argv = command(arguments.port, model)
     except RuntimeError as error:
         sys.exit(str(error))
     os.execve(argv[0], argv, os.environ | ENVIRONMENT)
