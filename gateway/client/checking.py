@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import orjson
+import msgspec
 from numpy.typing import ArrayLike
 
 from gateway.client.connection import HttpRequest, Steps, as_json, decoding
@@ -29,14 +29,14 @@ def check(
         raise ValueError("There are no samples to check.")
     posted: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for sample, values in zip(samples, checked_logprobs(samples, logprobs), strict=True):
-        posted[sample.session_id].append({"sample_id": sample.sample_id, "logprobs": values})
+        posted[sample.session_id].append({"sample_id": sample.sample_id, "logprobs": values.tolist()})
     options = {"weight_version": version, "max_mean_gap": max_mean_gap, "max_token_gap": max_token_gap}
-    # orjson would write NaN as null. `checked_logprobs` refuses it among logprobs, and `as_json` among options.
-    given = {name: orjson.Fragment(as_json(value)) for name, value in options.items() if value is not None}
+    # msgspec would write NaN as null. `checked_logprobs` refuses it among logprobs, and `as_json` among options.
+    given = {name: msgspec.Raw(as_json(value)) for name, value in options.items() if value is not None}
     homes = yield from shards.find(posted)
     replies = {}
     for session_id, entries in posted.items():
-        body = orjson.dumps({"samples": entries, **given}, option=orjson.OPT_SERIALIZE_NUMPY)
+        body = msgspec.json.encode({"samples": entries, **given})
         replies[session_id] = yield HttpRequest(
             homes[session_id] + path_of(session_id, "logprob_check"), body
         )
