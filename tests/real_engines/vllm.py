@@ -40,6 +40,7 @@ ENVIRONMENT = {
     "PYTHONPATH": str(ROOT),
     # Turns on /pause, /resume and the other controls.
     "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
 }
 
 # Random weights and one narrow layer, so that a CPU can prefill 100k tokens.
