@@ -6,7 +6,6 @@ from typing import Any
 
 from gateway.engines.key_table import KeyTable
 from gateway.engines.registry import ENGINES, KNOWN_KEYS
-from gateway.engines.splice import UNPINNABLE
 from gateway.http.refusal import Refusal
 
 _LIKENESS = 0.85  # "temprature" and "topp" reach this, and another engine's "top_a" does not
@@ -14,10 +13,15 @@ _LIKENESS = 0.85  # "temprature" and "topp" reach this, and another engine's "to
 _MAX_COMPARED_NAMES = 8
 _MAX_NAME_CHARS = 64
 
+# These shape the conversation or the reply's framing, which are the harness's to decide.
+_UNPINNABLE = frozenset(
+    name for engine in ENGINES.values() for name, key in engine.keys.items() if not key.pinnable
+)
+
 
 def check_pins(sampling_params: Mapping[str, Any]) -> None:
     """Raises Refusal. A session has no worker yet, so a value passes if any engine takes it."""
-    if reserved := sorted(UNPINNABLE.intersection(sampling_params)):
+    if reserved := sorted(_UNPINNABLE.intersection(sampling_params)):
         raise Refusal(400, "bad_request", f"sampling_params cannot set {', '.join(reserved)}.")
     unknown = []
     for name, value in sampling_params.items():

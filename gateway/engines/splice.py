@@ -12,16 +12,10 @@ from typing import Any
 
 import msgspec
 
-from gateway.engines.registry import ENGINES
 from gateway.engines.request import RequestHead
 from storage.vocabulary import Route
 
 PATHS: dict[Route, str] = {"chat": "/chat/completions", "completions": "/completions"}
-
-# These shape the conversation or the reply's framing, which are the harness's to decide.
-UNPINNABLE = frozenset(
-    name for engine in ENGINES.values() for name, key in engine.keys.items() if not key.pinnable
-)
 
 
 def pinned_keys(sampling_params: Mapping[str, Any], route: Route) -> dict[str, Any]:

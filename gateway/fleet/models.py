@@ -18,10 +18,12 @@ class Models:
         self._session_policies = session_policies  # every name that a session has declared
         self._first_names: dict[str, str] = {}  # by each name that is served; they differ for an alias
         self._bases: set[str] = set()
+        self._defaults: set[str] = set()  # what each worker gives a request that names no model
 
     def refresh(self) -> None:
         """To be called whenever the workers, or what they serve, have changed."""
         self._first_names, self._bases = {}, set()
+        self._defaults = {name for worker in self._workers.values() if (name := worker.base_model(None))}
         for worker in self._workers.values():
             for name in (*worker.report.models, *worker.adapters, *filter(None, [worker.spec.model_name])):
                 if name in worker.report.parents or name in worker.adapters:
@@ -45,7 +47,7 @@ class Models:
         if translated:
             choices: Iterable[str] = policy or set(self._first_names.values())
         else:  # an engine refuses an unknown name itself, and gives a request without one to its base model
-            choices = policy or (() if asked else self._bases)
+            choices = policy or (() if asked else self._defaults)
         if len(names := sorted(choices)) > 1:
             fault = f"No worker serves the model {asked[:200]!r}" if asked else "The request names no model"
             remedy = f"name one of {', '.join(names[:MAX_NAMES_SHOWN])}, or give the session one policy"

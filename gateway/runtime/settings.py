@@ -24,6 +24,11 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     workers: Annotated[list[str], Meta(description="URL of a vLLM server; repeat the flag for more")] = []
     host: Annotated[str, Meta(description="address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="port to listen on; 0 picks a free one")] = 8090
+    harness_port: Annotated[
+        Annotated[int, Meta(ge=0, le=65535)] | None,
+        Meta(description="a second port, with only the model routes; 0 picks a free one"),
+    ] = None
+    harness_host: Annotated[str | None, Meta(description="its address, if not that of --host")] = None
     db: Annotated[str, Meta(min_length=1, description="the SQLite file")] = "pane.db"
     shards: Annotated[
         int, Meta(ge=1, le=256, description="gateways to run, on consecutive ports and with a database each")
@@ -77,6 +82,10 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     stream_keepalive_s: Annotated[
         float, Meta(gt=0, description="time between keep-alives of a held stream")
     ] = 20.0
+    turn_stall_s: Annotated[
+        float,
+        Meta(gt=0, description="silence after which a turn counts as stalled, beyond its prefill and queue"),
+    ] = 120.0
     max_attempts: Annotated[int, Meta(ge=1, description="tries at a turn that the harness has not seen")] = 4
 
     retention_s: Annotated[
@@ -90,6 +99,13 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         int,
         Meta(gt=0, description="largest request, also once decompressed"),
     ] = 128 * MIB
+    max_messages: Annotated[int, Meta(gt=0, description="messages in one request")] = 50_000
+    max_tools: Annotated[int, Meta(gt=0, description="tools in one request")] = 5_000
+    max_choices: Annotated[int, Meta(gt=0, description="choices in one request")] = 1024
+    max_session_requests: Annotated[int, Meta(gt=0, description="open requests of one session")] = 1024
+    max_session_bytes: Annotated[int, Meta(gt=0, description="what one session may take in the store")] = (
+        4096 * MIB
+    )
     max_buffered_bytes: Annotated[
         int,
         Meta(gt=0, description="all request bodies in memory together"),

@@ -71,7 +71,7 @@ def test_a_prefill_on_each_turn_stays_the_main_agent(harness, sim, route, stream
     messages = [user("Count")]
     for says in (" one.", " two.", " three."):
         sim.script(text=says)
-        body = {"messages": [*messages, assistant("Answer:")], "stream": stream}
+        body = {"messages": [*messages, assistant("Answer:")], "stream": stream, "model": "sim"}
         body |= {} if route == "messages" else PREFILL
         harness.gateway.http.post(f"/sessions/{harness.session_id}/v1/{route}", json=body).raise_for_status()
         messages += assistant(kept + says), user("Next")
