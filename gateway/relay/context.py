@@ -38,6 +38,7 @@ class Relay:
     backpressure: Backpressure
     access: Access
     metrics: RelayMetrics
+    harness_port: int | None  # where the listener with only the model routes is, if there is one
     unknown_models: dict[str, asyncio.Task[None]] = field(
         default_factory=dict
     )  # each with the poll that it caused
@@ -88,6 +89,7 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
         backpressure=backpressure,
         access=Access(settings),
         metrics=RelayMetrics(settings, fleet, recorder, backpressure, launch.board()),
+        harness_port=settings.harness_port,
     )
     report_load(
         lambda: {
