@@ -4,7 +4,6 @@ import argparse
 import gc
 import os
 import platform
-import resource
 import sys
 from collections.abc import Collection
 from functools import partial
@@ -16,6 +15,7 @@ import uvloop
 from bench import chart
 from bench.contenders import CONTENDERS, Contender, from_checkout, pane
 from bench.errors import BenchError
+from bench.processes import allow_many_sockets
 from bench.report import Table, render, tabulate
 from bench.runner import Run, start_runner
 from bench.workloads import FULL, QUICK, WORKLOADS, Scale
@@ -115,9 +115,7 @@ def main() -> int:
     if arguments.against:
         contenders += [from_checkout(each, arguments.against) for each in contenders if each.is_pane]
     scale = QUICK if arguments.quick else FULL
-    # A gateway holds two sockets a stream, and inherits this limit.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_sockets()
     try:
         tables, failures = uvloop.run(_compare(contenders, arguments.workloads, scale, arguments.rounds))
     except BenchError as error:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -30,6 +31,12 @@ def free_ports(count: int) -> list[int]:
     return ports
 
 
+def allow_many_sockets() -> None:
+    """A gateway holds two sockets a stream and some for each worker, and inherits this limit."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
 class ProcessTree:
     def __init__(self, pid: int) -> None:
         self._root = psutil.Process(pid)
@@ -43,6 +50,14 @@ class ProcessTree:
                 ended_ns = round((times.children_user + times.children_system) * 1e9)
                 used[_name(process)] += time.clock_gettime_ns(_cpu_clock(process.pid)) + ended_ns
         return used
+
+    def memory_bytes(self) -> Counter[str]:
+        """Resident size, by process name."""
+        resident: Counter[str] = Counter()
+        for process in self._members():
+            with suppress(psutil.NoSuchProcess):
+                resident[_name(process)] += process.memory_info().rss
+        return resident
 
     def peak_memory_bytes(self) -> int:
         """The sum of each process's peak resident size, so shared pages count more than once."""

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from bench.errors import BenchError
-from bench.upstream.engine import MODEL
+from bench.upstream.launch import MODEL
 from bench.vocabulary import Vocabulary
 
 _TOOL = {

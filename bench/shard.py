@@ -45,14 +45,18 @@ class Shard:
         await fetch_json(self.target.port, "POST", "/admin/flush")
 
     async def metrics(self) -> tuple[dict[str, float], Beats]:
-        """Each metric summed over its labels, and the relay's beats."""
-        async with connect(self.target.port) as connection:
-            text = (await connection.send("GET", "/metrics")).body.decode()
-        totals: dict[str, float] = {}
-        for family in text_string_to_metric_families(text):
-            for sample in family.samples:
-                totals[sample.name] = totals.get(sample.name, 0) + sample.value
-        return totals, relay_beats(text)
+        return await metrics_of(self.target.port)
+
+
+async def metrics_of(port: int) -> tuple[dict[str, float], Beats]:
+    """Each metric summed over its labels, and the relay's beats."""
+    async with connect(port) as connection:
+        text = (await connection.send("GET", "/metrics")).body.decode()
+    totals: dict[str, float] = {}
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            totals[sample.name] = totals.get(sample.name, 0) + sample.value
+    return totals, relay_beats(text)
 
 
 @asynccontextmanager

@@ -1,12 +1,14 @@
-"""Serves the canned upstream: `python -m bench.upstream PORT CAPTURING_PORT`.
+"""Serves the canned upstream: `python -m bench.upstream PORT [CAPTURING_PORT]`.
 
 The first port sends ids, logprobs and usage when asked. The second always sends them, so that a gateway
 which does not ask still moves the same bytes.
+
+Between `POST /bench/fall_sick` and `POST /bench/recover`, every worker but the first answers chats with 503.
 """
 
+import argparse
 import asyncio
 import gc
-import sys
 import time
 from functools import partial
 from http import HTTPStatus
@@ -16,9 +18,11 @@ import httptools
 import uvloop
 
 from bench.upstream.engine import Engine, Stream
+from bench.upstream.launch import MODEL, worker_hosts
 from bench.vocabulary import Vocabulary
 
 _EVENT_INTERVAL_S = 1 / 50
+_MOST_PACED_TOKENS = 10_000  # a longer stream would take minutes, so it is sent all at once
 _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\ntransfer-encoding: chunked\r\n\r\n"
 )
@@ -39,6 +43,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._may_fall_sick = transport.get_extra_info("sockname")[0] != "127.0.0.1"
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
@@ -51,8 +56,12 @@ class _Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         path = self._url.partition(b"?")[0].decode()
-        status, reply = self._engine.answer(path, b"".join(self._body), self._always_capture)
+        body = b"".join(self._body)
+        status, reply = self._engine.answer(path, body, self._always_capture, self._may_fall_sick)
         self._url, self._body = b"", []
+        if isinstance(reply, Stream) and reply.token_count > _MOST_PACED_TOKENS:
+            self._transport.writelines([_STREAM_HEAD, *map(_chunk, [*reply.events, b""])])
+            return
         if isinstance(reply, Stream):
             self._transport.write(_STREAM_HEAD + _chunk(reply.events[0]))
             self._schedule_token(reply, self._loop.time())
@@ -81,16 +90,25 @@ class _Connection(asyncio.Protocol):
             self._transport.write(b"".join(map(_chunk, [*stream.events[sent + 1 :], b""])))
 
 
-async def _serve(port: int, capturing_port: int) -> None:
-    engine = Engine(Vocabulary())
+async def _serve(arguments: argparse.Namespace) -> None:
+    engine = Engine(Vocabulary(), arguments.model, arguments.kv_tokens)
     gc.freeze()
     loop = asyncio.get_running_loop()
+    # A benchmark waits for the first worker's port, so that one opens last.
     servers = [
-        await loop.create_server(partial(_Connection, engine, always), "127.0.0.1", number, backlog=4096)
-        for number, always in [(capturing_port, True), (port, False)]
+        await loop.create_server(partial(_Connection, engine, always), host, port, backlog=4096)
+        for port, always in [(arguments.capturing_port, True), (arguments.port, False)]
+        if port
+        for host in reversed(worker_hosts(arguments.workers))
     ]
     await asyncio.gather(*(server.serve_forever() for server in servers))
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve(int(sys.argv[1]), int(sys.argv[2])))
+    parser = argparse.ArgumentParser(prog="python -m bench.upstream", description=__doc__)
+    parser.add_argument("port", type=int)
+    parser.add_argument("capturing_port", type=int, nargs="?")
+    parser.add_argument("--workers", type=int, default=1, help="loopback addresses to listen on")
+    parser.add_argument("--kv-tokens", type=int, default=0, help="serve /metrics, with this KV capacity")
+    parser.add_argument("--model", default=MODEL)
+    uvloop.run(_serve(parser.parse_args()))

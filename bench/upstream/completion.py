@@ -58,7 +58,8 @@ class Completion:
         self._argument_positions = range(end - len(body), end)
         return head + body + tail
 
-    def whole(self, *, ids: bool, logprobs: bool) -> bytes:
+    def whole(self, *, ids: bool, logprobs: bool, choices: int, alternatives: int) -> bytes:
+        """The choices are all alike, as at temperature 0."""
         message = {
             "role": "assistant",
             "content": self._vocabulary.decode(self._text_ids),
@@ -69,18 +70,18 @@ class Completion:
         choice = {
             "index": 0,
             "message": message,
-            "logprobs": {"content": self._logprob_entries()} if logprobs else None,
+            "logprobs": {"content": self._logprob_entries(alternatives)} if logprobs else None,
             "finish_reason": self._finish_reason,
             "stop_reason": None,
             "token_ids": self._ids if ids else None,
             "routed_experts": None,
         }
-        usage = self._usage()
+        usage = self._usage(choices)
         usage["prompt_tokens_details"]["multimodal_tokens"] = None
         return msgspec.json.encode(
             {
                 **self._envelope("chat.completion"),
-                "choices": [choice],
+                "choices": [choice | {"index": index} for index in range(choices)],
                 "service_tier": None,
                 "system_fingerprint": _FINGERPRINT,
                 "usage": {**usage, "completion_tokens_details": None},
@@ -129,10 +130,12 @@ class Completion:
             return {"content": None, "tool_calls": [opening]}
         return {}
 
-    def _logprob_entries(self) -> list[Json]:
+    def _logprob_entries(self, alternatives: int = 0) -> list[Json]:
+        other = {"token": " run", "logprob": -12.345678329467773, "bytes": list(b" run")}
+        others = msgspec.Raw(msgspec.json.encode([other] * alternatives))
         pieces = [self._vocabulary.pieces[i] for i in self._ids]
         return [
-            {"token": piece, "logprob": logprob, "bytes": list(piece.encode()), "top_logprobs": ()}
+            {"token": piece, "logprob": logprob, "bytes": list(piece.encode()), "top_logprobs": others}
             for piece, logprob in zip(pieces, self._logprobs, strict=True)
         ]
 
@@ -142,10 +145,10 @@ class Completion:
     def _prompt_ids(self) -> msgspec.Raw:
         return msgspec.Raw(b"[%b]" % self._prompt.listed)
 
-    def _usage(self) -> Json:
+    def _usage(self, choices: int = 1) -> Json:
         return {
             "prompt_tokens": self._prompt.length,
-            "total_tokens": self._prompt.length + len(self._ids),
-            "completion_tokens": len(self._ids),
+            "total_tokens": self._prompt.length + choices * len(self._ids),
+            "completion_tokens": choices * len(self._ids),
             "prompt_tokens_details": {"cached_tokens": 0, "created_cache_tokens": 0},
         }

@@ -1,5 +1,6 @@
 """The routes of the canned upstream: a request's bytes in, its reply out."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,10 +8,11 @@ import msgspec
 import numpy as np
 
 from bench.upstream.completion import Completion
+from bench.upstream.launch import MODEL
+from bench.upstream.metrics import metrics_page
 from bench.upstream.template import Template, Tokens
 from bench.vocabulary import Vocabulary
 
-MODEL = "canned"
 _MAX_MODEL_LEN = 2**21
 _IDS_KEY = b'"prompt_token_ids":['
 
@@ -24,11 +26,13 @@ class _KvTransfer(msgspec.Struct):
 
 
 class _Request(msgspec.Struct):
-    """Of duplicate keys the last wins, as in vLLM."""
+    """Of duplicate keys the last wins, and "false" is read as false, as in vLLM."""
 
     messages: list[msgspec.Raw] = []
     tools: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
+    n: int | None = None
+    top_logprobs: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     stream: bool | None = None
@@ -36,7 +40,7 @@ class _Request(msgspec.Struct):
     logprobs: bool | None = None
     return_token_ids: bool | None = None
     kv_transfer_params: _KvTransfer | None = None
-    prompt: str | None = None
+    prompt: str | list[int] | None = None
     return_token_strs: bool | None = None
     tokens: list[int] = []
 
@@ -50,12 +54,22 @@ class Stream:
 
 
 class Engine:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, model: str = MODEL, kv_tokens: int = 0) -> None:
+        self._model = model
+        self._metrics = metrics_page(kv_tokens) if kv_tokens else None
+        self._calls: Counter[str] = Counter()
+        self._sick = False
         self._vocabulary = vocabulary
         self._template = Template(self._vocabulary)
         self._sent_at: dict[str, list[float]] = {}
 
-    def answer(self, path: str, body: bytes, always_capture: bool) -> tuple[int, bytes | Stream]:
+    def answer(
+        self, path: str, body: bytes, always_capture: bool, may_fall_sick: bool = False
+    ) -> tuple[int, bytes | Stream]:
+        if not path.startswith("/bench/"):
+            self._calls[path] += 1
+        if self._sick and may_fall_sick and path.endswith("/completions"):
+            return 503, _error(503, "ServiceUnavailableError", "The engine is not available.")
         try:
             request = _read(body or b"{}")
             if path == "/v1/chat/completions":
@@ -69,11 +83,13 @@ class Engine:
     def _chat(self, request: _Request, always_capture: bool) -> bytes | Stream:
         length = request.max_completion_tokens or request.max_tokens or 64
         tool = request.tools[0]["function"]["name"] if request.tools else None
-        completion = Completion(self._vocabulary, MODEL, self._prompt(request), length, tool)
+        completion = Completion(self._vocabulary, self._model, self._prompt(request), length, tool)
         ids = always_capture or bool(request.return_token_ids)
         logprobs = always_capture or bool(request.logprobs)
         if not request.stream:
-            return completion.whole(ids=ids, logprobs=logprobs)
+            return completion.whole(
+                ids=ids, logprobs=logprobs, choices=request.n or 1, alternatives=request.top_logprobs or 0
+            )
         usage = always_capture or bool(request.stream_options and request.stream_options.include_usage)
         events = completion.events(ids=ids, logprobs=logprobs, usage=usage)
         stream = Stream(events, token_count=len(events) - 2 - usage)
@@ -93,8 +109,21 @@ class Engine:
             case "/health":
                 return b""
             case "/v1/models":
-                card = {"id": MODEL, "object": "model", "created": 0, "owned_by": "vllm", "root": MODEL}
+                card = {
+                    "id": self._model,
+                    "object": "model",
+                    "created": 0,
+                    "owned_by": "vllm",
+                    "root": self._model,
+                }
                 reply = {"object": "list", "data": [{**card, "max_model_len": _MAX_MODEL_LEN}]}
+            case "/metrics" if self._metrics:
+                return self._metrics
+            case "/weight_info":
+                reply = {"weight_version": "default"}
+            case "/v1/completions" if isinstance(request.prompt, list):
+                scores = [{token: {"logprob": -(token % 97 + 1) / 16}} for token in request.prompt[1:]]
+                reply = {"choices": [{"index": 0, "text": "", "prompt_logprobs": [None, *scores]}]}
             case "/tokenize":
                 reply = self._tokenize(request)
             case "/detokenize":
@@ -105,12 +134,16 @@ class Engine:
                 reply = {"success": True}
             case "/bench/sent_at":
                 reply = self._sent_at
+            case "/bench/calls":
+                reply = self._calls
+            case "/bench/fall_sick" | "/bench/recover":
+                reply = self._sick = path == "/bench/fall_sick"
             case _:
                 raise LookupError(f"The canned upstream does not serve {path}.")
         return msgspec.json.encode(reply)
 
     def _tokenize(self, request: _Request) -> dict[str, object]:
-        if request.prompt is not None:
+        if isinstance(request.prompt, str):
             ids = self._vocabulary.encode(request.prompt)
         else:
             rendered = self._template.render(request.messages, request.tools, request.add_generation_prompt)
@@ -124,11 +157,11 @@ def _read(body: bytes) -> _Request:
     if (key := body.find(_IDS_KEY)) >= 0:
         start = key + len(_IDS_KEY)
         end = body.find(b"]", start)
-        request = msgspec.json.decode(body[:start] + body[end:], type=_Request)
+        request = msgspec.json.decode(body[:start] + body[end:], type=_Request, strict=False)
         if request.kv_transfer_params and bytes(request.kv_transfer_params.prompt_token_ids) == b"[]":
             request.kv_transfer_params.prompt_token_ids = msgspec.Raw(memoryview(body)[start - 1 : end + 1])
             return request
-    return msgspec.json.decode(body, type=_Request)
+    return msgspec.json.decode(body, type=_Request, strict=False)
 
 
 def _error(code: int, kind: str, message: str) -> bytes:

@@ -25,13 +25,13 @@ class _ToolCall(msgspec.Struct):
     function: _Function
 
 
-class _TextPart(msgspec.Struct):
-    text: str
+class _Part(msgspec.Struct):
+    text: str = "<image>"  # every image becomes the same tokens
 
 
 class _Message(msgspec.Struct):
     role: str
-    content: str | list[_TextPart] | None = None
+    content: str | list[_Part] | None = None
     tool_calls: list[_ToolCall] | None = None
 
 
