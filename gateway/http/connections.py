@@ -1,12 +1,27 @@
 """Client connections: limits on their number, header size and waiting time, and a direct way to write to one.
 
 uvicorn offers none of this, so this module and `server.py` use its internals, and its version is capped.
+
+A caller that holds a connection without using it must not keep others out. So each connection is in one group,
+by the state of its latest request, and a full listener makes room by closing the oldest of a group that can spare it:
+
+    unproven   silent, or its request has not passed the check of its key     closed first
+    arriving   admitted, but its body is unfinished                           closed next
+    idle       answered                                                       closed last
+    model      a whole model call; at most `max_connections` of these         never closed
+    trainer    a whole call of the trainer's                                  never closed
+
+A listener takes a few connections beyond `max_connections`, so the trainer finds one when model calls fill the rest.
 """
 
 import asyncio
+import itertools
+import resource
 import weakref
+from collections import OrderedDict
+from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any
+from typing import Any, Literal, get_args
 
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
@@ -16,7 +31,16 @@ from gateway.http.refusal import Refusal
 MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 16
 UNREAD_TIMEOUTS = 10  # a reply may go unread for this many request timeouts: a trainer reads at its own pace
+SPARE_CONNECTIONS = 192  # beyond max_connections
+# The newest connections of a group are not closed to make room: their requests may be just about to arrive.
+_NEWEST_KEPT = SPARE_CONNECTIONS // 3
 _LINGER_S = 1.0
+_OWN_FILES = 64  # the process's pipes, shared memory and sockets to the other processes
+# A head is held in memory whether or not it brings a key, so only a few unproven ones may be longer than this.
+_LONG_HEAD_BYTES, _LONG_HEAD_LINES, _MAX_LONG_HEADS = 8 << 10, 64, 64
+
+Group = Literal["unproven", "arriving", "idle", "model", "trainer"]
+GROUPS: tuple[Group, ...] = get_args(Group)
 
 
 class ChunkWriter:
@@ -42,22 +66,66 @@ def chunk_writer(scope: Scope) -> ChunkWriter | None:
     return ChunkWriter(cycle) if cycle.chunked_encoding else None
 
 
+def admit(scope: Scope, group: Literal["model", "trainer"]) -> None:
+    """Marks a request as having passed the check of its key, so that its connection is kept for it."""
+    scope["state"]["admitted_as"] = group
+    if connection := scope["state"]["connection"]():
+        connection.regroup()
+
+
+def cut_off(scope: Scope, refusal: Refusal) -> None:
+    """Refuses a request that is still arriving. Its handler sees the client leave."""
+    if connection := scope["state"]["connection"]():
+        connection.refuse(refusal)
+
+
+def _all_busy() -> Refusal:
+    return Refusal(503, "overloaded", "All connections are busy (max_connections).")
+
+
 class Connections:
-    def __init__(self, max_connections: int, receive_timeout_s: float) -> None:
-        self._max_connections = max_connections
+    """Those of one listener."""
+
+    def __init__(
+        self, max_connections: int, receive_timeout_s: float, listeners: int, on_shed: Callable[[], None]
+    ) -> None:
+        # Out of file descriptors, the process could accept nobody, and could reach no worker.
+        files = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_FILES) // listeners - SPARE_CONNECTIONS
+        self.max_connections = min(max_connections, files) if files > 0 else max_connections
+        # From here on, unused connections make way. A model call needs a second descriptor, for its worker.
+        self._crowded_at = min(max_connections, files // 2) if files > 0 else max_connections
         self._receive_timeout_s = receive_timeout_s
-        self.open: set[_Connection] = set()
+        self.on_shed = on_shed
+        self.groups: dict[Group, OrderedDict[_Connection, None]] = {name: OrderedDict() for name in GROUPS}
+        self.long_heads: OrderedDict[_Connection, None] = OrderedDict()
 
     def accept(self, **arguments: Any) -> asyncio.Protocol:
         return _Connection(self, **arguments)
 
     def make_room(self) -> bool:
-        if len(self.open) < self._max_connections:
+        count = sum(map(len, self.groups.values()))
+        if count < self._crowded_at:
             return True
-        if idle := next((connection for connection in self.open if connection.idle), None):
-            self.open.remove(idle)
-            idle.transport.close()
-        return idle is not None
+        out_of_spares = count >= self.max_connections + SPARE_CONNECTIONS
+        if connection := self._least_needed(out_of_spares):
+            connection.shed()
+            return True
+        return not out_of_spares
+
+    def _least_needed(self, out_of_spares: bool) -> "_Connection | None":
+        for group in (self.groups["unproven"], self.groups["arriving"]):
+            if len(group) >= _NEWEST_KEPT:
+                return next(iter(group))
+        for connection in itertools.islice(self.groups["idle"], _NEWEST_KEPT):
+            # Closing a connection whose reply is still unread would cut that reply short.
+            if out_of_spares or not connection.transport.get_write_buffer_size():
+                return connection
+        return None
+
+    def note_long_head(self, connection: "_Connection") -> None:
+        self.long_heads[connection] = None
+        if len(self.long_heads) > _MAX_LONG_HEADS:
+            next(iter(self.long_heads)).shed()
 
     async def keep_closing_slow(self) -> None:
         """Closes connections that send or read too slowly. One sweep costs less than a timer for each request."""
@@ -65,7 +133,7 @@ class Connections:
         step_s = min(timeout_s / 4, 2.0)
         while True:
             await asyncio.sleep(step_s)
-            for count, connection in enumerate(list(self.open), 1):
+            for count, connection in enumerate(list(itertools.chain(*self.groups.values())), 1):
                 connection.age(step_s, timeout_s)
                 if count % 2000 == 0:
                     await asyncio.sleep(0)
@@ -80,25 +148,56 @@ class _Connection(HttpToolsProtocol):
         self._arriving_s: float | None = 0.0  # None between requests
         self._unread_s = 0.0
         self._refused = False
-
-    @property
-    def idle(self) -> bool:
-        return (
-            self._arriving_s is None
-            and self.cycle.response_complete
-            and not self.transport.get_write_buffer_size()
-        )
+        self._group: Group | None = None  # None unless the connection is counted as open
+        self.app_state = {"connection": weakref.ref(self)}  # uvicorn copies this into each request's scope
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if self._all.make_room():
-            self._all.open.add(self)
-        else:
-            self._refuse(Refusal(503, "overloaded", "All connections are busy (max_connections)."))
+        has_room = self._all.make_room()
+        self._move_to("unproven")
+        if not has_room:
+            self.shed()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._all.open.discard(self)
+        self._forget()
         super().connection_lost(exc)
+
+    def regroup(self) -> None:
+        if self._refused or self._group is None:
+            return
+        group: Group = self.scope["state"].get("admitted_as", "unproven")
+        if group != "unproven" and self._arriving_s is not None:
+            group = "arriving"
+        elif group != "unproven" and self.cycle.response_complete:
+            group = "idle"
+        if group == self._group:
+            return
+        if group == "model" and len(self._all.groups[group]) >= self._all.max_connections:
+            self._all.on_shed()
+            self.refuse(_all_busy())
+        else:
+            self._move_to(group)
+
+    def _move_to(self, group: Group | None) -> None:
+        if self._group:
+            del self._all.groups[self._group][self]
+        if group:
+            self._all.groups[group][self] = None
+        self._group = group
+
+    def _forget(self) -> None:
+        self._move_to(None)
+        self._all.long_heads.pop(self, None)
+
+    def shed(self) -> None:
+        """Closes at once, since a flood of lingering connections would use up the file descriptors."""
+        self._all.on_shed()
+        if self.transport.get_write_buffer_size():
+            self.transport.abort()
+        elif self._arriving_s is not None and not self._refused:
+            self._send_refusal(_all_busy())
+        self.transport.close()
+        self._forget()
 
     def data_received(self, data: bytes) -> None:
         if self._refused:
@@ -107,22 +206,31 @@ class _Connection(HttpToolsProtocol):
         self._head_bytes += len(data)
         if room < 0 or (len(data) > room and not self._in_body and data.find(b"\n\r\n", 0, room) < 0):
             message = f"The URL and headers are over the limit of {MAX_HEAD_BYTES} bytes."
-            self._refuse(Refusal(431, "headers_too_large", message))
+            self.refuse(Refusal(431, "headers_too_large", message))
             return
         super().data_received(data)
         if len(self.pipeline) > MAX_PIPELINED:
             self.transport.abort()
+        elif self._head_bytes and not self._in_body:
+            self._note_if_long(self._head_bytes)
+
+    def _note_if_long(self, head_bytes: int) -> None:
+        if self._group and (head_bytes > _LONG_HEAD_BYTES or len(self.headers or ()) > _LONG_HEAD_LINES):
+            self._all.note_long_head(self)
 
     def on_message_begin(self) -> None:
         self._arriving_s = 0.0
         super().on_message_begin()
+        if self._group:
+            self._move_to("unproven")
 
     def on_headers_complete(self) -> None:
+        self._all.long_heads.pop(self, None)
         names = dict(self.headers)
         self._sized = b"content-length" in names
         has_body = self._sized or b"transfer-encoding" in names
         if has_body and self.parser.should_upgrade():  # the parser would skip the body
-            self._refuse(Refusal(400, "bad_header", "Pane speaks HTTP/1.1 only; send no Upgrade header."))
+            self.refuse(Refusal(400, "bad_header", "Pane speaks HTTP/1.1 only; send no Upgrade header."))
         else:
             self._head_bytes, self._in_body = 0, True
             super().on_headers_complete()
@@ -141,18 +249,37 @@ class _Connection(HttpToolsProtocol):
         if not self._refused:
             self._head_bytes, self._in_body, self._arriving_s = 0, False, None
             super().on_message_complete()
+            if self._group == "arriving":
+                self.regroup()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self.regroup()
+        if self._group == "unproven" and self.cycle.response_complete:  # uvicorn keeps the last request
+            self.cycle.body = bytearray()
+            self._note_if_long(len(self.url) + sum(len(name) + len(value) for name, value in self.headers))
 
     def age(self, step_s: float, timeout_s: float) -> None:
-        self._unread_s = self._unread_s + step_s if self.flow.write_paused else 0.0
+        unread = self.flow.write_paused or self.transport.is_closing()  # a close waits for the last byte
+        self._unread_s = self._unread_s + step_s if unread else 0.0
         if self._unread_s > UNREAD_TIMEOUTS * timeout_s:
             self.transport.abort()
         elif self._arriving_s is not None and not (self.flow.read_paused or self._refused):
             self._arriving_s += step_s
             if self._arriving_s > timeout_s:
                 message = f"The request did not arrive within {timeout_s:g} s (receive_timeout_s)."
-                self._refuse(Refusal(408, "request_timeout", message))
+                self.refuse(Refusal(408, "request_timeout", message))
 
-    def _refuse(self, refusal: Refusal) -> None:
+    def refuse(self, refusal: Refusal) -> None:
+        if self._refused:
+            return
+        self._send_refusal(refusal)
+        if self._group:
+            self._move_to("unproven")
+        # Closing on unread bytes would send a reset, which may overtake the refusal.
+        self.loop.call_later(_LINGER_S, self.transport.close)
+
+    def _send_refusal(self, refusal: Refusal) -> None:
         self._refused = True
         if self.transport.is_closing():
             return
@@ -164,5 +291,3 @@ class _Connection(HttpToolsProtocol):
             headers = [*refusal.headers(), (b"content-length", b"%d" % len(body)), (b"connection", b"close")]
             status = b"HTTP/1.1 %d %s\r\n" % (refusal.status, HTTPStatus(refusal.status).phrase.encode())
             self.transport.write(status + b"".join(b"%s: %s\r\n" % each for each in headers) + b"\r\n" + body)
-        # Closing on unread bytes would send a reset, which may overtake the refusal.
-        self.loop.call_later(_LINGER_S, self.transport.close)

@@ -23,7 +23,7 @@ class Refusal(Exception):
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         headers = [(b"content-type", b"application/json")]
-        if self.status == 503:
+        if self.status in (429, 503):
             headers.append((b"retry-after", b"%d" % RETRY_AFTER_S))
         elif self.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))

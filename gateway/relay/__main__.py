@@ -1,4 +1,7 @@
 import asyncio
+import socket
+
+from starlette.types import ASGIApp
 
 from gateway.api import control
 from gateway.http.connections import Connections
@@ -10,16 +13,30 @@ from gateway.runtime.launch import BACKLOG, Launch
 
 
 async def main(launch: Launch, stop: asyncio.Event) -> None:
-    connections = Connections(launch.settings.max_connections, launch.settings.receive_timeout_s)
-    sweeping = asyncio.create_task(connections.keep_closing_slow())
-    async with running_relay(launch) as relay:
-        app, drain_s = App(relay, control.ROUTES), launch.settings.shutdown_timeout_s
-        stopping = asyncio.create_task(stop.wait())
-        stopping.add_done_callback(lambda _: app.end_polls())
-        await serve(
-            app, launch.listener(), stop, backlog=BACKLOG, drain_s=drain_s, protocol=connections.accept
-        )
-    sweeping.cancel()
+    settings = launch.settings
+    async with running_relay(launch) as relay, asyncio.TaskGroup() as servers:
+        app, drain_s = App(relay, control.ROUTES), settings.shutdown_timeout_s
+        apps: dict[socket.socket, ASGIApp] = {launch.listener(): app}
+        if harness_listener := launch.harness_listener():
+            apps[harness_listener] = app.serve_harness_port
+        sweeps = []
+        for listener, served in apps.items():
+            # Each listener has its own count, so a flood on the harness port takes nothing from the trainer's.
+            connections = Connections(
+                settings.max_connections,
+                settings.receive_timeout_s,
+                len(apps),
+                relay.metrics.connections_shed.inc,
+            )
+            relay.metrics.listeners.append(connections)
+            sweeps.append(asyncio.create_task(connections.keep_closing_slow()))
+            servers.create_task(
+                serve(served, listener, stop, backlog=BACKLOG, drain_s=drain_s, protocol=connections.accept)
+            )
+        await stop.wait()
+        app.end_polls()
+    for sweep in sweeps:
+        sweep.cancel()
 
 
 run_child(main)

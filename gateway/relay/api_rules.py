@@ -11,6 +11,8 @@ from gateway.http.pool import Pool, UpstreamError
 from gateway.http.refusal import Refusal
 from gateway.http.routes import RULES_PATH, RouteRule
 
+_TIMEOUT_S = 60.0  # enough for the api process to start again
+
 
 class ApiRules:
     def __init__(self, api: Pool) -> None:
@@ -20,8 +22,14 @@ class ApiRules:
 
     async def get(self) -> list[RouteRule]:
         """Asks on first use, so that the relay starts and serves harnesses even if the api process is down."""
-        async with self._asking:
-            self._rules = self._rules or await self._ask()
+        if self._rules:
+            return self._rules
+        try:
+            async with asyncio.timeout(_TIMEOUT_S), self._asking:
+                self._rules = self._rules or await self._ask()
+        except TimeoutError:
+            message = f"The api process did not answer within {_TIMEOUT_S:g} s."
+            raise Refusal(503, "unavailable", message) from None
         return self._rules
 
     async def _ask(self) -> list[RouteRule]:

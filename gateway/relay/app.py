@@ -4,17 +4,23 @@ import asyncio
 import re
 from collections.abc import Iterable, Sequence
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from gateway.dialects.routes import MODEL_ROUTES
 from gateway.http.json import encode
+from gateway.http.parsing import MAX_CONTROL_BODY_BYTES
 from gateway.http.pool import Pool, UpstreamError
 from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteRule, TrainerRoute, app_of, unknown_route
 from gateway.relay.api_rules import ApiRules
 from gateway.relay.context import Relay
 from gateway.relay.downstream import JSON, ClientGone, Downstream, reply_headers
+from gateway.relay.harness_headers import session_named_by
 from gateway.relay.request import relay_model_call
+from gateway.relay.sessions import MAX_ID_CHARS
+
+MODELS_TIMEOUT_S = 10.0
+API_SILENCE_S = 1800.0  # well over the longest poll of the feed
 
 _HARNESS_PATH = re.compile(
     rf"(?:/sessions/(?P<id>.+?))?/(?:v1/+(?P<route>{'|'.join(MODEL_ROUTES)}|models(?:/.*)?)|api/hello)/?",
@@ -31,13 +37,20 @@ class App:
         self._control_rules = [route.rule for route in control_routes]
         self._api_rules = ApiRules(relay.api)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve_harness_port(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self(scope, receive, send, model_routes_only=True)
+
+    async def __call__(
+        self, scope: Scope, receive: Receive, send: Send, model_routes_only: bool = False
+    ) -> None:
         client = Downstream(scope, receive, send, self._relay.backpressure)
         harness = scope["method"] != "DELETE" and _HARNESS_PATH.fullmatch(scope["path"])
         self._relay.metrics.open_requests += 1
         try:
             if harness:
                 await self._serve_harness(client, harness["route"], harness["id"])
+            elif model_routes_only:
+                raise Refusal(404, "unknown_route", "This port serves only the model routes.")
             else:
                 await self._serve_trainer(client)
         except Refusal as refusal:
@@ -50,7 +63,7 @@ class App:
         finally:
             client.close()
             self._relay.metrics.open_requests -= 1
-            side = "harness" if harness else "trainer"
+            side = "harness" if harness or model_routes_only else "trainer"
             self._relay.metrics.requests.labels(side, client.status or 499).inc()
 
     async def _serve_harness(self, client: Downstream, route: str | None, session_id: str | None) -> None:
@@ -70,6 +83,9 @@ class App:
         if key:  # the key's session outranks the headers, which some harnesses fill with an id of their own
             session_id = await self._relay.sessions.confined_to(key, session_id)
         if route in MODEL_ROUTES:
+            named, parent_id = ("", "") if session_id else session_named_by(client)
+            owner = session_id or (named and parent_id) or named
+            client.admit_model_call(owner if len(owner) <= MAX_ID_CHARS else None)
             await relay_model_call(self._relay, client, route, session_id, key)
         elif route.rstrip("/") == "models":
             await self._serve_models(client)
@@ -102,13 +118,25 @@ class App:
         if rule is None:
             await client.read_body(self._relay.settings.max_body_bytes)
             raise unknown_route(client.scope["method"], client.scope["path"])
+        if rule.needs_key:
+            client.admit_trainer()
         if is_control:
-            await self._flush_for(rule, session_id)
-            await self._control(client.scope, client.receive, client.send)
+            await self._serve_control(client, rule, session_id)
         elif rule.long_poll:
             await self._serve_poll(client, rule, session_id)
         else:
             await self._serve_read(client, rule, session_id)
+
+    async def _serve_control(self, client: Downstream, rule: RouteRule, session_id: str | None) -> None:
+        # The body is read here, not by the route, so that it counts against max_buffered_bytes.
+        body = await client.read_body(MAX_CONTROL_BODY_BYTES) if rule.needs_key else b""
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await client.receive()
+
+        await self._flush_for(rule, session_id)
+        await self._control(client.scope, receive, client.send)
 
     async def _serve_poll(self, client: Downstream, rule: RouteRule, session_id: str | None) -> None:
         try:
@@ -150,17 +178,20 @@ async def _pass_through(
     client: Downstream, pool: Pool, path: bytes, body: bytes = b"", *, to_worker: bool = False
 ) -> None:
     method = client.scope["method"].replace("HEAD", "GET").encode()
+    target, headers = client.with_query(path), client.forwarded_headers()
+    silence_s = MODELS_TIMEOUT_S if to_worker else API_SILENCE_S
     try:
         with client.watched():
-            response = await pool.request(method, client.with_query(path), client.forwarded_headers(), [body])
+            response = await asyncio.wait_for(pool.request(method, target, headers, [body]), silence_s)
             try:
                 await client.begin(response.status, reply_headers(response))
-                while chunk := await response.read_some():
+                while chunk := await asyncio.wait_for(response.read_some(), silence_s):
                     await client.write(chunk)
                 await client.write(b"", last=True)
             finally:
                 response.close()
-    except UpstreamError as error:
+    except (UpstreamError, TimeoutError) as error:
         if not client.answered:
             code = "upstream_failed" if to_worker else "unavailable"
-            raise Refusal(503, code, f"The request could not be served: {error}.") from error
+            cause = str(error) or f"no answer came within {silence_s:g} s"
+            raise Refusal(503, code, f"The request could not be served: {cause}.") from error

@@ -4,19 +4,25 @@ import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
+from urllib.parse import quote
 
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.dialects.openai import OPENAI
+from gateway.http.connections import admit, cut_off
 from gateway.http.pool import Headers, Response
 from gateway.http.refusal import Refusal
-from gateway.relay.backpressure import Backpressure
+from gateway.relay.backpressure import Backpressure, Claim
 
 JSON: Headers = [(b"content-type", b"application/json")]
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade content-length".split()
 )
+_SESSION_HEADER = b"x-pane-session-id"
+_NOT_RETURNED = _HOP_BY_HOP | {
+    _SESSION_HEADER
+}  # a worker that is itself a gateway names a session of its own
 # The harness's key is not the worker's business, and replies must come uncompressed to be searched.
 _NOT_FORWARDED = _HOP_BY_HOP | frozenset(
     b"host expect authorization x-api-key api-key cookie accept-encoding content-encoding content-type".split()
@@ -32,7 +38,8 @@ class Downstream:
         self.scope = scope
         self.dialect = OPENAI
         self._backpressure = backpressure
-        self._held_bytes = 0
+        self._claim = Claim()
+        self.session_id: str | None = None  # if set, the reply names it in a header
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.status = 0  # 0 until a reply has begun
         self.may_leave = False  # if so, the work goes on when the client hangs up
@@ -55,6 +62,17 @@ class Downstream:
         query: bytes = self.scope["query_string"]
         return path + b"?" + query if query else path
 
+    def admit_model_call(self, session_id: str | None) -> None:
+        """Call it once the key is checked. A request that names no session counts against no session's share."""
+        if session_id:
+            self.session_id = session_id
+            self._backpressure.join_session(self._claim, session_id)
+        admit(self.scope, "model")
+
+    def admit_trainer(self) -> None:
+        self._claim.of_trainer = True
+        admit(self.scope, "trainer")
+
     async def read_body(self, max_bytes: int) -> bytes:
         chunks, size = [], 0
         declared = int(self.headers.get(b"content-length", 0))
@@ -65,17 +83,23 @@ class Downstream:
             chunks.append(message.get("body", b""))
             size += len(chunks[-1])
             self.hold(len(chunks[-1]))
-            if not message.get("more_body") and size <= max_bytes:
+            if message.get("more_body"):
+                self._backpressure.note_unfinished(self._claim, self._cut_off)
+            elif size <= max_bytes:
+                self._backpressure.note_finished(self._claim)
                 return b"".join(chunks)
         raise Refusal(413, "body_too_large", f"The body is over the limit of {max_bytes} bytes.")
 
+    def _cut_off(self, refusal: Refusal) -> None:
+        self.status = refusal.status
+        cut_off(self.scope, refusal)
+
     def hold(self, size: int) -> None:
         """Counts memory that this request keeps until `close`."""
-        self._backpressure.take(size)
-        self._held_bytes += size
+        self._backpressure.take(self._claim, size)
 
     def close(self) -> None:
-        self._backpressure.give_back(self._held_bytes)
+        self._backpressure.give_back(self._claim)
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -104,6 +128,8 @@ class Downstream:
 
     async def begin(self, status: int, headers: Headers) -> None:
         self.status = status
+        if self.session_id:
+            headers = [*headers, (_SESSION_HEADER, quote(self.session_id, safe="/:").encode())]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
@@ -120,4 +146,4 @@ class Downstream:
 
 
 def reply_headers(response: Response) -> Headers:
-    return [header for header in response.headers if header[0] not in _HOP_BY_HOP]
+    return [header for header in response.headers if header[0] not in _NOT_RETURNED]

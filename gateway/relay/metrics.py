@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
+from gateway.http.connections import GROUPS, Connections
 from gateway.ipc.caller import Caller
 from gateway.relay.backpressure import Backpressure
 from gateway.runtime.settings import Settings
@@ -27,6 +28,16 @@ class RelayMetrics(Metrics):
         )
         self.requests = self.counter(
             "pane_requests_total", "Requests by HTTP status; 499 if the client left first.", "side", "status"
+        )
+        self.listeners: list[Connections] = []
+        self.gauges(
+            "pane_connections",
+            "Open client connections.",
+            "state",
+            lambda: {name: sum(len(each.groups[name]) for each in self.listeners) for name in GROUPS},
+        )
+        self.connections_shed = self.counter(
+            "pane_connections_shed_total", "Connections closed or refused for lack of room."
         )
         self.first_byte = self.histogram(
             "pane_time_to_first_byte_seconds",

@@ -41,6 +41,7 @@ async def relay_model_call(
     if session_id is None and named:
         session_id, parent_id = relay.sessions.root_of(named, parent_id), ""
     session = await relay.sessions.open(session_id or await session_of_unnamed(relay, call), life)
+    client.session_id = session.id
     if not key:
         relay.sessions.adopt(session, parent_id)
     await Exchange(relay, client, session, call).run()

@@ -23,16 +23,21 @@ class Launch(msgspec.Struct):
     board_fd: int
     stacks_fd: int
     claim_fd: int  # holds the database's lock, even if a child outlives the supervisor
+    harness_fd: int | None = None  # the relay's second listener
 
     @property
     def descriptors(self) -> tuple[int, ...]:
-        return self.listener_fd, self.board_fd, self.stacks_fd, self.claim_fd
+        all_fds = self.listener_fd, self.board_fd, self.stacks_fd, self.claim_fd, self.harness_fd
+        return tuple(fd for fd in all_fds if fd is not None)
 
     def socket_path(self, name: str) -> str:
         return os.path.join(self.run_dir, f"{name}.sock")
 
     def listener(self) -> socket.socket:
         return socket.socket(fileno=self.listener_fd)
+
+    def harness_listener(self) -> socket.socket | None:
+        return None if self.harness_fd is None else socket.socket(fileno=self.harness_fd)
 
     def board(self) -> Board:
         return Board(self.board_fd, CHILDREN)

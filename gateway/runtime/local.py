@@ -15,6 +15,7 @@ from gateway.runtime.errors import UsageError
 
 START_TIMEOUT_S = 60.0
 _LISTENING = re.compile(r"listening on (http://[^\s,]+:(\d+)\S*), ")
+_HARNESS_URLS = re.compile(r"only model routes on (\S+), ")
 
 
 class LocalGateway:
@@ -52,6 +53,8 @@ class LocalGateway:
                 raise UsageError(f"the gateway did not start:\n{self.log_path.read_text()}")
             time.sleep(0.01)
         self.port, self.shard_urls = int(listening[2]), listening[1].split(",")
+        harness = _HARNESS_URLS.search(self.log_path.read_text())
+        self.harness_urls = harness[1].split(",") if harness else []
         try:
             httpx.get(f"{self.url}/health", timeout=START_TIMEOUT_S, trust_env=False, verify=False)
         except httpx.HTTPError as error:

@@ -190,6 +190,10 @@ def load_settings(flags: argparse.Namespace, environ: Mapping[str, str]) -> Sett
         raise UsageError(
             "PANE_API_KEY needs a PANE_ADMIN_KEY that differs from it, or agents could read the store"
         )
+    if settings.harness_port is not None and not settings.admin_key:
+        raise UsageError("--harness-port demands a key of every caller, so it needs PANE_ADMIN_KEY")
+    if settings.harness_host is not None and settings.harness_port is None:
+        raise UsageError("--harness-host needs --harness-port")
     return settings
 
 

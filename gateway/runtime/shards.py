@@ -17,7 +17,7 @@ import msgspec
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import configure_logging
 from gateway.runtime.settings import Settings
-from gateway.runtime.supervisor import announce, catch_signals, listen, supervise
+from gateway.runtime.supervisor import announce, catch_signals, harness_host_of, listen, supervise
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Shard:
 
 def supervise_shards(settings: Settings) -> None:
     signals = catch_signals()
-    first_port = _free_ports(settings)
+    first_port, first_harness_port = _first_ports(settings)
     try:
         _count_path(settings).write_text(f"{settings.shards}\n")
     except OSError as error:
@@ -92,6 +92,7 @@ def supervise_shards(settings: Settings) -> None:
                 settings,
                 shards=1,
                 port=first_port + number,
+                harness_port=None if first_harness_port is None else first_harness_port + number,
                 db=str(_database_of(settings, number)),
                 kv_share=settings.kv_share / settings.shards,
             )
@@ -137,23 +138,32 @@ def _database_of(settings: Settings, number: int) -> Path:
     return path.parent / f"{path.stem}-{number}{path.suffix}"
 
 
-def _free_ports(settings: Settings) -> int:
-    """Finds consecutive free ports for the shards, and returns the first.
+def _first_ports(settings: Settings) -> tuple[int, int | None]:
+    """Finds consecutive free ports for the shards, and for their harness listeners. Returns the first of each.
 
-    The ports are not kept open here. Each shard binds its own, so that a dead shard refuses connections at once.
+    The ports are not kept open. Each shard binds its own, so that a dead shard refuses connections at once.
     """
+    with contextlib.ExitStack() as held:  # until both runs of ports are found, so that they cannot overlap
+        first = _hold_ports(held, settings.host, settings.port, settings.shards)
+        if settings.harness_port is None:
+            return first, None
+        return first, _hold_ports(held, harness_host_of(settings), settings.harness_port, settings.shards)
 
+
+def _hold_ports(held: contextlib.ExitStack, host: str, wanted: int, count: int) -> int:
     def checked(first: int) -> int:
-        if first + settings.shards > 1 << 16:
-            raise UsageError(f"there are not {settings.shards} ports from {first} up")
-        for port in range(first, first + settings.shards):
-            listen(settings.host, port).close()
+        if first + count > 1 << 16:
+            raise UsageError(f"there are not {count} ports from {first} up")
+        with contextlib.ExitStack() as run:
+            for port in range(first, first + count):
+                run.enter_context(listen(host, port))
+            held.push(run.pop_all())
         return first
 
-    for _ in range(0 if settings.port else 20):
+    for _ in range(0 if wanted else 20):
         with contextlib.suppress(UsageError):
             return checked(random.choice(_FIRST_PORTS))
-    return checked(settings.port or random.choice(_FIRST_PORTS))
+    return checked(wanted or random.choice(_FIRST_PORTS))
 
 
 def _stop(shards: list[Shard], shutdown_timeout_s: float) -> None:

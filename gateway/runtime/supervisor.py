@@ -122,6 +122,10 @@ def supervise(
             raise UsageError(
                 f"other machines could reach {settings.host!r}; set PANE_ADMIN_KEY, or give --insecure"
             )
+        harness_front = None
+        if settings.harness_port is not None:
+            harness_front = stack.enter_context(listen(harness_host_of(settings), settings.harness_port))
+            settings = msgspec.structs.replace(settings, harness_port=harness_front.getsockname()[1])
         try:
             claim_fd = stack.enter_context(claimed(Path(settings.db)))
             open_for_writing(Path(settings.db)).close()
@@ -145,11 +149,14 @@ def supervise(
                 board_fd,
                 dumper.pipe_fd,
                 claim_fd,
+                harness_front.fileno() if harness_front and name == "relay" else None,
             )
             child = Child(launch, board.slots[name], watcher)
             stack.callback(child.stop, still_needed=children.copy())
             children.append(child)
         stack.callback(front.close)
+        if harness_front:
+            stack.callback(harness_front.close)
         host, port = front.getsockname()[:2]
         if on_listening:
             on_listening()
@@ -174,13 +181,24 @@ def catch_signals() -> list[int]:
     return signals
 
 
+def harness_host_of(settings: Settings) -> str:
+    return settings.host if settings.harness_host is None else settings.harness_host
+
+
+def _url(host: str, port: int | None) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def announce(gateways: list[Settings]) -> None:
-    host = f"[{gateways[0].host}]" if ":" in gateways[0].host else gateways[0].host
-    # This line is logged at every log level, because with --port 0 it is the only way to learn the port.
+    # These lines are logged at every log level, because with a port of 0 they are the only way to learn it.
+    level = max(logging.INFO, log.getEffectiveLevel())
+    if gateways[0].harness_port is not None:
+        urls = ",".join(_url(harness_host_of(each), each.harness_port) for each in gateways)
+        log.log(level, "serving only model routes on %s, to callers with a key", urls)
     log.log(
-        max(logging.INFO, log.getEffectiveLevel()),
+        level,
         "listening on %s, recording to %s",
-        ",".join(f"http://{host}:{each.port}" for each in gateways),
+        ",".join(_url(each.host, each.port) for each in gateways),
         ", ".join(each.db for each in gateways),
     )
     if not gateways[0].workers:

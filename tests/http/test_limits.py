@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.gateway import Gateway, eventually
+from tests.support.gateway import Gateway
 from tests.support.metrics import Scrape
 
 CHAT = "/v1/chat/completions"
@@ -64,15 +64,6 @@ def test_idle_connections_make_way(tight):
             connection = stack.enter_context(connect(tight))
             connection.sendall(b"GET /health HTTP/1.1\r\n\r\n")
             assert connection.recv(1000).startswith(b"HTTP/1.1 200")
-
-
-def test_a_connection_too_many_is_told_so_and_its_place_comes_back(tight):
-    with contextlib.ExitStack() as stack:
-        for _ in range(8):
-            stack.enter_context(connect(tight))
-        status, message = answer_to(tight, b"GET /health HTTP/1.1\r\n\r\n")
-    assert (status, "max_connections" in message) == (503, True)
-    eventually(lambda: tight.http.get("/health").status_code == 200)
 
 
 def test_bodies_are_bounded_alone_unpacked_and_together(tight, sim, session_id):
