@@ -42,7 +42,7 @@ def share_tokens(tree: Tree, turn: Turn, conversation: Conversation, prompt: Pro
     shared = 0
     for node in nodes:
         if node is not None and (length := id_text.shared_bytes(node.sequence(), prompt.text)) > shared:
-            shared, turn.token_base_id = length, node.turn.trace_id
+            shared, turn.token_base_id = length, node.holder_of(length).turn.trace_id
     turn.shared_tokens = prompt.text.count(b",", 0, shared)
     return shared
 

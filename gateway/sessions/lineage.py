@@ -35,13 +35,23 @@ def match_messages(tree: Tree, conversation: Conversation) -> Match | None:
     """Finds the last assistant message that echoes a recorded turn, with every message before it unchanged."""
     for position in conversation.reply_positions():
         candidates = narrowed(echoed_at(tree, conversation, position), conversation, position)
-        candidates = [node for node in candidates if not _echoes_a_sibling(tree, conversation, node)]
+        candidates = _on_this_branch(tree, conversation, candidates)
         if len(candidates) > 1:
             # Among turns with identical tokens, keep the latest. After a retry, that is the reply the harness got.
-            candidates = list({node.sequence(): node for node in candidates}.values())
+            candidates = list({node.sequence_digest(): node for node in candidates}.values())
         if candidates:
             return Match(candidates, position)
     return None
+
+
+def _on_this_branch(tree: Tree, conversation: Conversation, candidates: list[Node]) -> list[Node]:
+    """Siblings have the same ancestors, so one walk through the ancestors decides for them all."""
+    histories = [(node.turn.parent_id, node.context.echoes, node.message_count) for node in candidates]
+    elsewhere = {
+        history: _echoes_a_sibling(tree, conversation, node)
+        for history, node in dict(zip(histories, candidates, strict=True)).items()
+    }
+    return [node for history, node in zip(histories, candidates, strict=True) if not elsewhere[history]]
 
 
 def _echoes_a_sibling(tree: Tree, conversation: Conversation, node: Node) -> bool:
@@ -99,9 +109,11 @@ def narrowed(candidates: list[Node], conversation: Conversation, position: int) 
 
 def match_tokens(tree: Tree, conversation: Conversation, prompt: PromptIds) -> Node | None:
     """The longest turn that the prompt's ids extend."""
-    shorter = [node for node in reversed(tree.nodes.values()) if node.total_bytes <= len(prompt)]
-    shorter.sort(key=lambda node: -node.total_bytes)
-    return next((node for node in shorter if node.opens(prompt, conversation)), None)
+    likely = [node for node in tree.ending_within(prompt) if node.may_open(conversation)]
+    # Taken from the shortest to the longest, all these digests cost one pass over the prompt.
+    digests = {end: prompt.digest(end) for end in dict.fromkeys(node.total_bytes for node in likely)}
+    likely.sort(key=lambda node: (node.total_bytes, node.number), reverse=True)
+    return next((node for node in likely if node.sequence_digest() == digests[node.total_bytes]), None)
 
 
 def match_text(tree: Tree, prompt: str) -> Node | None:

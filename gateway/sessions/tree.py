@@ -8,6 +8,7 @@ A node holds only the ids that its base lacks, as text (see `id_text`):
     C      B      8              9,         1,2,3,4,9,
 """
 
+from bisect import bisect_left, insort
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,7 @@ class Node:
     base: "Node | None"
     shared_bytes: int
     own_text: bytes
-    # The sequence's digest, as PromptIds.digest computes it. For a turn loaded from the store, `opens` fills it in.
+    # The sequence's digest, as PromptIds.digest computes it. A turn loaded from the store gets it on first use.
     digest: bytes | None = None
     text_mark: tuple[int, int] | None = None  # length and digest of a completions prompt plus its reply
     after_prefill: tuple[int, int] | None = None  # the same of a reply that follows an assistant message
@@ -91,18 +92,39 @@ class Node:
             node = node.base
         return pieces[::-1]
 
+    def holder_of(self, length: int) -> "Node":
+        """The node on this chain of bases whose own text holds the last of the first `length` bytes.
+
+        As a base it gives the same ids, and `pieces` need not step over the nodes that add nothing to them.
+        """
+        node = self
+        while node.base and node.shared_bytes >= length:
+            node = node.base
+        return node
+
     def sequence(self) -> bytes:
         return b"".join(self.pieces())
 
+    def sequence_digest(self) -> bytes:
+        base = self.base
+        if self.digest is None and base and base.total_bytes == self.total_bytes:
+            # Identical siblings are stored against the first of them, so one digest serves them all.
+            self.digest = base.digest if base.own_text.endswith(self.own_text) else None
+        self.digest = self.digest or xxh3_128_digest(self.sequence()[:-1])
+        return self.digest
+
+    def may_open(self, conversation: Conversation) -> bool:
+        """All that `opens` demands apart from equal ids."""
+        return bool(self.turn.prompt_tokens and self.turn.completion_tokens) and self.has_media_of(
+            conversation
+        )
+
     def opens(self, prompt: PromptIds, conversation: Conversation) -> bool:
         """Whether the conversation's `prompt` begins with this turn's prompt and completion, media included."""
-        if not (self.turn.prompt_tokens and self.turn.completion_tokens and self.has_media_of(conversation)):
-            return False
         ending, end = self.own_text[-_ENDING_BYTES:], self.total_bytes
-        if prompt[end - len(ending) : end] != ending:
+        if not self.may_open(conversation) or prompt[end - len(ending) : end] != ending:
             return False
-        self.digest = self.digest or xxh3_128_digest(self.sequence()[:-1])
-        return prompt.digest(end) == self.digest
+        return prompt.digest(end) == self.sequence_digest()
 
 
 def text_mark(text: str) -> tuple[int, int]:
@@ -132,6 +154,9 @@ class Tree:
         self.message_owners: dict[int, Node] = {}
         self.preamble_owners: dict[int, str] = {}
         self.last_read: LastRead | None = None
+        # Turns by the last bytes of their sequence, under the offsets (end, start) at which those bytes lie.
+        self._by_ending: dict[tuple[int, int], dict[bytes, list[Node]]] = {}
+        self._ending_offsets: list[tuple[int, int]] = []  # the keys of `_by_ending`, sorted
 
     def add(
         self,
@@ -143,6 +168,7 @@ class Tree:
         own_text: bytes,
     ) -> Node:
         context, echo = prefixes[-1], echo_of(response)
+        base = self.nodes.get(turn.token_base_id or "")
         node = Node(
             turn,
             len(self.nodes),
@@ -154,12 +180,13 @@ class Tree:
             verbatim=follow(context.verbatim, verbatim_of(response, echo)),
             echoes_differ=_echoes_differ(self.nodes.get(turn.parent_id or ""), prefixes),
             excerpt=text_of(response)[-96:].removesuffix("</summary>").rpartition("\n\n")[2].strip(),
-            base=self.nodes.get(turn.token_base_id or ""),
+            base=base and base.holder_of(shared_bytes),
             shared_bytes=shared_bytes,
             own_text=own_text,
         )
         self.nodes[turn.trace_id] = node
         self.size_bytes += _NODE_OVERHEAD_BYTES + len(own_text)
+        self._index_ending(node)
         for prefix in prefixes[turn.shared_messages + 1 :]:
             self.message_owners[prefix.raw] = node
         if turn.route == "chat" and response:
@@ -172,6 +199,23 @@ class Tree:
                 node.after_prefill = text_mark(text_of(response))
                 self.prefilled[prefixes[-2].meaning].append(node)
         return node
+
+    def _index_ending(self, node: Node) -> None:
+        ending = node.own_text[-_ENDING_BYTES:]
+        offsets = node.total_bytes, node.total_bytes - len(ending)
+        if offsets not in self._by_ending:
+            insort(self._ending_offsets, offsets)
+        self._by_ending.setdefault(offsets, {}).setdefault(ending, []).append(node)
+
+    def ending_within(self, prompt: PromptIds) -> list[Node]:
+        """The turns whose last ids stand at the same place in the prompt, shortest first.
+
+        It looks once at each place where a turn ends, however many turns end there.
+        """
+        within = self._ending_offsets[: bisect_left(self._ending_offsets, (len(prompt) + 1, 0))]
+        return [
+            node for end, start in within for node in self._by_ending[end, start].get(prompt[start:end], ())
+        ]
 
     def recent(self, count: int) -> list[Node]:
         """The latest turns that have tokens, latest first."""

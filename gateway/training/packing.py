@@ -41,18 +41,20 @@ class Packer:
         """Chooses the turns at once, but packs each sample only when the iterator reaches it."""
         turns = self.turns
         chosen, self.left_out = choose(self._session, turns, options, latest)
-        paths = paths_through(turns, chosen)
+        # With many forks the paths are far longer than the session, so they are listed only if they are used.
+        uses_paths = options.layout == "packed" or options.max_paths or options.weights == "branch_share"
+        paths = paths_through(turns, chosen) if uses_paths else []
         if options.max_paths is not None:
             paths = self._by_importance(paths)[: options.max_paths]
-        holders = Counter(turn.trace_id for path in paths for turn in path)
-        self.left_out += Counter(max_paths=len(chosen) - len(holders))
-        chosen = [turn for turn in chosen if turn.trace_id in holders]
+            kept = {turn.trace_id for path in paths for turn in path}
+            self.left_out += Counter(max_paths=len(chosen) - len(kept))
+            chosen = [turn for turn in chosen if turn.trace_id in kept]
         if options.weights == "branch_share":
+            holders = Counter(turn.trace_id for path in paths for turn in path)
             weights = {trace_id: count / len(paths) for trace_id, count in holders.items()}
-        elif options.weights == "rollout_mean":
-            weights = dict.fromkeys(holders, 1 / (sum(map(count_sampled, chosen)) or 1))
         else:
-            weights = dict.fromkeys(holders, 1.0)
+            weight = 1 / (sum(map(count_sampled, chosen)) or 1) if options.weights == "rollout_mean" else 1.0
+            weights = {turn.trace_id: weight for turn in chosen}
         batches = {
             "packed": each_turn_once(paths),
             "turns": [[turn] for turn in chosen],

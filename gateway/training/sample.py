@@ -57,8 +57,9 @@ def id_of(numbers: Sequence[int], last_trace_id: str, *, as_tree: bool) -> str:
 
     A session only ever gains turns, so an id names the same tokens whatever is recorded later.
     """
-    last = max(numbers)
-    return f"{last_trace_id}.{'t' * as_tree}{sum(1 << last - number for number in numbers):x}"
+    trained = set(numbers)
+    bits = "".join("1" if number in trained else "0" for number in range(min(trained), max(trained) + 1))
+    return f"{last_trace_id}.{'t' * as_tree}{int(bits, 2):x}"
 
 
 def turns_of(sample_id: str, turns: dict[str, Turn]) -> tuple[list[Turn], bool]:
@@ -71,5 +72,5 @@ def turns_of(sample_id: str, turns: dict[str, Turn]) -> tuple[list[Turn], bool]:
         raise LookupError(sample_id) from error
     if mask <= 0 or not mask & 1 or mask >> len(earlier):
         raise LookupError(sample_id)
-    trained = [turn for back, turn in enumerate(reversed(earlier)) if mask >> back & 1]
-    return trained[::-1], bits.startswith("t")
+    trained = [turn for turn, bit in zip(earlier, f"{mask:0{len(earlier)}b}", strict=True) if bit == "1"]
+    return trained, bits.startswith("t")

@@ -25,6 +25,14 @@ class _Edge:
     turn: Turn | None = None  # the turn that sampled these ids; None if they are prompt tokens
     first: int = 0  # where these ids begin in that turn's completion
     children: list["_Edge"] = field(default_factory=list)
+    # Indices into `children`, by the child's media and first id. Only completions can begin alike.
+    places: dict[tuple[int, int], list[int]] = field(default_factory=dict)
+
+    def add(self, child: "_Edge") -> "_Edge":
+        if len(child.ids):
+            self.places.setdefault((child.media, int(child.ids[0])), []).append(len(self.children))
+        self.children.append(child)
+        return child
 
 
 def as_tree(trained: list[Turn], source: TokenSource) -> Layout:
@@ -32,38 +40,49 @@ def as_tree(trained: list[Turn], source: TokenSource) -> Layout:
     if another turn sampled the same tokens, because each position can hold only one logprob.
     """
     root = _Edge(np.empty(0, np.int32))
-    ends: dict[str | None, _Edge] = {}  # by trace id, the edge at which the turn's completion ends
-    for turn in trained:
-        base = source.turns.get(turn.extends_id or "")
-        while base and base.trace_id not in ends:
-            base = source.turns.get(base.extends_id or "")
-        ids = source.sequence(turn)
-        edge, known = (ends[base.trace_id], base.total_tokens) if base else (root, 0)
-        edge = _follow(edge, ids[known : turn.prompt_tokens], turn.media_digest)
-        ends[turn.trace_id] = _Edge(ids[turn.prompt_tokens :].copy(), turn.media_digest, turn)
-        edge.children.append(ends[turn.trace_id])
+    wanted = {turn.trace_id for turn in trained}
+    # By trace id: the edge at which the turn's completion ends, and the count of tokens up to there.
+    # A turn that is not trained has the entry of the turn that it extends.
+    ends: dict[str | None, tuple[_Edge, int]] = {}
+    for trace_id, turn in source.turns.items():
+        edge, known = ends[trace_id] = ends.get(turn.extends_id, (root, 0))
+        if trace_id in wanted:
+            edge = _follow(edge, _prompt_from(known, turn, source), turn.media_digest)
+            completion = _Edge(source.tokens(turn).completion_ids, turn.media_digest, turn)
+            ends[trace_id] = edge.add(completion), turn.total_tokens
     return _flattened(root)
+
+
+def _prompt_from(start: int, turn: Turn, source: TokenSource) -> Ids:
+    """The prompt without its first `start` ids. The turns that store only those ids are not read."""
+    ids = np.empty(turn.prompt_tokens - start, np.int32)
+    end = turn.prompt_tokens
+    while end > start:
+        if end > turn.shared_tokens:
+            own, first = source.tokens(turn), max(start, turn.shared_tokens)
+            own_ids = np.concatenate((own.new_prompt_ids, own.completion_ids))
+            ids[first - start : end - start] = own_ids[first - turn.shared_tokens : end - turn.shared_tokens]
+            end = first
+        if end > start:
+            turn = source.turns[turn.token_base_id or ""]
+    return ids
 
 
 def _follow(edge: _Edge, ids: Ids, media: int) -> _Edge:
     """Walks down from `edge` along `ids`, splitting and adding edges as needed. Returns the last edge."""
     while len(ids):
-        shared, index = max(
-            (
-                (_shared(child.ids, ids), -at)
-                for at, child in enumerate(edge.children)
-                if child.media == media
-            ),
-            default=(0, 0),
-        )
-        if not shared:
-            edge.children.append(_Edge(ids.copy(), media))
-            return edge.children[-1]
-        child = edge.children[-index]
+        places = edge.places.get((media, int(ids[0])))
+        if not places:
+            return edge.add(_Edge(ids.copy(), media))
+        lengths = [_shared(edge.children[place].ids, ids) for place in places]
+        shared = max(lengths)
+        place = places[lengths.index(shared)]
+        child = edge.children[place]
         if shared < len(child.ids):  # split it; `child` becomes the tail, because `ends` may point to it
-            edge.children[-index] = _Edge(child.ids[:shared], media, child.turn, child.first, [child])
+            edge.children[place] = _Edge(child.ids[:shared], media, child.turn, child.first)
             child.ids, child.first = child.ids[shared:], child.first + shared
-        edge, ids = edge.children[-index], ids[shared:]
+            edge.children[place].add(child)
+        edge, ids = edge.children[place], ids[shared:]
     return edge
 
 
