@@ -16,7 +16,7 @@ import psutil
 import xxhash
 from numpy.typing import ArrayLike
 
-from bench.client import connect
+from bench.client import KEY_HEADERS, connect, request_head
 from bench.errors import BenchError
 from bench.rollout import Rollout
 from bench.upstream.engine import Engine
@@ -184,14 +184,11 @@ class Churn:
         while True:
             await asyncio.sleep(0.5)
             body = msgspec.json.encode({"session_ids": [session_id for session_id, _ in reversed(self.live)]})
-            head = (
-                "POST /traces/query HTTP/1.1\r\nhost: 127.0.0.1\r\nconnection: close\r\n"
-                f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
-            )
+            head = request_head("POST", "/traces/query", len(body), f"{KEY_HEADERS}connection: close\r\n")
             with suppress(OSError):  # a kill, or the time is up
                 reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
                 with closing(writer):
-                    writer.write(head.encode() + body)
+                    writer.write(head + body)
                     async with asyncio.timeout(_SLOW_READ_S):
                         while piece := await reader.read(16_384):
                             self.tally.slowly_read_bytes += len(piece)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -12,10 +12,22 @@ import msgspec
 
 from bench.errors import BenchError
 
+# Every request carries both keys. A gateway that was started without keys ignores them.
+ADMIN_KEY, API_KEY = "bench-admin-key-0123456789", "bench-api-key-0123456789"
+KEY_HEADERS = f"authorization: Bearer {ADMIN_KEY}\r\nx-api-key: {API_KEY}\r\n"
+
+
+def request_head(method: str, path: str, body_bytes: int, headers: str) -> bytes:
+    return (
+        f"{method} {path} HTTP/1.1\r\nhost: 127.0.0.1\r\n{headers}"
+        f"content-type: application/json\r\ncontent-length: {body_bytes}\r\n\r\n"
+    ).encode()
+
 
 @dataclass
 class Reply:
     sent_at: float
+    status: int = 0
     pieces: list[bytes] = field(default_factory=list)
     arrived_at: list[float] = field(default_factory=list)
 
@@ -40,18 +52,20 @@ class Connection(asyncio.Protocol):
         self._status: asyncio.Future[int] | None = None
 
     async def send(self, method: str, path: str, body: bytes = b"") -> Reply:
+        reply = await self.attempt(method, path, [body])
+        if reply.status != 200:
+            raise BenchError(f"{method} {path} answered {reply.status}: {reply.body[:300]!r}")
+        return reply
+
+    async def attempt(self, method: str, path: str, body: Sequence[bytes], headers: str = "") -> Reply:
+        """Like `send`, but any status will do."""
         if self._transport.is_closing():
             raise BenchError(f"the connection was closed before {method} {path}")
-        head = (
-            f"{method} {path} HTTP/1.1\r\nhost: 127.0.0.1\r\n"
-            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
-        )
+        head = request_head(method, path, sum(map(len, body)), KEY_HEADERS + headers)
         self._status = asyncio.get_running_loop().create_future()
         self._reply = Reply(time.monotonic())
-        self._transport.writelines([head.encode(), body])
-        status = await self._status
-        if status != 200:
-            raise BenchError(f"{method} {path} answered {status}: {self._reply.body[:300]!r}")
+        self._transport.writelines([head, *body])
+        self._reply.status = await self._status
         return self._reply
 
     def data_received(self, data: bytes) -> None:

@@ -7,7 +7,6 @@ import argparse
 import gc
 import math
 import os
-import resource
 import statistics
 import sys
 import time
@@ -18,6 +17,7 @@ from bench.checks import Check, report
 from bench.crowd import GENERATOR, UPSTREAM, Crowd, Stretch
 from bench.errors import BenchError
 from bench.lag import lag_check
+from bench.processes import allow_many_sockets
 from bench.shard import Shard, start_shard
 from bench.vocabulary import Vocabulary
 
@@ -151,8 +151,7 @@ def main() -> int:
     given = parser.parse_args()
     if not all(0 < value < math.inf for value in (given.rollouts, given.period_s, given.seconds)):
         parser.error("--rollouts, --period-s and --seconds must be above 0")
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_sockets()
     try:
         return 0 if uvloop.run(_measure(given.rollouts, given.period_s, given.seconds, given.ceiling)) else 1
     except (BenchError, OSError) as error:

@@ -89,8 +89,8 @@ class Rollout:
         self._append({"role": "user", "content": self._text(task_tokens)})
         self._messages += past
 
-    def request(self, max_tokens: int, streamed: bool = False) -> bytes:
-        return self._body(max_tokens=max_tokens, tools=[_TOOL], **(_STREAMED if streamed else {}))
+    def request(self, max_tokens: int, streamed: bool = False, **settings: Any) -> bytes:
+        return self._body(max_tokens=max_tokens, tools=[_TOOL], **(_STREAMED if streamed else {}), **settings)
 
     def streamed_request_without_tools(self, max_tokens: int) -> bytes:
         return self._body(max_tokens=max_tokens, **_STREAMED)

@@ -1,15 +1,18 @@
 """Writes and deletes ten times the live data under a slow reader and random kills: `python -m bench.soak`.
 
-The load is the same for any length, so the live data grows with `--minutes`. Kills stop at half time:
-a restart would hide a leak, so memory is judged on the second half.
+The load is the same for any length, so the live data grows with `--minutes`. Hostile neighbours and a sick worker
+take turns beside it. They and the kills stop at half time: a restart would hide a leak, so memory is judged on the
+second half.
 """
 
 import argparse
 import asyncio
+import itertools
 import sqlite3
 import statistics
 import sys
 import time
+from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +22,10 @@ import psutil
 from bench.checks import Check, report
 from bench.churn import PROMISE_S, SESSIONS_PER_S, Churn, Tally, digest_of
 from bench.client import fetch_json
+from bench.disturbances.process import prepared
 from bench.errors import BenchError
 from bench.lag import lag_check
+from bench.processes import allow_many_sockets
 from bench.shard import Shard, start_shard
 from bench.vocabulary import Vocabulary
 from storage.history import History
@@ -32,6 +37,18 @@ MAX_WAL_BYTES = 64 * MB
 MAX_MEMORY_GROWTH = 0.05
 
 _GENERATIONS = 13  # sessions written over sessions kept, with room above the turnover asked for
+# Those that store little. The others would outweigh the live data, by which the file's size is judged.
+_NEIGHBOURS = (
+    "sick-worker",
+    "odd-request",
+    "million-messages",
+    "huge-stop",
+    "silent-sockets",
+    "unfinished-bodies",
+    "many-choices",
+    "unread-stream",
+)
+_NEIGHBOUR_S = 3
 _SHRINK_WAIT_S = 15
 _SAMPLE_INTERVAL_S = 0.5
 _STORED_BYTES = "SELECT total(length(facts) + length(tokens) + length(text)) FROM turns"
@@ -110,7 +127,7 @@ class Gauges:
 
 async def soak(seconds: float) -> list[Check]:
     vocabulary = Vocabulary()
-    async with start_shard(vocabulary) as shard:
+    async with start_shard(vocabulary, for_neighbours=True) as shard:
         gauges = Gauges(shard.database)
         churn = Churn(shard.target.port, vocabulary, gauges.stored_bytes, gauges.stored_digests)
         try:
@@ -118,6 +135,7 @@ async def soak(seconds: float) -> list[Check]:
                 endless = [gauges.keep_sampling(), churn.read_slowly(), _keep_upstream_small(shard)]
                 background = [tasks.create_task(work) for work in endless]
                 tasks.create_task(churn.kill(gauges.children, seconds / 2))
+                visits = tasks.create_task(_host_neighbours(shard, seconds / 2))
                 writing = tasks.create_task(churn.write(seconds))
                 await churn.keep_live(max(2, round(seconds * SESSIONS_PER_S / _GENERATIONS)), writing)
                 turned_over_bytes = churn.tally.deleted_bytes
@@ -133,6 +151,7 @@ async def soak(seconds: float) -> list[Check]:
     steady = [sample for sample in gauges.samples if 2 * seconds / _GENERATIONS < sample.at_s < seconds]
     return [
         _load_check(churn.tally, turned_over_bytes, steady),
+        _neighbours_check(visits.result()),
         _loss_check(churn.tally),
         _file_check("at its worst under load", max(steady, key=lambda sample: sample.file_ratio)),
         _file_check(f"within {_SHRINK_WAIT_S} s of deleting half", shrunk),
@@ -146,6 +165,24 @@ async def _keep_upstream_small(shard: Shard) -> None:
     while True:
         await asyncio.sleep(10)
         await fetch_json(shard.target.upstream_port, "POST", "/reset_prefix_cache")
+
+
+async def _host_neighbours(shard: Shard, seconds: float) -> Counter[str]:
+    """How often each one acted. A kill may cut its calls short, so their answers are not judged."""
+    acts: Counter[str] = Counter()
+    names, end = itertools.cycle(_NEIGHBOURS), time.monotonic() + seconds
+    while time.monotonic() + _NEIGHBOUR_S < end:
+        name = next(names)
+        async with prepared(name, shard.target, _NEIGHBOUR_S) as disturb:
+            acts[name] += (await disturb()).total()
+    return acts
+
+
+def _neighbours_check(acts: Counter[str]) -> Check:
+    counts = ", ".join(f"{name} {acts[name]}" for name in _NEIGHBOURS)
+    return Check(
+        all(acts[name] for name in _NEIGHBOURS), f"neighbours' calls (at least one of each): {counts}"
+    )
 
 
 def _load_check(tally: Tally, deleted_bytes: int, steady: list[Sample]) -> Check:
@@ -202,6 +239,7 @@ def main() -> int:
     seconds = parser.parse_args().minutes * 60
     if not 10 <= seconds < float("inf"):
         parser.error("--minutes must come to at least 10 seconds")
+    allow_many_sockets()
     try:
         return 0 if report(*asyncio.run(soak(seconds))) else 1
     except BenchError as error:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -31,6 +31,7 @@ class _Request(msgspec.Struct):
     messages: list[msgspec.Raw] = []
     tools: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
+    stop: Annotated[str, msgspec.Meta(max_length=100_000)] | list[str] | None = None
     n: int | None = None
     top_logprobs: int | None = None
     max_tokens: int | None = None
