@@ -26,6 +26,14 @@ class AsyncReader:
     async def history(self, session_id: str) -> History:
         return History(await self._rows(History.query(with_text=True), session_id))
 
+    async def stored_bytes(self, session_id: str) -> int:
+        """Of the session's turns, and of its exchanges that were set aside."""
+        query = """SELECT
+            (SELECT total(length(facts) + length(tokens) + length(text)) FROM turns WHERE session_id = ?1) +
+            (SELECT total(length(request) + length(reply)) FROM set_aside WHERE session_id = ?1)"""
+        [(size,)] = await self._rows(query, session_id)
+        return int(size)
+
     async def find_session(self, session_id: str) -> StoredSession | None:
         rows = await self._rows(f"{reading.SELECT_SESSIONS} WHERE session_id = ?", session_id)
         return reading.session_from(rows[0]) if rows else None

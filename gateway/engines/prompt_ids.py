@@ -14,6 +14,9 @@ class PromptIds:
             self._listed = memoryview(reply[start:end].translate(None, b" \t\r\n"))
         self._hasher, self._hashed = xxh3_128(), 0
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return PromptIds, (bytes(self._listed), 0, len(self._listed))
+
     def __len__(self) -> int:
         return len(self._listed) + 1 if self._listed else 0
 

@@ -200,5 +200,6 @@ class Engine(Protocol):
 
     # A turn, in the recorder.
 
-    def read_reply(self, raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:
+    @staticmethod  # a helper process may run it
+    def read_reply(raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:
         """Raises ValueError if the bytes are not a reply. A stream may stop anywhere."""

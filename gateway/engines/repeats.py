@@ -20,6 +20,7 @@ class Seen(NamedTuple):
     start: int
     end: int
     digest: int
+    messages: int  # how many
 
     def abridge(self, body: bytes) -> bytes | None:
         """The caller must check that the placeholder comes out as the first message."""
@@ -29,8 +30,8 @@ class Seen(NamedTuple):
         return b"".join((view[: self.start], PLACEHOLDER, view[self.end :]))
 
 
-def seen_in(body: bytes, start: int, end: int) -> Seen:
-    return Seen(start, end, digest_of(memoryview(body)[:end]))
+def seen_in(body: bytes, start: int, end: int, messages: int) -> Seen:
+    return Seen(start, end, digest_of(memoryview(body)[:end]), messages)
 
 
 def position_of(raw: msgspec.Raw, body: bytes) -> int | None:

@@ -28,6 +28,7 @@ class LiveSession:
     models: set[str | None] = field(default_factory=set)  # that it has called
     stepped_aside: bool = False  # it gave its claim up to older sessions, and waits for room
     closed: bool = False  # finished, deleted or forgotten, though a request may still be running
+    full: bool = False  # it takes max_session_bytes in the store
     open_requests: int = 0
     active_requests: int = 0  # of those, the ones past the gate
     last_seen: float = field(default_factory=time.monotonic)

@@ -15,6 +15,8 @@ import zstandard
 
 from gateway.http.refusal import Refusal
 
+MAX_ENCODINGS = 4
+
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _CHECKED_BYTES = 1 << 20  # stepping over more than this would hold the relay's loop
 
@@ -23,7 +25,10 @@ canonical = msgspec.json.Encoder(order="sorted").encode  # equal values give equ
 
 
 def decompress(body: bytes, encoding: str, max_bytes: int) -> bytes:
-    for layer in reversed(encoding.lower().replace(",", " ").split()):
+    layers = encoding.lower().replace(",", " ").split()
+    if len(layers) > MAX_ENCODINGS:
+        raise Refusal(415, "bad_encoding", f"Content-Encoding names more than {MAX_ENCODINGS} encodings.")
+    for layer in reversed(layers):
         try:
             body = _inflate(body, layer, max_bytes + 1)
         except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:

@@ -14,6 +14,10 @@ class Refusal(Exception):
         self.code = code
         self.message = message
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that it can come back from a helper process."""
+        return Refusal, (self.status, self.code, self.message), self.__dict__
+
     def body(self) -> bytes:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         message = self.message.encode(errors="replace").decode()

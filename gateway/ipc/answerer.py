@@ -14,6 +14,7 @@ import msgspec
 from gateway.http.refusal import Refusal
 from gateway.ipc.frames import Frame, FrameSocket
 from gateway.ipc.messages import REFUSED, Handler, pack, with_blobs
+from gateway.ipc.suspects import Suspects
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 class Answerer:
     """Starts each call's handler in the order of arrival."""
 
-    def __init__(self, process: str, handlers: Iterable[Handler]) -> None:
+    def __init__(self, process: str, handlers: Iterable[Handler], suspects: Suspects | None = None) -> None:
+        self._suspects = suspects
         self._process = process
         self._handlers = dict(handlers)
         self._read_call = msgspec.json.Decoder(functools.reduce(operator.or_, self._handlers)).decode
@@ -44,8 +46,9 @@ class Answerer:
     def _on_call(self, link: FrameSocket, frame: Frame) -> None:
         number = frame.number
         try:
-            call = with_blobs(self._read_call(frame.head), frame.first, frame.second)
-            result = self._handlers[type(call)](call)
+            result = (
+                self._start(frame) if self._suspects is None else self._start_watched(frame, self._suspects)
+            )
         except Exception as error:
             result = error
         if inspect.isawaitable(result):
@@ -54,6 +57,19 @@ class Answerer:
             )
         else:
             self._answer(link, number, result)
+
+    def _start(self, frame: Frame) -> Any:
+        call = with_blobs(self._read_call(frame.head), frame.first, frame.second)
+        return self._handlers[type(call)](call)
+
+    def _start_watched(self, frame: Frame, suspects: Suspects) -> Any:
+        name = b"%d %s" % (frame.number, frame.head)  # the same when the call is sent again
+        if suspects.is_deadly(name):
+            raise Refusal(
+                500, "recorder_error", f"The {self._process} died twice while it worked on this call."
+            )
+        result = suspects.run(name, self._start, frame)
+        return suspects.follow(name, result) if inspect.iscoroutine(result) else result
 
     def _answer(self, link: FrameSocket, number: int, result: Any) -> None:
         if isinstance(result, BaseException) and not isinstance(result, Refusal):

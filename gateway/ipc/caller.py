@@ -1,4 +1,8 @@
-"""The calling end of a connection. It keeps each call until it is answered, across restarts of the answerer."""
+"""The calling end of a connection. It keeps each call until it is answered, across restarts of the answerer.
+
+A large call waits here while the socket is busy, and other sessions' calls overtake it. So they wait behind at most
+one large body. A session's own calls keep their order, and a call that names no session follows all before it.
+"""
 
 import asyncio
 import itertools
@@ -16,17 +20,24 @@ from gateway.ipc.messages import REFUSED, Answer, Call, answer_reader, pack, wit
 
 log = logging.getLogger(__name__)
 
+LARGE_BYTES = 8 << 20
+
 
 class _Pending(NamedTuple):
     frame: Frame
     answered: "asyncio.Future[Frame] | None"
+    session_id: str | None
+    follows_others: bool
 
 
 class Caller:
     def __init__(self, path: str, patience_s: float, max_bytes: int) -> None:
         self._patience_s = patience_s
         self._max_bytes = max_bytes
-        self.backlog_bytes = 0
+        self._bytes = 0  # of all unanswered calls
+        self._large_bytes = 0
+        self._waiting: list[_Pending] = []  # not written yet
+        self._waiting_sessions: set[str | None] = set()
         self.lost: str | None = None  # why something that it was told could not be kept
         self._path = path
         self._socket: FrameSocket | None = None
@@ -37,6 +48,11 @@ class Caller:
     @property
     def connected(self) -> bool:
         return self._socket is not None and self._socket.greeted
+
+    @property
+    def backlog_bytes(self) -> int:
+        """A few large calls are no sign that the answerer is behind, so they have half of `max_bytes` to themselves."""
+        return self._bytes - min(self._large_bytes, self._max_bytes // 2)
 
     @property
     def backlog_s(self) -> float:
@@ -52,8 +68,9 @@ class Caller:
                 await asyncio.sleep(0.05)
                 continue
             self._socket = link
-            for pending in self._pending.values():
-                link.send(pending.frame)
+            link.on_clear = self._write_waiting
+            self._waiting = list(self._pending.values())
+            self._write_waiting()
             try:
                 await link.closed.wait()
             finally:
@@ -70,8 +87,8 @@ class Caller:
 
     async def ask(self, call: Call[Answer]) -> Answer:
         answered: asyncio.Future[Frame] = asyncio.get_running_loop().create_future()
-        if self.backlog_bytes > self._max_bytes:
-            raise Refusal(503, "overloaded", f"The recorder is {self.backlog_bytes} bytes behind.")
+        if self._bytes > self._max_bytes:
+            raise Refusal(503, "overloaded", f"The recorder is {self._bytes} bytes behind.")
         self._send(call, answered)
         try:
             async with asyncio.timeout(self._patience_s if call.has_deadline else None):
@@ -88,16 +105,39 @@ class Caller:
 
     def _send(self, call: Call[Any], answered: "asyncio.Future[Frame] | None") -> None:
         frame = Frame(next(self._numbers), *pack(call))
-        self._pending[frame.number] = _Pending(frame, answered)
+        pending = _Pending(frame, answered, getattr(call, "session_id", None), call.follows_others)
+        self._pending[frame.number] = pending
         if not call.may_take_long:
             self._sent_at[frame.number] = time.monotonic()
-        self.backlog_bytes += frame.size
-        if self._socket is not None:
-            self._socket.send(frame)
+        self._count(frame, 1)
+        self._write_or_hold(pending)
+
+    def _write_or_hold(self, pending: _Pending) -> None:
+        if self._socket is None:
+            return
+        behind = self._waiting_sessions
+        must_follow = behind and (pending.session_id is None or pending.session_id in behind)
+        if (must_follow and pending.follows_others) or (
+            pending.frame.size >= LARGE_BYTES and (self._socket.congested or self._waiting)
+        ):
+            self._waiting.append(pending)
+            behind.add(pending.session_id)
+        else:
+            self._socket.send(pending.frame)
+
+    def _write_waiting(self) -> None:
+        waiting, self._waiting, self._waiting_sessions = self._waiting, [], set()
+        for pending in waiting:
+            self._write_or_hold(pending)
+
+    def _count(self, frame: Frame, sign: int) -> None:
+        self._bytes += sign * frame.size
+        if frame.size >= LARGE_BYTES:
+            self._large_bytes += sign * frame.size
 
     def _on_answer(self, _: FrameSocket, frame: Frame) -> None:
         pending = self._pending.pop(frame.number)
-        self.backlog_bytes -= pending.frame.size
+        self._count(pending.frame, -1)
         self._sent_at.pop(frame.number, None)
         if pending.answered is None:
             if refusal := _refusal_in(frame):

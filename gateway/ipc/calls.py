@@ -79,6 +79,7 @@ class ReadBody(Call[BodyRead]):
     """Unpack, translate and skim a body that would hold the relay's loop."""
 
     blobs = ("body",)
+    follows_others = False
 
     route: str  # as in the harness's URL
     encoding: str
@@ -89,6 +90,7 @@ class CountTokens(Call[int]):
     """The length of this chat request's prompt."""
 
     blobs = ("body",)
+    follows_others = False
     may_take_long = True
 
     worker: WorkerRef
@@ -203,6 +205,7 @@ class SelfTest(Call[str | None]):
 
 class PollWorker(Call[WorkerReport]):
     may_take_long = True
+    follows_others = False
 
     worker: WorkerRef
 
@@ -314,6 +317,7 @@ class SetAsideFault(Call[str | None]):
     """Says so if one exchange after another is being set aside."""
 
     may_take_long = True
+    follows_others = False
     has_deadline = False
 
 

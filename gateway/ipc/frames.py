@@ -34,6 +34,8 @@ class Frame(NamedTuple):
 class FrameSocket(asyncio.Protocol):
     def __init__(self, on_frame: Callable[["FrameSocket", Frame], None]) -> None:
         self.closed = asyncio.Event()
+        self.congested = False  # whether earlier frames are still waiting to be written
+        self.on_clear: Callable[[], None] = lambda: None
         self._on_frame = on_frame
         self._chunks: deque[memoryview] = deque()
         self._buffered = 0
@@ -55,6 +57,13 @@ class FrameSocket(asyncio.Protocol):
         self._outgoing.close()
         self._incoming = None
         self.closed.set()
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        asyncio.get_running_loop().call_soon(self.on_clear)
 
     def send(self, frame: Frame) -> None:
         if self._transport.is_closing():

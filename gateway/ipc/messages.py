@@ -28,6 +28,7 @@ class Handler(NamedTuple):
 class Call(Message, Generic[Answer], tag=True):
     may_take_long: ClassVar[bool] = False  # if so, its age does not show that the answerer is behind
     has_deadline: ClassVar[bool] = True
+    follows_others: ClassVar[bool] = True  # if not, it may overtake any earlier call
 
     @classmethod
     def answered_by(cls, answer: Callable[[Self], Answer | Awaitable[Answer]]) -> Handler:

@@ -39,3 +39,9 @@ class TakesProbes(Call[bool]):
     has_deadline = False
 
     worker_id: str
+
+
+class SessionFull(Call[None]):
+    """The session takes `max_session_bytes` in the store, so its further requests are to be refused."""
+
+    session_id: str

@@ -62,10 +62,15 @@ class Inbox:
     async def _empty_soon(self) -> None:
         await asyncio.sleep(GATHER_S)
         self._run = None
+        tasks = []
         for session_id in list(self._waiting):
-            await self.empty(session_id)
+            # Each in a task of its own, since one may wait for a helper process or for its tree.
+            tasks.append(asyncio.create_task(self.empty(session_id)))
             await asyncio.sleep(0)  # a request may be waiting for its prompt
         self._commit()
+        for slow in asyncio.as_completed([task for task in tasks if not task.done()]):
+            await slow
+            self._commit()
 
 
 def _settle(stored: "asyncio.Future[None]", outcome: "asyncio.Future[None]") -> None:

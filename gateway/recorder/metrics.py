@@ -31,6 +31,9 @@ class RecorderMetrics(Metrics):
         for rule in get_args(Rule):
             self.retired.labels(rule)
         self.gauge("pane_tree_cache_bytes", "Memory held by live sessions' trees.", tree_bytes)
+        self.tree_reloads = self.counter(
+            "pane_tree_reloads_total", "Trees that were evicted for lack of room and then needed again."
+        )
         for kind in get_args(BreakKind):
             self._breaks.labels(kind)  # a rate needs the zero before the first break
 

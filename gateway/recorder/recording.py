@@ -4,19 +4,22 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from sqlite3 import Connection
 
 import msgspec
 
 from gateway.ipc.calls import Record, SetAsideFault
 from gateway.ipc.messages import pack
+from gateway.ipc.suspects import Suspects
 from gateway.recorder.followups import Followups
 from gateway.recorder.locator import Locator
 from gateway.recorder.metrics import RecorderMetrics
+from gateway.recorder.reading import read_in_session, read_reply
 from gateway.recorder.tree_cache import TreeCache
 from gateway.recorder.turns import add_exchange
 from gateway.recorder.workers import Workers
-from gateway.sessions.tree import Node
+from gateway.sessions.tree import Node, Tree
 from storage import writing
 from storage.codec import EncodedTurn
 from storage.writer import Writer
@@ -25,6 +28,10 @@ log = logging.getLogger(__name__)
 
 SET_ASIDES_THAT_FAIL = 3  # in a row
 SET_ASIDE_FAULT_S = 60.0  # a failing gateway may be sent no more turns, so the fault must also pass by itself
+
+
+class Deadly(Exception):
+    """The recorder died twice while it worked on this record."""
 
 
 class Recording:
@@ -36,7 +43,12 @@ class Recording:
         locator: Locator,
         followups: Followups,
         metrics: RecorderMetrics,
+        suspects: Suspects,
+        on_growth: Callable[[str, int], None],
     ) -> None:
+        """`on_growth` is given a session's id, and the bytes that the session takes in the store."""
+        self._suspects = suspects
+        self._on_growth = on_growth
         self._trees = trees
         self._writer = writer
         self._workers = workers
@@ -54,27 +66,54 @@ class Recording:
 
     async def record(self, record: Record) -> "asyncio.Future[None]":
         """Returns once the turns are in the tree. The future resolves once they are in the store."""
+        return await self._suspects.follow(record.exchange_id.encode(), self._record(record))
+
+    async def _record(self, record: Record) -> "asyncio.Future[None]":
+        deadly = self._suspects.is_deadly(record.exchange_id.encode())
+        tree: Tree | None = None
         nodes: list[Node] = []
         rows: list[EncodedTurn] = []
         unreadable: str | None = None
 
         async def add(exchange: Record) -> None:
+            nonlocal tree
             tree = await self._trees.tree(record.session_id)
             engine = self._workers.get(record.attempt.worker).engine if record.attempt else None
-            for node, row in add_exchange(tree, exchange, engine):
+            _, request, conversation = await read_in_session(
+                self._trees, record.session_id, exchange.body, exchange.overrides
+            )
+            reply = await read_reply(exchange, request, engine)
+            tree = await self._trees.tree(
+                record.session_id
+            )  # nothing is awaited from here until it is submitted
+            for node, row in add_exchange(tree, exchange, engine, request, conversation, reply):
+                tree.stored_bytes += len(row.facts) + len(row.tokens) + len(row.text)
                 nodes.append(node)
                 rows.append(row)
                 extended = tree.nodes.get(node.turn.extends_id or "")
                 self._metrics.count_turn(node.turn, extended.turn if extended else None)
 
         try:
+            if deadly:
+                raise Deadly("the recorder died twice while it worked on this exchange")
             await add(record)
         except Exception as error:  # one bad record must neither stop the others nor vanish
             unreadable = self._note_set_aside(record, error)
             self._count_in_a_row(record.session_id)  # one rollout's odd requests must not fail the gateway
             cause = f"unreadable, set aside: {unreadable}"
-            with contextlib.suppress(Exception):  # if only the reply was at fault, a trace says so
-                await add(msgspec.structs.replace(record, ending="broken", error=cause, reply=b""))
+            stub = msgspec.structs.replace(record, ending="broken", error=cause, reply=b"")
+            if deadly:
+                stub.body, stub.overrides = b"{}", {}
+            if (
+                tree and nodes
+            ):  # the store lacks these turns, so the tree must not be evicted and loaded again
+                self._trees.changed(record.session_id, asyncio.get_running_loop().create_future())
+            if not self._suspects.is_deadly(stub_name := b"stub " + record.exchange_id.encode()):
+                with contextlib.suppress(Exception):  # if only the reply was at fault, a trace says so
+                    await self._suspects.follow(stub_name, add(stub))
+        if tree:
+            tree.stored_bytes += len(record.body) + len(record.reply) if unreadable else 0
+            self._on_growth(record.session_id, tree.stored_bytes)
 
         def store(db: Connection) -> None:
             for row in rows:

@@ -6,29 +6,31 @@ import math
 from collections.abc import AsyncIterator
 
 from gateway.exact import prompts
-from gateway.ipc import calls
+from gateway.ipc import bodies, calls
 from gateway.ipc.caller import Caller
 from gateway.ipc.messages import Handler
-from gateway.recorder import bodies
+from gateway.ipc.relay_calls import SessionFull
+from gateway.ipc.suspects import Suspects
 from gateway.recorder.followups import Followups
 from gateway.recorder.inbox import Inbox
 from gateway.recorder.locator import Locator
 from gateway.recorder.metrics import RecorderMetrics
+from gateway.recorder.reading import read_in_session, read_request
 from gateway.recorder.recording import Recording
 from gateway.recorder.retention import Retention
 from gateway.recorder.sessions import SessionService
 from gateway.recorder.store import StoreService
+from gateway.recorder.token_count import count_tokens
 from gateway.recorder.tree_cache import TreeCache
 from gateway.recorder.workers import Workers
 from gateway.runtime.launch import Launch
-from gateway.sessions.rereading import read_conversation
 from storage.async_reading import AsyncReader
 from storage.writer import Writer
 
 
 @contextlib.asynccontextmanager
 async def running_services(
-    launch: Launch, reader: AsyncReader, writer: Writer
+    launch: Launch, reader: AsyncReader, writer: Writer, suspects: Suspects
 ) -> AsyncIterator[list[Handler]]:
     settings = launch.settings
     relay = Caller(launch.socket_path("relay"), math.inf, settings.max_buffered_bytes)
@@ -36,9 +38,15 @@ async def running_services(
     trees = TreeCache(reader, settings.tree_cache_bytes)
     metrics = RecorderMetrics(lambda: trees.size_bytes)
     writer.on_checkpoint = metrics.checkpoints.observe
+    trees.on_reload = metrics.tree_reloads.inc
     followups = Followups(trees, writer, workers, metrics)
     locator = Locator(reader, trees)
-    recording = Recording(trees, writer, workers, locator, followups, metrics)
+
+    def on_growth(session_id: str, stored_bytes: int) -> None:
+        if stored_bytes >= settings.max_session_bytes:
+            relay.tell(SessionFull(session_id))
+
+    recording = Recording(trees, writer, workers, locator, followups, metrics, suspects, on_growth)
     inbox = Inbox(recording.record, writer.hurry)
     retention = Retention(settings, reader, writer, trees, inbox, metrics)
     sessions = SessionService(reader, writer, trees, inbox, followups, retention)
@@ -50,15 +58,14 @@ async def running_services(
 
     async def prepare(call: calls.Prepare) -> calls.Prepared:
         await sessions.catch_up(call.session_id)
-        tree = await trees.tree(call.session_id)
-        request, conversation, tree.last_read = read_conversation(call.body, call.overrides, tree.last_read)
+        tree, request, conversation = await read_in_session(trees, call.session_id, call.body, call.overrides)
         return await prompts.prepare(
             call, settings, workers.get(call.worker).proofs(call.base_model), tree, request, conversation
         )
 
     async def locate(call: calls.Locate) -> str | None:
         await inbox.empty_all()
-        return await locator.locate(read_conversation(call.body, call.overrides)[1])
+        return await locator.locate((await read_request("", call.body, call.overrides))[1])
 
     async def scrape(call: calls.Scrape) -> calls.Scraped:
         await inbox.empty_all()
@@ -67,10 +74,8 @@ async def running_services(
     background = (relay.stay_connected(), trees.learn_stored_ids(), retention.run())
     tasks = [asyncio.create_task(work) for work in background]
     yield [
-        calls.ReadBody.answered_by(lambda call: bodies.read_body(call, settings.max_body_bytes)),
-        calls.CountTokens.answered_by(
-            lambda call: bodies.count_tokens(call, workers.get(call.worker).engine)
-        ),
+        calls.ReadBody.answered_by(lambda call: bodies.read_body(call, bodies.limits_of(settings))),
+        calls.CountTokens.answered_by(lambda call: count_tokens(call, workers.get(call.worker).engine)),
         calls.Locate.answered_by(locate),
         calls.Prepare.answered_by(prepare),
         calls.Record.answered_by(record),

@@ -1,7 +1,11 @@
 """The trees of recently used sessions, within a memory budget. The rest are rebuilt from the store."""
 
 import asyncio
-from collections import OrderedDict
+import logging
+import math
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -14,10 +18,20 @@ from gateway.sessions.tree import Tree, text_mark
 from storage.async_reading import AsyncReader
 from storage.history import History
 
+log = logging.getLogger(__name__)
+
+REBUILD_STEP_S = 0.002
+WARNING_INTERVAL_S = 60.0
+_MESSAGES_A_STEP = 256
+_REMEMBERED_EVICTIONS = 100_000
+
 
 class TreeCache:
     def __init__(self, reader: AsyncReader, budget_bytes: int) -> None:
         self.size_bytes = 0
+        self.on_reload: Callable[[], None] = lambda: None  # of a tree that was evicted for lack of room
+        self._evicted: OrderedDict[str, None] = OrderedDict()
+        self._warned_at = -math.inf
         self._reader = reader
         self._budget_bytes = budget_bytes
         self._trees: OrderedDict[str, Tree] = OrderedDict()
@@ -72,10 +86,23 @@ class TreeCache:
 
     async def _load(self, session_id: str) -> None:
         ticket = self._loads.setdefault(session_id, object())
-        history = await self._reader.history(session_id)
+        tree = await _rebuild(await self._reader.history(session_id))
+        tree.stored_bytes = await self._reader.stored_bytes(session_id)
         if self._loads.get(session_id) is ticket:
             del self._loads[session_id]
-            self._trees[session_id] = _rebuild(history)
+            self._trees[session_id] = tree
+            if session_id in self._evicted:
+                del self._evicted[session_id]
+                self._note_reload()
+
+    def _note_reload(self) -> None:
+        self.on_reload()
+        if time.monotonic() > self._warned_at + WARNING_INTERVAL_S:
+            self._warned_at = time.monotonic()
+            log.warning(
+                "sessions in use do not fit in tree_cache_bytes (%d), and reloading them slows their turns; raise it",
+                self._budget_bytes,
+            )
 
     def _account(self, session_id: str) -> None:
         size = self._trees[session_id].size_bytes
@@ -87,6 +114,9 @@ class TreeCache:
             if oldest == session_id or (write is not None and not write.done()):
                 break
             self._drop(oldest)
+            self._evicted[oldest] = None
+            if len(self._evicted) > _REMEMBERED_EVICTIONS:
+                self._evicted.popitem(last=False)
 
     def _drop(self, session_id: str) -> None:
         self._trees.pop(session_id, None)
@@ -94,14 +124,28 @@ class TreeCache:
         self.size_bytes -= self._sizes.pop(session_id, 0)
 
 
-def _rebuild(history: History) -> Tree:
+async def _rebuild(history: History) -> Tree:
     tree = Tree()
     prefixes: dict[str | None, list[Prefix]] = {None: [EMPTY]}
     settings: dict[tuple[str, str], int] = {}
+    # A turn's prefixes are kept only while a later turn needs them. All together would take quadratic space.
+    uses = Counter(turn.message_base_id for turn in history.turns.values())
+    step_ends = time.monotonic() + REBUILD_STEP_S
     for turn in history.turns.values():
+        if time.monotonic() > step_ends:
+            await asyncio.sleep(0)
+            step_ends = time.monotonic() + REBUILD_STEP_S
         text, tokens = history.text(turn), history.tokens(turn)
-        shared = prefixes[turn.message_base_id][: turn.shared_messages + 1]
-        prefixes[turn.trace_id] = extend_prefixes(shared, text.new_messages)
+        own = prefixes[turn.message_base_id][: turn.shared_messages + 1]
+        for start in range(0, len(text.new_messages), _MESSAGES_A_STEP):
+            if start:
+                await asyncio.sleep(0)
+            extend_prefixes(own, text.new_messages[start : start + _MESSAGES_A_STEP])
+        uses[turn.message_base_id] -= 1
+        if not uses[turn.message_base_id]:
+            del prefixes[turn.message_base_id]
+        if uses[turn.trace_id]:
+            prefixes[turn.trace_id] = own
 
         setting_key = (turn.model, turn.preamble_base_id or turn.trace_id)
         if setting_key not in settings:
@@ -116,9 +160,7 @@ def _rebuild(history: History) -> Tree:
                 shared_bytes = id_text.offset_of(base.sequence(), turn.shared_tokens)
         own_text = id_text.to_text(tokens.new_prompt_ids.tolist() + tokens.completion_ids.tolist())
 
-        node = tree.add(
-            turn, settings[setting_key], prefixes[turn.trace_id], text.response, shared_bytes, own_text
-        )
+        node = tree.add(turn, settings[setting_key], own, text.response, shared_bytes, own_text)
         if text.preamble:
             tree.preamble_owners[preamble_digest(text.preamble)] = turn.trace_id
         if turn.route == "completions" and (prompt := history.prompt_text(turn)):

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest as digest_of
 
-from gateway.dialects.chat import error_message
 from gateway.engines.protocol import Engine
-from gateway.engines.reply import Choice, Reply, TokenLimits
+from gateway.engines.reply import Choice, Reply
 from gateway.engines.request import Request, count_of
 from gateway.engines.soundness import token_problems
 from gateway.http.body import canonical
@@ -20,7 +19,6 @@ from gateway.sessions.conversation import (
     conversation_of,
     pieces_of,
 )
-from gateway.sessions.rereading import read_conversation
 from gateway.sessions.tree import Node, Tree, text_mark
 from storage.codec import EncodedTurn, NewTokens, encode_turn
 from storage.rows import Text, Turn
@@ -38,10 +36,15 @@ class _Draft:
     prompt_text: str | None
 
 
-def add_exchange(tree: Tree, record: Record, engine: Engine | None) -> Iterator[tuple[Node, EncodedTurn]]:
+def add_exchange(
+    tree: Tree,
+    record: Record,
+    engine: Engine | None,
+    request: Request,
+    conversation: Conversation,
+    reply: Reply,
+) -> Iterator[tuple[Node, EncodedTurn]]:
     """Adds to the tree each choice that it does not hold yet. `engine` is that of the record's attempt."""
-    request, conversation, tree.last_read = read_conversation(record.body, record.overrides, tree.last_read)
-    reply = _read_reply(record, request, engine)
     per_prompt = count_of(request.options.get("n"))
     prompts = request.text_prompts() if record.route == "completions" else []
     expected = range(min(record.choices, MAX_MISSING_CHOICES) if reply.choices else 1)
@@ -63,14 +66,6 @@ def add_exchange(tree: Tree, record: Record, engine: Engine | None) -> Iterator[
                 usage_problems = verdict.usage_problems(reply, _prompt_tokens(turn, reply, per_prompt))
             turn.problems += token_problems(draft.choice) + usage_problems
         yield _add_to_tree(tree, draft, tokens, text, shared_bytes)
-
-
-def _read_reply(record: Record, request: Request, engine: Engine | None) -> Reply:
-    attempt = record.attempt
-    if engine and attempt and attempt.http_status == 200 and record.reply:
-        limits = TokenLimits.of(request.sampling.get("max_tokens"), attempt.context_length)
-        return engine.read_reply(record.reply, request, limits, streamed=attempt.streamed)
-    return Reply(error=error_message(record.reply) if record.reply else None)
 
 
 def _facts(record: Record, request: Request, reply: Reply, index: int) -> Turn:

@@ -15,7 +15,7 @@ from gateway.relay.context import Relay
 from gateway.relay.downstream import Downstream, reply_headers
 from gateway.relay.exact_tokens import exact_prompt, refuse_if_required
 from gateway.relay.model_call import ModelCall
-from gateway.relay.reply_writer import ReplyWriter
+from gateway.relay.reply_writer import ReplyWriter, filter_whole
 from storage.vocabulary import MAIN
 
 TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
@@ -74,7 +74,7 @@ class Attempt:
         try:
             try:
                 async with slot.scope:
-                    self._writer.begin_attempt(self._capture)
+                    self._writer.begin_attempt(slot.session.id, self._capture)
                     await self._relay_reply(await self._send(await self._bridge()))
             finally:
                 self.facts.final_version, self.facts.ended_frozen = slot.later_version, slot.frozen
@@ -127,7 +127,7 @@ class Attempt:
         visible = body = await response.read_all()
         heard_at = time.monotonic()
         if response.status == 200:
-            visible = self._filter.whole(body)
+            visible, self._filter = await filter_whole(self._slot.session.id, self._filter, body)
             if not is_whole_object(visible):
                 raise UpstreamError("the reply is not a whole JSON object")
         elif response.status >= 500:

@@ -65,10 +65,10 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     tasks = [asyncio.create_task(recorder.stay_connected())]
     welcome = await recorder.ask(Hello(os.urandom(8).hex()))
     fleet = Fleet(settings, recorder, welcome.fleet)
-    tasks.append(asyncio.create_task(answer_recorder(fleet, launch.socket_path("relay"))))
     sessions = Sessions(
         recorder, KnownIds(welcome.known_ids), fleet, settings.session_idle_s, settings.overload_wait_s
     )
+    tasks.append(asyncio.create_task(answer_recorder(fleet, sessions, launch.socket_path("relay"))))
     proofs = Proofs(fleet, enabled=settings.fingerprint == "on")
     checks = Checks(settings, fleet, proofs, recorder)
     sessions.restore(welcome.open_sessions)

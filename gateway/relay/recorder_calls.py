@@ -9,10 +9,11 @@ from gateway.engines.client import EngineError, GateClosed
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.probes import run_probe, takes_probes
 from gateway.ipc.answerer import Answerer
-from gateway.ipc.relay_calls import BridgeFailed, Compute, Computed, TakesProbes
+from gateway.ipc.relay_calls import BridgeFailed, Compute, Computed, SessionFull, TakesProbes
+from gateway.relay.sessions import Sessions
 
 
-async def answer_recorder(fleet: Fleet, socket_path: str) -> None:
+async def answer_recorder(fleet: Fleet, sessions: Sessions, socket_path: str) -> None:
     """Runs until it is cancelled."""
 
     async def compute(call: Compute) -> Computed:
@@ -34,12 +35,17 @@ async def answer_recorder(fleet: Fleet, socket_path: str) -> None:
             if failed and worker.url == failed.url:  # the ranks of one server share its template
                 worker.distrust_bridges(call.cause)
 
+    def session_full(call: SessionFull) -> None:
+        if session := sessions.live(call.session_id):
+            session.full = True
+
     with contextlib.suppress(FileNotFoundError):
         os.unlink(socket_path)  # left by the relay before this one
     answerer = Answerer(
         "relay",
         [
             Compute.answered_by(compute),
+            SessionFull.answered_by(session_full),
             TakesProbes.answered_by(is_open),
             BridgeFailed.answered_by(bridge_failed),
         ],

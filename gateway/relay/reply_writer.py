@@ -4,15 +4,28 @@ import asyncio
 from collections.abc import Callable
 
 from gateway.dialects.dialect import Translator
-from gateway.engines.protocol import Capture
+from gateway.engines.limits import LIGHT_BYTES
+from gateway.engines.protocol import Capture, ReplyFilter
 from gateway.http.connections import chunk_writer
 from gateway.http.pool import Headers
 from gateway.http.refusal import Refusal
+from gateway.ipc.helpers import in_helper
 from gateway.relay.downstream import Downstream
 from gateway.relay.fast_path import FastPath
 
 _EVENTS_A_STEP = 128  # translating a long turn at once would hold the loop
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+async def filter_whole(session_id: str, shown: ReplyFilter, body: bytes) -> tuple[bytes, ReplyFilter]:
+    """What the harness may see of an unstreamed reply, and the filter as it stands afterwards."""
+    if len(body) <= LIGHT_BYTES:
+        return _filtered(shown, body)
+    return await in_helper(session_id, _filtered, shown, body)
+
+
+def _filtered(shown: ReplyFilter, body: bytes) -> tuple[bytes, ReplyFilter]:
+    return shown.whole(body), shown
 
 
 class ReplyWriter:
@@ -25,8 +38,8 @@ class ReplyWriter:
         self._held: list[bytes] = []
         self._keeping_alive = keepalive_s and asyncio.create_task(self._keep_alive(keepalive_s))
 
-    def begin_attempt(self, capture: Capture) -> None:
-        self._capture = capture
+    def begin_attempt(self, session_id: str, capture: Capture) -> None:
+        self._session_id, self._capture = session_id, capture
         self._held.clear()
 
     async def events(self, headers: Headers, events: bytes) -> None:
@@ -61,7 +74,7 @@ class ReplyWriter:
             # Left without its last chunk, the reply is closed as broken, which every client notices.
             await self._client.write(self._translator.error_event(status, body))
         elif status == 200:
-            await self._client.reply(status, headers, self._translator.whole(body, self._capture.reader))
+            await self._client.reply(status, headers, await self._translated(body))
         else:
             await self._client.reply(status, headers, self._client.dialect.error(status, body))
 
@@ -71,6 +84,11 @@ class ReplyWriter:
     def close(self) -> None:
         if self._keeping_alive:
             self._keeping_alive.cancel()
+
+    async def _translated(self, body: bytes) -> bytes:
+        if len(body) <= LIGHT_BYTES:
+            return self._translator.whole(body, self._capture.reader)
+        return await in_helper(self._session_id, self._translator.whole, body, self._capture.reader)
 
     async def _keep_alive(self, interval_s: float) -> None:
         while True:

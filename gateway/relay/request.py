@@ -4,10 +4,13 @@ import time
 
 from gateway.dialects.call_ids import has_suffixes
 from gateway.dialects.routes import COUNT_TOKENS, MODEL_ROUTES
+from gateway.engines.limits import LIGHT_BYTES, Heavy, Limits, is_heavy
 from gateway.engines.skimming import skim, skim_chat
 from gateway.fleet.session import LiveSession
 from gateway.http.refusal import Refusal
+from gateway.ipc.bodies import limits_of, read_heavy_body
 from gateway.ipc.calls import BodyRead, CountTokens, ReadBody
+from gateway.ipc.helpers import in_helper
 from gateway.relay.access import SessionKey
 from gateway.relay.context import Relay
 from gateway.relay.downstream import JSON, Downstream
@@ -15,8 +18,6 @@ from gateway.relay.exact_tokens import session_of_unnamed
 from gateway.relay.exchange import Exchange
 from gateway.relay.harness_headers import agent_headers_of, session_named_by
 from gateway.relay.model_call import ModelCall
-
-SKIM_LIMIT_BYTES = 2 << 20  # skimming more than this would hold the loop for over 2 ms
 
 
 async def relay_model_call(
@@ -42,6 +43,9 @@ async def relay_model_call(
         session_id, parent_id = relay.sessions.root_of(named, parent_id), ""
     session = await relay.sessions.open(session_id or await session_of_unnamed(relay, call), life)
     client.session_id = session.id
+    if session.full:  # refused before there is an exchange, whose record would take yet more room
+        message = f"The session has reached its {relay.settings.max_session_bytes} bytes (max_session_bytes)."
+        raise Refusal(400, "session_full", message)
     if not key:
         relay.sessions.adopt(session, parent_id)
     await Exchange(relay, client, session, call).run()
@@ -50,23 +54,35 @@ async def relay_model_call(
 async def _skimmed(
     relay: Relay, client: Downstream, body: bytes, route: str, session: LiveSession | None
 ) -> tuple[bytes, BodyRead]:
-    dialect, upstream = MODEL_ROUTES[route]
-    encoding = client.header(b"content-encoding")
-    if (
-        not (dialect.to_chat or encoding)
-        and len(body) <= SKIM_LIMIT_BYTES
-        and not _has_suffixes(body, session)
-    ):
-        try:
-            if session is None or upstream != "chat":
-                return body, BodyRead(skim(body, upstream))
-            head, session.seen = skim_chat(body, session.seen)
-            return body, BodyRead(head)
-        except (ValueError, RecursionError):
-            pass
-    read = await relay.recorder.ask(ReadBody(route, encoding, body))
+    call, limits = ReadBody(route, client.header(b"content-encoding"), body), limits_of(relay.settings)
+    try:
+        read = await _read_if_light(relay, call, session, limits)
+    except Heavy:
+        read, seen = await in_helper(session.id if session else "", read_heavy_body, call, limits)
+        if session:
+            session.seen = seen
     client.hold(len(read.new_body))
     return read.new_body or body, read
+
+
+async def _read_if_light(
+    relay: Relay, call: ReadBody, session: LiveSession | None, limits: Limits
+) -> BodyRead:
+    dialect, upstream = MODEL_ROUTES[call.route]
+    body = call.body
+    if call.encoding or len(body) > LIGHT_BYTES:
+        raise Heavy
+    if not (dialect.to_chat or _has_suffixes(body, session)):
+        try:
+            if session is None or upstream != "chat":
+                return BodyRead(skim(body, upstream, limits))
+            head, session.seen = skim_chat(body, session.seen, limits)
+            return BodyRead(head)
+        except (ValueError, RecursionError):
+            pass
+    if is_heavy(body):
+        raise Heavy
+    return await relay.recorder.ask(call)
 
 
 def _has_suffixes(body: bytes, session: LiveSession | None) -> bool:

@@ -21,6 +21,7 @@ from gateway.engines.request import Request
 from gateway.http.body import canonical
 
 PIECE_CHARS = 2048  # a text prompt is cut into pieces, so that it is stored as a delta like messages are
+MAX_PARSED_ARGUMENT_CHARS = 1 << 20  # longer tool arguments are compared as text
 _CACHE_ENTRIES = 250_000
 
 
@@ -213,8 +214,10 @@ def verbatim_of(message: dict[str, Any], echo: Echo) -> int:
 
 
 def _parsed(arguments: Any) -> Any:
+    if not isinstance(arguments, str) or len(arguments) > MAX_PARSED_ARGUMENT_CHARS:
+        return arguments
     try:
-        return _parse_numbers_alike(arguments) if isinstance(arguments, str) else arguments
+        return _parse_numbers_alike(arguments)
     except (ValueError, RecursionError):
         return arguments
 

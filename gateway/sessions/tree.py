@@ -144,6 +144,7 @@ class Tree:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.size_bytes = _NODE_OVERHEAD_BYTES
+        self.stored_bytes = 0  # what the session takes in the store
         # Chat turns by three digests: of the request's messages and the reply, of the messages, and of the reply.
         self.by_continuation: defaultdict[int, list[Node]] = defaultdict(list)
         self.by_context: defaultdict[int, list[Node]] = defaultdict(list)

@@ -12,8 +12,9 @@ from gateway.engines.skimming import skim
 from gateway.engines.vllm.forced import forced_ranges
 from gateway.engines.vllm.keys import KEYS
 from gateway.http.refusal import Refusal
+from gateway.ipc.bodies import limits_of, read_body
 from gateway.ipc.calls import ReadBody
-from gateway.recorder.bodies import read_body
+from gateway.runtime.settings import Settings
 from storage.vocabulary import cause_of
 
 HARNESSES = sorted((Path(__file__).parents[1] / "fixtures/harnesses").glob("*.jsonl"))
@@ -118,7 +119,7 @@ def test_real_harnesses_gain_a_note_only_for_strict_tools(path):
     calls = [(route, body) for route, body in calls if route in ("messages", "responses")]
     assert calls
     for route, body in calls:
-        chat = read_body(ReadBody(route, "", json.dumps(body).encode()), 1 << 30).new_body
+        chat = read_body(ReadBody(route, "", json.dumps(body).encode()), limits_of(Settings())).new_body
         strict = any(tool.get("strict") for tool in body.get("tools", ()))
         assert causes(chat) == (["constrained"] if strict else [], [])
 

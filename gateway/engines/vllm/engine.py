@@ -70,7 +70,8 @@ class Vllm:
     def in_usual_words(self, error_body: bytes) -> bytes:
         return in_usual_words(error_body)
 
-    def read_reply(self, raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:
+    @staticmethod
+    def read_reply(raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:
         echo = not request.messages and bool(request.options.get("echo"))
         reply = read_reply(raw, limits, streamed=streamed, echo=echo)
         budget = request.options.get("thinking_token_budget")
