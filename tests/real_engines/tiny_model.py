@@ -46,8 +46,8 @@ def weights(vocabulary_size, favoured_ids):
         tensors |= {f"model.layers.{number}.{name}.weight": tensor for name, tensor in layer.items()}
     # Feature 0 is the same for every token and no layer writes to it, so it acts as a bias of the head.
     tensors["model.embed_tokens.weight"][:, 0] = 4
-    tensors["lm_head.weight"][:, 0] = 0
-    tensors["lm_head.weight"][favoured_ids, 0] = 6
+    tensors["lm_head.weight"][:, 0] = -5
+    tensors["lm_head.weight"][favoured_ids, 0] = 3
     return {name: tensor.bfloat16() for name, tensor in tensors.items()}
 
 
