@@ -113,7 +113,8 @@ def test_a_huge_unstreamed_reply_is_read_in_helpers(scripted, tokens):
     assert translated.json()["content"] == [{"type": "text", "text": "word" * tokens}]
     translated = gateway.http.post("/sessions/huge/v1/responses", json={"input": "Hi"}, headers=marker)
     assert translated.json()["output"][0]["content"][0]["text"] == "word" * tokens
-    assert len(traces := gateway.traces("huge")) == 3
+    traces = gateway.traces("huge")
+    assert len(traces) == 3
     for trace in traces:
         assert (trace["problems"], trace["prompt_token_ids"]) == ([], [1, 2, 3])
         assert (trace["completion_token_ids"], trace["logprobs"]) == ([7] * tokens, [-0.5] * tokens)
