@@ -66,7 +66,7 @@ def decode_facts(facts: str) -> Turn:
 
 
 def decode_tokens(blob: bytes) -> Tokens:
-    numbers = np.frombuffer(_zstd.decompress(blob), np.uint8)
+    numbers = np.frombuffer(_decompress(blob), np.uint8)
     new, sampled, _ = _COUNTS.unpack_from(numbers.data)
     ids_end = _COUNTS.size + _ID.itemsize * (new + sampled)
     ids = _from_planes(numbers[_COUNTS.size : ids_end], _ID)
@@ -74,11 +74,22 @@ def decode_tokens(blob: bytes) -> Tokens:
 
 
 def decode_text(blob: bytes) -> Text:
-    return _text_decoder.decode(_zstd.decompress(blob))
+    return _text_decoder.decode(_decompress(blob))
 
 
 def to_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+def _decompress(blob: bytes) -> bytes:
+    """zstandard acts on the size in a blob's header before it reads the checksum, so a damaged size is caught here."""
+    try:
+        data = _zstd.decompress(blob)
+    except (MemoryError, OverflowError) as error:
+        raise zstandard.ZstdError("the blob states a size that does not fit in memory") from error
+    if not data:
+        raise zstandard.ZstdError("the blob states a size of zero")
+    return data
 
 
 def _to_planes(values: Sequence[float], dtype: np.dtype[Any]) -> bytes:

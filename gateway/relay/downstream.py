@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import quote
@@ -129,7 +130,7 @@ class Downstream:
     async def begin(self, status: int, headers: Headers) -> None:
         self.status = status
         if self.session_id:
-            headers = [*headers, (_SESSION_HEADER, quote(self.session_id, safe="/:").encode())]
+            headers = [*headers, _session_header(self.session_id)]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
@@ -143,6 +144,12 @@ class Downstream:
         await self.reply(
             refusal.status, refusal.headers(), self.dialect.error(refusal.status, refusal.body())
         )
+
+
+@functools.lru_cache(maxsize=4096)
+def _session_header(session_id: str) -> tuple[bytes, bytes]:
+    """Percent-encoded, so that any id is a valid header, and can be put into a URL as it is."""
+    return _SESSION_HEADER, quote(session_id, safe="/:").encode()
 
 
 def reply_headers(response: Response) -> Headers:

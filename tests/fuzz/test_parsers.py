@@ -3,7 +3,11 @@
 import random
 
 import pytest
+import zstandard
 
+from gateway.engines.reply import TokenLimits
+from gateway.engines.vllm.reply import read_reply
+from storage.codec import decode_text, decode_tokens
 from tests.fuzz.inputs import Inputs
 from tests.fuzz.properties import PROPERTIES
 
@@ -19,3 +23,18 @@ def test_the_property_holds(name, seeds):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
+
+
+@pytest.mark.parametrize("number", [0, -1, 7])
+def test_a_number_in_place_of_prompt_ids_is_named(number):
+    raw = b'{"choices":[{"index":0,"prompt_token_ids":%d}]}' % number
+    with pytest.raises(ValueError, match="prompt_token_ids"):
+        read_reply(raw, TokenLimits(), streamed=False)
+
+
+@pytest.mark.parametrize("decode", [decode_tokens, decode_text])
+@pytest.mark.parametrize("size", [0, 1 << 60, (1 << 63) - 1])
+def test_a_blob_that_states_an_impossible_size_is_reported_as_damaged(decode, size):
+    header = zstandard.FRAME_HEADER + b"\xe0"  # says that eight bytes of size follow
+    with pytest.raises(zstandard.ZstdError):
+        decode(header + size.to_bytes(8, "little") + b"\x01\x00\x00")

@@ -98,6 +98,8 @@ def read_reply(raw: bytes, limits: TokenLimits, *, streamed: bool, echo: bool = 
                 choice = reply.choices[part.index] = Choice(logprob_floor=MISSING_LOGPROB)
             prompt = event.prompt_token_ids if part.prompt_token_ids is None else part.prompt_token_ids
             if prompt is not None and not choice.prompt_ids:
+                if not 0 <= prompt < len(prompts):
+                    raise ValueError("prompt_token_ids is a number, not a list")
                 choice.prompt_ids = prompts[prompt]
             _absorb(choice, deltas[part.index], part, echo)
     prompt_tokens = (reply.usage and reply.usage.prompt_tokens) or 0
