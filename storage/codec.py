@@ -82,7 +82,9 @@ def to_json(value: object) -> str:
 
 
 def _decompress(blob: bytes) -> bytes:
-    """zstandard acts on the size in a blob's header before it reads the checksum, so a damaged size is caught here."""
+    """The checksum does not cover a blob's header, so damage to that is caught here."""
+    if not zstandard.get_frame_parameters(blob).has_checksum:
+        raise zstandard.ZstdError("the blob has lost its checksum")
     try:
         data = _zstd.decompress(blob)
     except (MemoryError, OverflowError) as error:

@@ -35,6 +35,11 @@ def test_a_number_in_place_of_prompt_ids_is_named(number):
 @pytest.mark.parametrize("decode", [decode_tokens, decode_text])
 @pytest.mark.parametrize("size", [0, 1 << 60, (1 << 63) - 1])
 def test_a_blob_that_states_an_impossible_size_is_reported_as_damaged(decode, size):
-    header = zstandard.FRAME_HEADER + b"\xe0"  # says that eight bytes of size follow
+    header = zstandard.FRAME_HEADER + b"\xe4"  # says that there is a checksum, and eight bytes of size
     with pytest.raises(zstandard.ZstdError):
         decode(header + size.to_bytes(8, "little") + b"\x01\x00\x00")
+
+
+def test_a_blob_without_its_checksum_is_reported_as_damaged():
+    with pytest.raises(zstandard.ZstdError, match="checksum"):
+        decode_tokens(zstandard.ZstdCompressor(write_checksum=False).compress(bytes(12)))
