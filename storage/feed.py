@@ -2,24 +2,32 @@
 
 import asyncio
 import contextlib
-from collections import Counter
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import aiosqlite
 
 from storage.async_reading import connect
-from storage.reading import SESSION_COLUMNS, session_from
-from storage.rows import StoredSession
+from storage.reading import SESSION_COLUMNS, STATE_BY_NAME, session_from
+from storage.retention import LOSSES_FORGOTTEN
+from storage.rows import LostRollout, StoredSession
 
-_SCANNED_ROWS = 5000  # in one snapshot
+_LEAST_ROWS, _MOST_ROWS = 200, 5000  # scanned in one snapshot
 
-_FINISHED_AFTER = (
-    "SELECT seq, session_id, group_id, train FROM finished WHERE seq > :cursor ORDER BY seq LIMIT :rows"
-)
-_EARLIER_MEMBERS = f"""SELECT group_id, count(*) FROM finished
-    WHERE seq <= :cursor AND group_id IN (SELECT group_id FROM ({_FINISHED_AFTER})) GROUP BY group_id"""
+_FINISHED_AFTER = """SELECT seq, group_id, train, member_number, session_id IS NOT NULL
+    FROM finished WHERE seq > ? ORDER BY seq LIMIT ?"""
+_LAST_MEMBERS = """SELECT seq, session_id IS NOT NULL
+    FROM finished WHERE group_id = ? AND seq <= ? ORDER BY seq DESC LIMIT ?"""
+_MEMBERS_SO_FAR = "SELECT count(*) FROM finished WHERE group_id = ? AND seq <= ?"
+
+
+@dataclass(slots=True)
+class Page:
+    cursor: int
+    sessions: dict[int, StoredSession] = field(default_factory=dict)  # by place in the feed
+    lost: list[LostRollout] = field(default_factory=list)  # those that would be here but for retention
 
 
 class Feed:
@@ -35,45 +43,66 @@ class Feed:
             rows = await self._rows("SELECT seq FROM sqlite_sequence WHERE name = 'finished'")
         return rows[0][0] if rows else 0
 
-    async def finished_after(
-        self, cursor: int, limit: int, group_size: int
-    ) -> tuple[list[StoredSession], int]:
+    async def forgot_losses_after(self, cursor: int) -> bool:
+        """Whether retention removed rollouts after this place whose tombstones are gone too."""
+        async with self._lock:
+            rows = await self._rows(STATE_BY_NAME, (LOSSES_FORGOTTEN,))
+        return bool(rows) and int(rows[0][0]) > cursor
+
+    async def finished_after(self, cursor: int, limit: int, group_size: int) -> Page:
         """A group comes whole, when its last member finishes, so a page may run over `limit` to complete one.
 
         Groups are for training, so a rollout with `train` off is passed over unless `group_size` is 1.
         """
-        sessions: list[StoredSession] = []
-        due: list[str] = []
+        due: list[int] = []
+        found = 0  # of those due, the sessions that still exist
+        counted: dict[str, int] = {}
+        scanned = min(_MOST_ROWS, max(_LEAST_ROWS, 2 * limit))
         async with self._snapshot():
-            page = {"cursor": cursor, "rows": _SCANNED_ROWS}
-            members = Counter(dict(await self._rows(_EARLIER_MEMBERS, page)) if group_size > 1 else {})
-            for seq, session_id, group, train in await self._rows(_FINISHED_AFTER, page):
+            for seq, group, train, number, exists in await self._rows(_FINISHED_AFTER, (cursor, scanned)):
                 cursor = seq
                 if group_size > 1 and not train:
                     continue
-                members[group] += 1
                 if group is None or group_size == 1:
-                    due.append(session_id)
-                elif members[group] % group_size == 0:
-                    due += await self._last_members(group, seq, group_size)
-                if len(sessions) + len(due) >= limit:
-                    sessions += await self._sessions(due)
-                    due = []
-                    if len(sessions) >= limit:  # it is less if some have been deleted
-                        break
-            return sessions + await self._sessions(due), cursor
+                    members = [(seq, exists)]
+                elif (number or await self._count_member(group, seq, counted)) % group_size == 0:
+                    members = (await self._rows(_LAST_MEMBERS, (group, seq, group_size)))[::-1]
+                else:
+                    continue
+                due += [place for place, _ in members]
+                found += sum(member_exists for _, member_exists in members)
+                if found >= limit:
+                    break
+            return await self._page(cursor, due)
 
-    async def _last_members(self, group: str, seq: int, count: int) -> list[str]:
-        query = "SELECT session_id FROM finished WHERE group_id = ? AND seq <= ? ORDER BY seq DESC LIMIT ?"
-        return [session_id for (session_id,) in reversed(await self._rows(query, (group, seq, count)))]
+    async def _count_member(self, group: str, seq: int, counted: dict[str, int]) -> int:
+        """Rows of schema version 1 have no `member_number`. Their group is counted, once for a page."""
+        if group in counted:
+            counted[group] += 1
+        else:
+            [(counted[group],)] = await self._rows(_MEMBERS_SO_FAR, (group, seq))
+        return counted[group]
 
-    async def _sessions(self, ids: list[str]) -> list[StoredSession]:
-        """Those that still exist, in the order of `ids`."""
-        if not ids:
-            return []
-        query = f"SELECT {SESSION_COLUMNS} FROM sessions WHERE session_id IN ({', '.join('?' * len(ids))})"
-        found = {session.session_id: session for session in map(session_from, await self._rows(query, ids))}
-        return [found[session_id] for session_id in ids if session_id in found]
+    async def _page(self, cursor: int, places: list[int]) -> Page:
+        if not places:
+            return Page(cursor)
+        chosen = f"seq IN ({', '.join(map(str, places))})"
+        rows = await self._rows(
+            f"""SELECT seq, {SESSION_COLUMNS}
+                FROM (SELECT seq, session_id FROM finished WHERE {chosen}) JOIN sessions USING (session_id)"""
+        )
+        sessions = {row[0]: session_from(row[1:]) for row in rows}
+        lost = await self._rows(
+            f"SELECT session_id, group_id, finished_at, rule, seq, train FROM lost WHERE {chosen} ORDER BY seq"
+        )
+        return Page(
+            cursor,
+            {place: sessions[place] for place in places if place in sessions},
+            [
+                LostRollout(name, group, at, rule, seq, bool(train))
+                for name, group, at, rule, seq, train in lost
+            ],
+        )
 
     async def _rows(self, query: str, parameters: Any = ()) -> list[Any]:
         return list(await self._db.execute_fetchall(query, parameters))

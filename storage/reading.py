@@ -44,6 +44,15 @@ def newest_sessions(db: Connection, since: float | None = None) -> Iterator[Stor
         before = (page[-1].created_at, page[-1].session_id)
 
 
+def newest_in_group(db: Connection, group: str, since: float | None = None) -> Iterator[StoredSession]:
+    """As `newest_sessions`. It reads only the group's rows, and sorts them once."""
+    query = """SELECT session_id FROM sessions INDEXED BY sessions_by_group
+               WHERE group_id = ? AND created_at >= ? ORDER BY created_at DESC, session_id DESC"""
+    for (session_id,) in db.execute(query, (group, since or 0)).fetchall():
+        if session := find_session(db, session_id):
+            yield session
+
+
 def session_ids(db: Connection) -> Iterator[str]:
     after = ""
     while page := db.execute(SESSION_IDS_AFTER, (after,)).fetchall():
@@ -73,6 +82,8 @@ def session_from(row: tuple[Any, ...]) -> StoredSession:
     session.sampling_params = msgspec.json.decode(str(session.sampling_params))
     session.turn_rewards = msgspec.json.decode(str(session.turn_rewards))
     session.policy = msgspec.json.decode(str(session.policy))
+    session.limits = msgspec.json.decode(str(session.limits))
+    session.cancelled = bool(session.cancelled)
     session.train = bool(session.train)
     session.may_lack_turns = bool(session.may_lack_turns)
     session.live = bool(session.live)

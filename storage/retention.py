@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import Literal, NamedTuple
 
+from storage.reading import load_state
+from storage.writing import drop_empty_places, save_state
+
 Rule = Literal["retention_s", "retention_bytes"]
 
 BATCH_BYTES = 2 << 20  # one transaction's deletes: records wait behind it, and the WAL takes it whole
 BATCH_SESSIONS = 100
+LOSSES_FORGOTTEN = "losses_forgotten"  # in `state`: the feed's last place whose loss is not remembered
 _ROW_BYTES = 200  # a session's own row and its index entries, roughly
 _LAST_USE = "max(created_at, ifnull(last_turn_at, 0), ifnull(finished_at, 0))"
 
@@ -20,9 +24,10 @@ class Tombstone(NamedTuple):
 
 
 def removable(db: Connection, unused_since: float, limit: int) -> list[str]:
-    """In the order that they should go."""
-    query = f"""SELECT session_id FROM sessions WHERE NOT live AND {_LAST_USE} < ?
-                ORDER BY finished_at IS NULL, {_LAST_USE} LIMIT ?"""
+    """In the order that they should go: handed out by the feed, then unfinished, then finished and unread."""
+    query = f"""SELECT session_id FROM sessions LEFT JOIN finished USING (session_id)
+                WHERE NOT live AND {_LAST_USE} < ?
+                ORDER BY ifnull(unread, 0), finished_at IS NULL, {_LAST_USE} LIMIT ?"""
     return [session_id for (session_id,) in db.execute(query, (unused_since, limit)).fetchall()]
 
 
@@ -53,12 +58,31 @@ def leave_tombstones(db: Connection, session_ids: Sequence[str], rule: Rule, kee
             (time.time(), rule, json.dumps(session_ids)),
         )
         db.execute(f"DELETE FROM {table} WHERE seq <= (SELECT max(seq) FROM {table}) - ?", (keep,))
+    # Even a rollout that one reader was given may be news to another, whose cursor is further back.
+    db.execute(
+        """INSERT OR IGNORE INTO lost (seq, session_id, group_id, train, finished_at, rule)
+           SELECT seq, session_id, ifnull(finished.group_id, sessions.group_id), finished.train, finished_at, ?
+           FROM finished JOIN sessions USING (session_id)
+           WHERE session_id IN (SELECT value FROM json_each(?)) ORDER BY seq""",
+        (rule, json.dumps(session_ids)),
+    )
+    if places := _forget_losses(db, "number <= (SELECT max(number) FROM lost) - ?", keep):
+        save_state(db, LOSSES_FORGOTTEN, str(max(*places, int(load_state(db, LOSSES_FORGOTTEN) or 0))))
+
+
+def _forget_losses(db: Connection, condition: str, parameter: object) -> list[int]:
+    """Returns their places in the feed."""
+    rows = db.execute(f"SELECT seq, group_id FROM lost WHERE {condition}", (parameter,)).fetchall()
+    db.execute(f"DELETE FROM lost WHERE {condition}", (parameter,))
+    drop_empty_places(db, [(seq,) for seq, _ in rows], {(group,) for _, group in rows})
+    return [seq for seq, _ in rows]
 
 
 def close_tombstones(db: Connection, session_ids: Sequence[str]) -> None:
     """The trainer has deleted these sessions, so a later turn under one of their ids begins a new rollout."""
     query = "UPDATE removed_sessions SET may_go_on = 0 WHERE id IN (SELECT value FROM json_each(?))"
     db.execute(query, (json.dumps(session_ids),))
+    _forget_losses(db, "session_id IN (SELECT value FROM json_each(?))", json.dumps(session_ids))
 
 
 def find_tombstone(db: Connection, kind: Literal["session", "trace"], name: str) -> Tombstone | None:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from storage.vocabulary import ASIDE, BreakKind, Problem, Route, Status, cause_of
+from storage.vocabulary import ASIDE, BreakKind, EndedBy, Problem, Route, Status, cause_of
 
 Ids = NDArray[np.int32]
 Logprobs = NDArray[np.float64]
@@ -150,6 +150,11 @@ class StoredSession(msgspec.Struct, kw_only=True):
     sampling_params: dict[str, Any] = {}
     policy: list[str] = []  # the models that it trains, in place of the gateway's `--policy`
     train: bool = True
+    limits: dict[str, float] = {}
+    spent_turns: int = 0  # these two count only while it has limits
+    spent_tokens: int = 0
+    ended_by: EndedBy | None = None  # what first stopped it, if that came before its finish
+    cancelled: bool = False  # at any time
     key_nonce: str | None = None
     worker_id: str | None = None
     last_turn_at: float | None = None
@@ -161,3 +166,14 @@ class StoredSession(msgspec.Struct, kw_only=True):
     turn_rewards: dict[str, float] = {}  # by trace id
     may_lack_turns: bool = False
     live: bool = False  # whether the relay counts it as open, so that a turn may be on its way
+
+
+class LostRollout(msgspec.Struct):
+    """A finished session that retention removed, as the feed tells of it."""
+
+    session_id: str
+    group: str | None
+    finished_at: float
+    rule: str
+    cursor: int  # its place in the feed
+    train: bool

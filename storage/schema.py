@@ -94,7 +94,27 @@ MIGRATIONS = [
     """
     ALTER TABLE sessions ADD COLUMN policy TEXT NOT NULL DEFAULT '[]';
     ALTER TABLE sessions ADD COLUMN train INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE sessions ADD COLUMN limits TEXT NOT NULL DEFAULT '{}';
+    ALTER TABLE sessions ADD COLUMN spent_turns INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN spent_tokens INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN ended_by TEXT;
+    ALTER TABLE sessions ADD COLUMN cancelled INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE finished ADD COLUMN train INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE finished ADD COLUMN member_number INTEGER;
+    ALTER TABLE finished ADD COLUMN unread INTEGER NOT NULL DEFAULT 0;
+
+    CREATE TABLE lost (
+        number      INTEGER PRIMARY KEY,
+        seq         INTEGER NOT NULL UNIQUE,
+        session_id  TEXT NOT NULL,
+        group_id    TEXT,
+        train       INTEGER NOT NULL,
+        finished_at REAL NOT NULL,
+        rule        TEXT NOT NULL
+    );
+    CREATE INDEX lost_by_session ON lost (session_id);
+    CREATE INDEX lost_by_group ON lost (group_id);
+
     ALTER TABLE removed_sessions ADD COLUMN may_go_on INTEGER NOT NULL DEFAULT 1;
     ALTER TABLE removed_sessions ADD COLUMN train INTEGER NOT NULL DEFAULT 1
     """,

@@ -9,6 +9,7 @@ from typing import Literal
 
 Route = Literal["chat", "completions"]
 Status = Literal["complete", "truncated", "aborted", "failed", "client_gone"]
+EndedBy = Literal["cancelled", "max_turns", "max_completion_tokens", "max_seconds"]  # of a rollout
 BreakKind = Literal[
     "template",
     "tokenization",

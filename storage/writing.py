@@ -2,13 +2,14 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 from typing import Any
 
 from storage.codec import EncodedTurn, to_json
 from storage.reading import find_session, load_state, session_of_trace
 from storage.rows import StoredSession
+from storage.vocabulary import EndedBy
 
 MAX_METADATA_BYTES = 256 << 10
 
@@ -30,10 +31,11 @@ def save_session(db: Connection, new: StoredSession, train: bool | None = None) 
         )
     db.execute(
         """INSERT INTO sessions
-               (session_id, created_at, group_id, metadata, sampling_params, key_nonce, policy, train, live)
-           VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, 1)
+               (session_id, created_at, group_id, metadata, sampling_params, key_nonce, policy, train, limits, live)
+           VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, 1)
            ON CONFLICT (session_id) DO UPDATE SET
-               group_id = ?3, metadata = ?4, sampling_params = ?5, key_nonce = ?6, policy = ?7, train = ?8, live = 1""",
+               group_id = ?3, metadata = ?4, sampling_params = ?5, key_nonce = ?6, policy = ?7, train = ?8,
+               limits = ?9, live = 1""",
         (
             new.session_id,
             new.created_at,
@@ -43,6 +45,7 @@ def save_session(db: Connection, new: StoredSession, train: bool | None = None) 
             new.key_nonce or old.key_nonce,
             to_json(new.policy or old.policy),
             old.train if train is None else train,
+            to_json(new.limits or old.limits),
         ),
     )
 
@@ -70,6 +73,21 @@ def place_session(db: Connection, session_id: str, worker_id: str, at: float) ->
 
 def release_session(db: Connection, session_id: str) -> None:
     db.execute("UPDATE sessions SET live = 0 WHERE session_id = ?", (session_id,))
+
+
+def save_budget(
+    db: Connection, session_id: str, turns: int, tokens: int, ended_by: EndedBy | None, *, cancelled: bool
+) -> None:
+    """A finish settles how the rollout ended, so what stops a harness after it is not stored as `ended_by`."""
+    _create_if_missing(db, session_id, time.time())
+    db.execute(
+        """UPDATE sessions SET
+               spent_turns = max(spent_turns, ?2), spent_tokens = max(spent_tokens, ?3),
+               ended_by = ifnull(ended_by, CASE WHEN finished_at IS NULL THEN ?4 END),
+               cancelled = max(cancelled, ?5)
+           WHERE session_id = ?1""",
+        (session_id, turns, tokens, ended_by, cancelled),
+    )
 
 
 def finish_session(
@@ -100,9 +118,23 @@ def finish_session(
     if old.finished_at is None:
         group = old.group if old.train else None  # only a rollout that is trained counts towards its group
         db.execute(
-            "INSERT INTO finished (session_id, group_id, train) VALUES (?, ?, ?)",
-            (session_id, group, old.train),
+            "INSERT INTO finished (session_id, group_id, train, member_number, unread) VALUES (?, ?, ?, ?, 1)",
+            (session_id, group, old.train, None if group is None else _finished_members(db, group) + 1),
         )
+
+
+def _finished_members(db: Connection, group: str) -> int:
+    """The group's last row has the count, unless it is of schema version 1."""
+    query = """SELECT ifnull(
+        (SELECT member_number FROM finished WHERE group_id = ?1 ORDER BY seq DESC LIMIT 1),
+        (SELECT count(*) FROM finished WHERE group_id = ?1))"""
+    count: int = db.execute(query, (group,)).fetchall()[0][0]
+    return count
+
+
+def mark_handed_out(db: Connection, places: Sequence[int]) -> None:
+    query = "UPDATE finished SET unread = 0 WHERE unread AND seq IN (SELECT value FROM json_each(?))"
+    db.execute(query, (json.dumps(places),))
 
 
 def begin_run(db: Connection, run_id: str) -> int:
@@ -164,17 +196,32 @@ def delete_sessions(db: Connection, session_ids: Sequence[str]) -> int:
     chosen = "session_id IN (SELECT value FROM json_each(?))"
     ids = (json.dumps(session_ids),)
     groups = db.execute(f"SELECT DISTINCT group_id FROM sessions WHERE {chosen}", ids).fetchall()
+    places = db.execute(f"SELECT seq FROM finished WHERE {chosen}", ids).fetchall()
     db.execute(f"DELETE FROM sessions WHERE {chosen}", ids)
-    db.execute(f"DELETE FROM finished WHERE {chosen} AND group_id IS NULL", ids)
-    # A deleted member keeps its place in the feed while its group lasts, or the others would be counted wrongly.
     db.execute(f"UPDATE finished SET session_id = NULL WHERE {chosen}", ids)
-    db.executemany(
-        """DELETE FROM finished WHERE group_id = ?1 AND session_id IS NULL
-           AND NOT EXISTS (SELECT 1 FROM sessions WHERE group_id = ?1)""",
-        groups,
-    )
+    drop_empty_places(db, places, groups)
     db.execute(f"DELETE FROM set_aside WHERE {chosen}", ids)
     return db.execute(f"DELETE FROM turns WHERE {chosen}", ids).rowcount
+
+
+def drop_empty_places(
+    db: Connection, places: Iterable[tuple[int]], groups: Iterable[tuple[str | None]]
+) -> None:
+    """Takes out of the feed those of these places and groups that have neither a session nor a loss to tell of.
+
+    A deleted member keeps its place while its group lasts, or the others would be counted wrongly.
+    """
+    db.executemany(
+        """DELETE FROM finished WHERE seq = ?1 AND group_id IS NULL
+           AND NOT EXISTS (SELECT 1 FROM lost WHERE seq = ?1)""",
+        places,
+    )
+    db.executemany(
+        """DELETE FROM finished WHERE group_id = ?1 AND session_id IS NULL
+           AND NOT EXISTS (SELECT 1 FROM sessions WHERE group_id = ?1)
+           AND NOT EXISTS (SELECT 1 FROM lost WHERE group_id = ?1)""",
+        groups,
+    )
 
 
 def save_state(db: Connection, name: str, value: str) -> None:

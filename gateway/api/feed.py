@@ -11,7 +11,9 @@ from gateway.api.views import Session, session_view
 from gateway.http.bounds import Natural
 from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteTable
+from gateway.ipc.calls import MarkHandedOut
 from storage.feed import Feed
+from storage.rows import LostRollout
 
 POLL_S = 0.025
 
@@ -25,9 +27,11 @@ class FeedQuery(msgspec.Struct, forbid_unknown_fields=True):
     group_size: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1
 
 
-class FeedPage(msgspec.Struct):
+class FeedPage(msgspec.Struct, omit_defaults=True):
     sessions: list[Session]
     cursor: int
+    lost: list[LostRollout] = []  # those that this page would hold, had retention not removed them
+    more_lost: bool = False  # retention removed others too, whose names it has forgotten
 
 
 # A finish is committed before it is answered, so nothing needs flushing.
@@ -38,15 +42,21 @@ async def finished(request: Request, query: FeedQuery) -> FeedPage:
     latest = await feed.latest_cursor()
     if cursor > latest:  # waiting until the feed gets there would skip every session before it
         raise Refusal(400, "bad_request", f"The cursor {cursor} is not from this database.")
+    lost: list[LostRollout] = []
+    sessions: list[Session] = []
     while True:
-        if latest > cursor:
-            sessions, reached = await feed.finished_after(cursor, query.limit, query.group_size)
-            if sessions:
-                return FeedPage(list(map(session_view, sessions)), reached)
-            if reached > cursor:
-                cursor = reached
+        # Losses alone do not end the scan, since a reader takes a page without sessions for the feed's end.
+        if (
+            latest > cursor
+            and (page := await feed.finished_after(cursor, query.limit, query.group_size)).cursor > cursor
+        ):
+            cursor = page.cursor
+            lost += page.lost
+            if not page.sessions:
                 continue
-        if time.monotonic() >= deadline or await request.is_disconnected():
-            return FeedPage([], cursor)
+            sessions = list(map(session_view, page.sessions.values()))
+            request.app.state.recorder.tell(MarkHandedOut(list(page.sessions)))
+        if sessions or lost or time.monotonic() >= deadline or await request.is_disconnected():
+            return FeedPage(sessions, cursor, lost, await feed.forgot_losses_after(query.after))
         await asyncio.sleep(POLL_S)
         latest = await feed.latest_cursor()

@@ -1,9 +1,6 @@
 """Asking the recorder to keep a snapshot of each sample that failed a logprob check, or to delete one."""
 
-import asyncio
-import contextlib
 import logging
-from collections.abc import Iterator
 
 import msgspec
 import xxhash
@@ -13,7 +10,6 @@ from starlette.requests import Request
 from gateway.api import check_metrics
 from gateway.http.json import encode
 from gateway.http.refusal import Refusal
-from gateway.ipc.caller import Caller
 from gateway.ipc.calls import DeleteSnapshot, PinSnapshot
 from gateway.training.gaps import Scored
 from gateway.training.logprob_check import Report
@@ -21,31 +17,27 @@ from storage import snapshots
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 10.0
-
 
 async def pin_failed(request: Request, scored: list[Scored], report: Report) -> None:
     """A failure to pin is noted in the report and not raised, so that the trainer still gets its verdict."""
     failed = [one for one, figures in zip(scored, report.samples, strict=True) if not figures.ok]
     failed = failed or [one for one in scored if one.sample.sample_id == report.worst[0].sample_id]
     pinned = []
-    with _recorder(request) as recorder:
-        try:
-            for one in failed:
-                call = await run_in_threadpool(_snapshot_of, one, report)
-                await recorder.ask(call)
-                pinned.append(call.snapshot_id)
-        except Refusal as refusal:
-            lost = len(failed) - len(pinned)
-            report.snapshot_error = f"{lost} of {len(failed)} samples were not pinned. {refusal.message}"
-            check_metrics.not_pinned.inc(lost)
-            log.warning("%s", report.snapshot_error)
+    try:
+        for one in failed:
+            call = await run_in_threadpool(_snapshot_of, one, report)
+            await request.app.state.recorder.ask(call)
+            pinned.append(call.snapshot_id)
+    except Refusal as refusal:
+        lost = len(failed) - len(pinned)
+        report.snapshot_error = f"{lost} of {len(failed)} samples were not pinned. {refusal.message}"
+        check_metrics.not_pinned.inc(lost)
+        log.warning("%s", report.snapshot_error)
     report.snapshots = pinned
 
 
 async def unpin(request: Request, snapshot_id: str) -> bool:
-    with _recorder(request) as recorder:
-        return bool(await recorder.ask(DeleteSnapshot(snapshot_id)))
+    return bool(await request.app.state.recorder.ask(DeleteSnapshot(snapshot_id)))
 
 
 def _snapshot_of(scored: Scored, report: Report) -> PinSnapshot:
@@ -60,14 +52,3 @@ def _snapshot_of(scored: Scored, report: Report) -> PinSnapshot:
     snapshot_id = "snap-" + xxhash.xxh3_64_hexdigest(encode(document))
     packed = snapshots.pack(encode({"snapshot_id": snapshot_id, "turns": scored.turns} | document))
     return PinSnapshot(snapshot_id, sample.sample_id, sample.session_id, report.cause or "", packed)
-
-
-@contextlib.contextmanager
-def _recorder(request: Request) -> Iterator[Caller]:
-    """Connected only while needed, since the recorder does not stop before its callers have hung up."""
-    caller = Caller(request.app.state.recorder_path, PATIENCE_S, snapshots.MAX_BYTES)
-    connected = asyncio.create_task(caller.stay_connected())
-    try:
-        yield caller
-    finally:
-        connected.cancel()

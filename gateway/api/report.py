@@ -41,9 +41,11 @@ def report(request: Request, query: ReportQuery) -> TimeReport:
     store = store_of(request)
     if (query.gpu_hour is None) != (query.env_hour is None):
         raise Refusal(400, "bad_request", "Shares of the bill need both gpu_hour and env_hour.")
-    sessions = (
-        s for s in store.newest_sessions(query.since) if s.trace_count and query.group in (None, s.group)
-    )
+    if query.group is None:
+        newest = store.newest_sessions(query.since)
+    else:
+        newest = reading.newest_in_group(store.db, query.group, query.since)
+    sessions = (session for session in newest if session.trace_count)
     timings, workers = [], set[str | None]()
     for session in itertools.islice(sessions, query.limit):
         if turns := reading.turns_of(store.db, session.session_id):

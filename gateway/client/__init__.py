@@ -3,7 +3,7 @@
 from gateway.client import converters
 from gateway.client.asynchronous import AsyncClient, AsyncSession
 from gateway.client.blocking import Client, Session
-from gateway.client.errors import PaneError, PaneWarning
+from gateway.client.errors import LostRolloutsWarning, PaneError, PaneWarning
 from gateway.client.importance import importance_weights
 from gateway.client.results import Cursor, LogprobCheck, Paused, Rollout
 from gateway.client.sample import Sample, SampleOptions, Samples, Segment
@@ -14,6 +14,7 @@ __all__ = [
     "Client",
     "Cursor",
     "LogprobCheck",
+    "LostRolloutsWarning",
     "PaneError",
     "PaneWarning",
     "Paused",

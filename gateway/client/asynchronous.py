@@ -20,6 +20,7 @@ class AsyncSession:
     def __init__(self, client: "AsyncClient", opened: sessions.Opened) -> None:
         self.id = opened.id
         self.base_url = opened.base_url
+        self.harness_url = opened.harness_url  # in place of `base_url`, if the gateway has a harness port
         self.api_key = opened.api_key
         self._client = client
         self._opened = opened
@@ -34,6 +35,10 @@ class AsyncSession:
         """Stores the reward and puts the rollout in the feed. It may come after the `with` block."""
         await self._client.finish(self.id, reward, turn_rewards=turn_rewards, metadata=metadata)
         self._opened.finished = True
+
+    async def cancel(self) -> None:
+        """Cuts its running turns and refuses later ones. Only `finish` puts it in the feed."""
+        await self._client.cancel(self.id)
 
 
 class AsyncClient:
@@ -72,13 +77,15 @@ class AsyncClient:
         sampling_params: dict[str, Any] | None = None,
         policy: str | Sequence[str] | None = None,
         train: bool | None = None,
+        limits: Mapping[str, float | None] | None = None,
     ) -> AsyncIterator[AsyncSession]:
         """Leaving the block frees the session's place. Only `finish` puts it in the feed.
 
         `policy` names the models being trained. With `train=False` the rollout is recorded and gives no samples.
+        `limits` may hold `max_turns`, `max_completion_tokens` and `max_seconds`.
         """
         opened = await self._gateway.run(
-            sessions.create(self._shards, session_id, group, metadata, sampling_params, policy, train)
+            sessions.create(self._shards, session_id, group, metadata, sampling_params, policy, train, limits)
         )
         try:
             yield AsyncSession(self, opened)
@@ -95,6 +102,10 @@ class AsyncClient:
     ) -> None:
         """A session enters the feed once, at its first finish. A later one only changes what is stored."""
         await self._gateway.run(sessions.finish(self._shards, session_id, reward, turn_rewards, metadata))
+
+    async def cancel(self, session_id: str) -> None:
+        """Cuts the session's running turns and refuses later ones. The turns that it has taken stay trainable."""
+        await self._gateway.run(sessions.cancel(self._shards, session_id))
 
     async def finished(
         self, *, after: Cursor = 0, wait_s: float | None = None, retry_s: float = 120.0

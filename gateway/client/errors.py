@@ -20,3 +20,14 @@ class PaneError(Exception):
 
 class PaneWarning(UserWarning):
     """The call went through, but left something that the trainer should know of."""
+
+
+class LostRolloutsWarning(PaneWarning):
+    """Retention removed finished rollouts before this reader of the feed got them.
+
+    `session_ids` names those whose names the gateway still knows.
+    """
+
+    def __init__(self, message: str, session_ids: list[str] | None = None) -> None:
+        super().__init__(message)
+        self.session_ids = session_ids or []

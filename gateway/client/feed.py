@@ -4,21 +4,35 @@ import json
 import logging
 import math
 import time
+import warnings
 
 import msgspec
 
 from gateway.client.connection import HttpRequest, HttpResponse, Steps, decoding
-from gateway.client.errors import PaneError
+from gateway.client.errors import LostRolloutsWarning, PaneError
 from gateway.client.results import Cursor, Rollout
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 20.0
 _RETRY_DELAY_S = 0.25
+_NAMES_SHOWN = 10
 
 
 def is_outage(error: PaneError) -> bool:
     return error.code == "unreachable" or error.status in (502, 503, 504)
+
+
+def warn_of_lost(session_ids: list[str]) -> None:
+    if session_ids:
+        names = ", ".join(session_ids[:_NAMES_SHOWN]) + ", ..." * (len(session_ids) > _NAMES_SHOWN)
+        message = f"Retention removed finished rollouts before they were read ({len(session_ids)}): {names}."
+        warnings.warn(LostRolloutsWarning(message, session_ids), stacklevel=1)
+
+
+def warn_of_unnamed_losses(url: str, after: Cursor) -> None:
+    message = f"Retention on {url} removed more rollouts after the cursor {after} than it can name."
+    warnings.warn(LostRolloutsWarning(message), stacklevel=1)
 
 
 class Feed:
@@ -44,6 +58,10 @@ class Feed:
                     msgspec.convert(session | {"cursor": cursor}, Rollout)
                     for session, cursor in zip(page["sessions"], cursors, strict=False)
                 ]
+                lost = [rollout["session_id"] for rollout in page.get("lost", [])]
+            warn_of_lost(lost)
+            if page.get("more_lost"):
+                warn_of_unnamed_losses(self._url, self._cursor)
             self._cursor = cursors[-1]
             if group or time.monotonic() >= deadline:
                 return group

@@ -20,6 +20,8 @@ class Rollout(msgspec.Struct, frozen=True, kw_only=True):
     finished_at: float
     cursor: Cursor
     train: bool = True  # False for a rollout that gives no samples, such as an evaluation
+    # "cancelled", or the name of the limit that stopped it. None if its harness ended it.
+    ended_by: str | None = None
 
 
 class Paused(msgspec.Struct, frozen=True, kw_only=True):

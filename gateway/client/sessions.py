@@ -1,4 +1,4 @@
-"""Opening, finishing and deleting sessions."""
+"""Opening, finishing, cancelling and deleting sessions."""
 
 import json
 import math
@@ -22,6 +22,7 @@ class Opened:
     id: str
     base_url: str
     api_key: str = field(repr=False)
+    harness_url: str | None = None
     finished: bool = False
 
 
@@ -50,6 +51,7 @@ def create(
     sampling_params: dict[str, Any] | None,
     policy: str | Sequence[str] | None,
     train: bool | None,
+    limits: Mapping[str, float | None] | None,
 ) -> Steps[Opened]:
     if session_id and len(shards.urls) > 1 and not shards.front_url:
         yield from shards.check_unused_elsewhere(session_id)
@@ -69,6 +71,8 @@ def create(
         body["policy"] = policy if isinstance(policy, str) else list(policy)
     if train is not None:
         body["train"] = train
+    if limits is not None:
+        body["limits"] = dict(limits)
     reply = yield HttpRequest(f"{url}/sessions", body, session_id=session_id if shards.front_url else None)
     if shards.front_url:
         yield from _check_placed(shards, session_id)
@@ -78,7 +82,7 @@ def create(
         created = json.loads(reply.content)
         # A gateway without an admin key makes no session keys, and SDKs insist on having one.
         key = created["api_key"] or "unused"
-        return Opened(created["session_id"], url + created["url"], key)
+        return Opened(created["session_id"], url + created["url"], key, created.get("harness_url"))
 
 
 def _check_placed(shards: Shards, session_id: str) -> Steps[None]:
@@ -113,6 +117,11 @@ def finish(
     }
     homes = yield from shards.find([session_id])
     yield HttpRequest(homes[session_id] + path_of(session_id, "finish"), body)
+
+
+def cancel(shards: Shards, session_id: str) -> Steps[None]:
+    homes = yield from shards.find([session_id])
+    yield HttpRequest(homes[session_id] + path_of(session_id, "cancel"), {})
 
 
 def leave(shards: Shards, session: Opened) -> Steps[None]:

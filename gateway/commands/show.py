@@ -44,6 +44,8 @@ def _show(gateway: AdminClient, session_id: str, max_chars: int) -> None:
 def _heading(outline: Json) -> Iterator[str]:
     session, packing, timing = outline["session"], outline["packing"], outline["timing"]
     state = "finished" if session["finished_at"] else "not finished"
+    if ended_by := session.get("ended_by"):
+        state += ", cancelled" if ended_by == "cancelled" else f", stopped by {ended_by}"
     yield f"session  {session['session_id']}: {state}{', may lack turns' * session['may_lack_turns']}"
     yield f"reward   {'none' if session['reward'] is None else session['reward']}"
     left_out = "".join(f"; {count} turns {reason}" for reason, count in packing["left_out"].items())

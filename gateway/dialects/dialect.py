@@ -10,6 +10,8 @@ from gateway.http.refusal import Refusal
 
 T = TypeVar("T")
 
+ENDING_CODES = ("budget_exhausted", "session_cancelled")  # of the errors that say a rollout is over
+
 
 class Translation(msgspec.Struct):
     chat: dict[str, Any]  # the chat completions request

@@ -1,13 +1,13 @@
 """What can be asked of the recorder."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from gateway.engines.protocol import WorkerReport
 from gateway.engines.request import RequestHead
 from gateway.ipc.messages import Call, Message
-from storage.vocabulary import Route
+from storage.vocabulary import EndedBy, Route
 
 Ending = Literal["answered", "client_gone", "broken", "cut", "refused"]
 
@@ -25,6 +25,17 @@ class WorkerRef(msgspec.Struct, frozen=True, array_like=True):
 # Starting and stopping.
 
 
+class Limits(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A rollout's budget."""
+
+    max_turns: Annotated[int, msgspec.Meta(ge=1, le=10**15)] | None = None
+    max_completion_tokens: Annotated[int, msgspec.Meta(ge=1, le=10**15)] | None = None
+    max_seconds: Annotated[float, msgspec.Meta(gt=0, le=10**9)] | None = None
+
+
+NO_LIMITS = Limits()
+
+
 class SessionFacts(msgspec.Struct, omit_defaults=True):
     """As much of a stored session as routing needs."""
 
@@ -32,6 +43,11 @@ class SessionFacts(msgspec.Struct, omit_defaults=True):
     group: str | None = None
     sampling_params: dict[str, Any] = {}
     policy: list[str] = []
+    limits: Limits = NO_LIMITS
+    spent_turns: int = 0
+    spent_tokens: int = 0
+    ended_by: EndedBy | None = None
+    cancelled: bool = False
     key_nonce: str | None = None
     worker_id: str | None = None
     last_turn_at: float | None = None
@@ -228,7 +244,18 @@ class SaveSession(Call[None]):
     sampling_params: dict[str, Any] = {}
     policy: list[str] = []
     train: bool | None = None  # None keeps what the session has
+    limits: Limits = NO_LIMITS
     key_nonce: str | None = None
+
+
+class SaveBudget(Call[None]):
+    """What a session has spent in all, and whether it has been stopped."""
+
+    session_id: str
+    spent_turns: int
+    spent_tokens: int
+    ended_by: EndedBy | None
+    cancelled: bool
 
 
 class PlaceSession(Call[None]):
@@ -282,6 +309,12 @@ class Flush(Call[None]):
 
 
 # The store itself.
+
+
+class MarkHandedOut(Call[None]):
+    """The feed has given a reader the rollouts at these places."""
+
+    places: list[int]
 
 
 class PinSnapshot(Call[None]):

@@ -43,7 +43,8 @@ class SessionService:
     async def find(self, call: calls.FindSession) -> calls.SessionFacts | None:
         await self.catch_up(call.session_id)
         session = await self._reader.find_session(call.session_id)
-        if session is None:  # a session that was released just after it began may not be committed yet
+        # A session that was released just after it began may not be committed yet, and nor may its last spending.
+        if session is None or session.limits:
             await self._writer.flush()
             session = await self._reader.find_session(call.session_id)
         return facts_of(session) if session else None
@@ -51,9 +52,24 @@ class SessionService:
     async def save(self, call: calls.SaveSession) -> None:
         await self.catch_up(call.session_id)
         fields = msgspec.structs.asdict(call)
-        train = fields.pop("train")
+        train, fields["limits"] = fields.pop("train"), msgspec.to_builtins(call.limits)
         new = StoredSession(created_at=time.time(), **fields)
         await within_limits(self._writer.submit(lambda db: writing.save_session(db, new, train), hurry=True))
+
+    def save_budget(self, call: calls.SaveBudget) -> "asyncio.Future[None]":
+        """Submitted at once, so that it is stored before a finish or a deletion that was sent after it."""
+        self._retention.spare(call.session_id)
+        return self._writer.submit(
+            lambda db: writing.save_budget(
+                db,
+                call.session_id,
+                call.spent_turns,
+                call.spent_tokens,
+                call.ended_by,
+                cancelled=call.cancelled,
+            ),
+            hurry=call.cancelled,
+        )
 
     async def place(self, call: calls.PlaceSession) -> None:
         await self.catch_up(call.session_id)

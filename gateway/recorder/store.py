@@ -44,6 +44,9 @@ class StoreService:
     async def save_fleet(self, call: calls.SaveFleet) -> None:
         await self._writer.submit(lambda db: writing.save_state(db, "fleet", call.fleet), hurry=True)
 
+    async def mark_handed_out(self, call: calls.MarkHandedOut) -> None:
+        await self._writer.submit(lambda db: writing.mark_handed_out(db, call.places))
+
     async def pin_snapshot(self, call: calls.PinSnapshot) -> None:
         names = (call.snapshot_id, call.sample_id, call.session_id, call.cause)
         await within_limits(

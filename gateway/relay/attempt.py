@@ -1,12 +1,13 @@
 """One try at a model call, on one worker: bridge, splice, send, and relay the reply."""
 
 import asyncio
+import math
 import time
 from typing import Any, NamedTuple
 
 from gateway.engines.pins import check_translatable
 from gateway.engines.reply import TokenLimits
-from gateway.engines.splice import PATHS, splice
+from gateway.engines.splice import PATHS, pinned_keys, splice
 from gateway.fleet.slot import Slot
 from gateway.http.body import is_whole_object
 from gateway.http.pool import Response, Unreachable, UpstreamError
@@ -37,6 +38,7 @@ class Order(NamedTuple):
     choices: int
     client: Downstream
     writer: ReplyWriter
+    token_cap: int | None = None  # what the session's budget allows each choice
 
 
 class Attempt:
@@ -58,6 +60,9 @@ class Attempt:
             context_length=worker.context_length(self.overrides.get("model", head.model)),
             weight_version=slot.weight_version,
         )
+        # An engine refuses a limit beyond its context, and there the context is the tighter limit anyway.
+        if order.token_cap is not None and order.token_cap < (self.facts.context_length or math.inf):
+            self.overrides |= pinned_keys({"max_tokens": order.token_cap}, order.call.route)
         limits = TokenLimits.of(self.overrides.get("max_tokens", head.max_tokens), self.facts.context_length)
         self._capture = engine.capture(head, order.choices, limits)
         self._filter = self._capture.filter
@@ -67,6 +72,11 @@ class Attempt:
         self.first_byte_at: float | None = None  # when the harness got its first byte
         self.heard_at = 0.0  # when that byte had come from the worker
         self.recorded: asyncio.Future[None] | None = None  # set once the harness has seen every choice finish
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every choice has finished, though the reply may still be on its way."""
+        return self._slot.finished and self._slot.cut_reason is None
 
     async def run(self) -> None:
         """Gives the slot back however it ends. Raises Cut, Aborted, UpstreamError or Refusal."""

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 
+from gateway.dialects.dialect import ENDING_CODES
 from gateway.engines.request import count_of
 from gateway.engines.splice import pinned_keys
 from gateway.fleet.placement import Need
@@ -11,8 +12,9 @@ from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Slot
 from gateway.http.pool import UpstreamError
 from gateway.http.refusal import Refusal
-from gateway.ipc.calls import Ending, Record
+from gateway.ipc.calls import NO_LIMITS, Ending, Record
 from gateway.relay.attempt import Aborted, Attempt, Cut, Order
+from gateway.relay.budget import Reservation, max_tokens_of
 from gateway.relay.context import Relay
 from gateway.relay.downstream import ClientGone, Downstream
 from gateway.relay.model_call import ModelCall
@@ -40,6 +42,9 @@ class Exchange:
 
         self._id = f"{time.time_ns() >> 20:011x}{os.urandom(7).hex()}"  # ordered ids index cheaply
         self._life = relay.sessions.life_of(session)
+        self._budget = relay.sessions.budget_of(session)
+        self._reservation: Reservation | None = None
+        self._stopped = False  # by its budget or a cancel
         self._timestamp = self._life.arrival(session.facts, time.time() - (time.monotonic() - call.arrived))
         self._notes = list(call.read.notes)
         self._attempt: Attempt | None = None  # the latest
@@ -47,13 +52,13 @@ class Exchange:
         self._own_time_s: float | None = None  # what Pane spent before the request first left
 
     async def run(self) -> None:
-        """Whatever happens, this ends in exactly one record, unless its session has been deleted."""
+        """Ends in exactly one record, unless its session is deleted, or was stopped before a worker was tried."""
         self._session.open_requests += 1
         ending: Ending = "broken"
         error: str | None = None
         try:
             with self._order.client.watched():
-                ending, error, refusal = await self._try_until_answered()
+                ending, error, refusal = await self._try_within_budget()
                 if refusal:
                     await self._writer.refuse(refusal)
         except ClientGone:
@@ -69,6 +74,26 @@ class Exchange:
             self._writer.close()
             self._hand_over(ending, error)
 
+    async def _try_within_budget(self) -> tuple[Ending, str | None, Refusal | None]:
+        try:
+            with self._budget.enforced(lambda: self._attempt is not None and self._attempt.is_complete):
+                ending, error, refusal = await self._try_until_answered()
+        except Refusal as stop:
+            ending, error, refusal = "cut", stop.message, stop
+        self._stopped = refusal is not None and refusal.code in ENDING_CODES
+        return ending, error, refusal
+
+    async def _reserve(self, need: Need) -> None:
+        """A call to a model outside the policy, such as a judge, spends neither turns nor tokens."""
+        if self._reservation or self._budget.limits == NO_LIMITS or need.in_policy is False:
+            return
+        order, waiting_since = self._order, time.monotonic()
+        self._reservation = await self._budget.reserve(
+            order.choices, max_tokens_of(self._call, order.overrides), self._relay.settings.hold_timeout_s
+        )
+        self._held_s += time.monotonic() - waiting_since
+        self._order = order._replace(token_cap=self._reservation.tokens_each)
+
     async def _try_until_answered(self) -> tuple[Ending, str | None, Refusal | None]:
         """Tries again, unseen, for as long as the harness has had no byte of the turn."""
         tries_left = float(self._relay.settings.max_attempts)
@@ -77,6 +102,7 @@ class Exchange:
         while True:
             try:
                 need = need or await self._choose_model()
+                await self._reserve(need)
                 slot = await self._admit(need)
                 await self._try_on(slot)
                 return "answered", None, None
@@ -154,7 +180,9 @@ class Exchange:
             record.first_byte_ms = self._ms_until(attempt.first_byte_at)
             added_s = (self._own_time_s or 0) + attempt.first_byte_at - attempt.heard_at
             self._relay.metrics.added_latency.observe(added_s)
-        if not self._life.deleted:
+        if self._reservation:
+            self._budget.settle(self._reservation, record)
+        if not self._life.deleted and (attempt or not self._stopped):
             self._relay.recorder.tell(record)
         if attempt and attempt.recorded is not None:
             attempt.recorded.set_result(None)

@@ -1,6 +1,7 @@
 """The live sessions: those that were used lately. The store has the rest."""
 
 import asyncio
+import functools
 import os
 import re
 import time
@@ -14,15 +15,18 @@ from gateway.fleet.session import LiveSession
 from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
 from gateway.ipc.calls import (
+    NO_LIMITS,
     DeleteSessions,
     FindSession,
     FinishSession,
     ReleaseSession,
+    SaveBudget,
     SaveSession,
     SessionFacts,
 )
 from gateway.ipc.known_ids import KnownIds
 from gateway.relay.access import SessionKey
+from gateway.relay.budget import Budget
 from gateway.relay.session_life import SessionLife
 
 MAX_ID_CHARS = 512
@@ -53,6 +57,9 @@ class Sessions:
         self._patience_s = patience_s
         self._live: dict[str, LiveSession] = {}
         self._lives: WeakValueDictionary[str, SessionLife] = WeakValueDictionary()
+        # A budget lasts while its session is live or has a call open, so that a release loses no spending.
+        self._budgets: WeakValueDictionary[str, Budget] = WeakValueDictionary()
+        self._live_budgets: dict[str, Budget] = {}
         # An id cannot be used again until its deletion is answered. A recorder that restarts is sent every
         # unanswered call again, and the deletion would then take the new session too.
         self._deletions: dict[str, asyncio.Task[int]] = {}
@@ -65,12 +72,32 @@ class Sessions:
 
     def restore(self, open_sessions: list[SessionFacts]) -> None:
         for facts in open_sessions:
-            session = self._live[facts.session_id] = LiveSession(facts)
+            session = self._make_live(facts)
             session.last_seen -= max(0, time.time() - (facts.last_turn_at or time.time()))
-            if worker := self._fleet.workers.get(facts.worker_id or ""):
+            if not session.closed and (worker := self._fleet.workers.get(facts.worker_id or "")):
                 session.sit_on(worker)
                 session.set_claim(facts.context_tokens)
                 session.salt = worker.state.salt
+
+    def _make_live(self, facts: SessionFacts) -> LiveSession:
+        session_id = facts.session_id
+        session = self._live[session_id] = LiveSession(facts)
+        if (budget := self._budgets.get(session_id)) is None:
+            on_change = functools.partial(self._budget_changed, session_id)
+            budget = self._budgets[session_id] = Budget(facts, on_change)
+        self._live_budgets[session_id] = budget
+        session.closed = facts.finished_at is not None or budget.ended_by is not None
+        return session
+
+    def budget_of(self, session: LiveSession) -> Budget:
+        """As with `life_of`, call it with no await since `open` or `find`."""
+        return self._live_budgets[session.id]
+
+    def _budget_changed(self, session_id: str, budget: Budget) -> None:
+        if self._budgets.get(session_id) is budget and session_id not in self._deletions:
+            self._recorder.tell(_save_call(session_id, budget))
+            if budget.ended_by and (session := self._live.get(session_id)):
+                self._close(session)
 
     def live(self, session_id: str) -> LiveSession | None:
         return self._live.get(session_id)
@@ -83,6 +110,8 @@ class Sessions:
             if not self._known.may_hold(checked_id(session_id)):
                 break
             life = self._life(session_id)
+            # Held so that it is still there if the last open call ends, and spends, while the store is read.
+            _budget = self._budgets.get(session_id)
             facts = await self._recorder.ask(FindSession(session_id=session_id))
             if life.deleted:  # meanwhile, so the answer is out of date
                 continue
@@ -91,7 +120,8 @@ class Sessions:
                 break
             if life.finished and facts.finished_at is None:  # the store was read just before the finish
                 facts.finished_at = time.time()
-            self._live.setdefault(session_id, LiveSession(facts))
+            if session_id not in self._live:
+                self._make_live(facts)
         return self._live.get(session_id)
 
     def life_of(self, session: LiveSession) -> SessionLife:
@@ -115,13 +145,15 @@ class Sessions:
             raise Refusal(404, "session_not_found", message)
         if session is None:
             self._known.add(session_id)
-            session = self._live[session_id] = LiveSession(SessionFacts(session_id, created_at=time.time()))
+            self._budgets.pop(session_id, None)  # a call of an earlier session of this id may still hold one
+            session = self._make_live(SessionFacts(session_id, created_at=time.time()))
         session.last_seen = time.monotonic()
         return session
 
     async def create(self, call: SaveSession, *, exist_ok: bool) -> SessionKey:
-        facts = (await self.open(call.session_id)).facts
-        if not exist_ok and (facts.worker_id or facts.finished_at):
+        session = await self.open(call.session_id)
+        facts, budget = session.facts, self.budget_of(session)
+        if not exist_ok and (facts.worker_id or facts.finished_at or budget.ended_by):
             raise Refusal(
                 409, "session_exists", f"The session {call.session_id!r} has run; delete it, or name another."
             )
@@ -130,6 +162,8 @@ class Sessions:
         facts.group = facts.group if call.group is None else call.group
         facts.sampling_params = call.sampling_params or facts.sampling_params
         facts.policy = call.policy or facts.policy
+        if call.limits != NO_LIMITS:
+            budget.limits = call.limits
         return SessionKey(call.session_id, call.key_nonce)
 
     async def confined_to(self, key: SessionKey, named: str | None) -> str:
@@ -158,7 +192,7 @@ class Sessions:
             session.parent = None if parent is session else parent
 
     async def finish(self, call: FinishSession) -> None:
-        not_found = Refusal(404, "session_not_found", f"No session has the id {call.session_id!r}.")
+        not_found = _not_found(call.session_id)
         if (session := await self.find(call.session_id)) is None:
             raise not_found
         life = self.life_of(session)
@@ -172,12 +206,22 @@ class Sessions:
             if refusal.status == 503:  # the finish may still take effect, and its reward is already decided
                 session.facts.finished_at = session.facts.finished_at or time.time()
                 life.finished = True
+                self._close(session)
             raise
         finally:
             life.finishes_under_way -= 1
         life.finished = True
         if not life.deleted:
             self._forget(call.session_id)
+
+    async def cancel(self, session_id: str) -> None:
+        """Cuts the session's open calls and refuses later ones. It can still be finished, with a reward."""
+        if (session := await self.find(session_id)) is None:
+            raise _not_found(session_id)
+        budget = self.budget_of(session)
+        budget.cancel()
+        self._close(session)
+        await self._recorder.ask(_save_call(session_id, budget))
 
     async def release(self, session_id: str) -> None:
         """Frees the session's place, as if it had gone idle. It can still go on, or be finished."""
@@ -210,6 +254,8 @@ class Sessions:
         finally:
             for session_id in session_ids:
                 self._deletions.pop(session_id, None)
+        for session_id in session_ids:
+            self._budgets.pop(session_id, None)
         for session_id in lives:
             del self._lives[session_id]
         return deleted
@@ -252,5 +298,18 @@ class Sessions:
 
     def _forget(self, session_id: str) -> None:
         if session := self._live.pop(session_id, None):
-            session.closed = True
-            self._fleet.gate.unseat(session)
+            del self._live_budgets[session_id]
+            self._close(session)
+
+    def _close(self, session: LiveSession) -> None:
+        """Frees its place. The gate gives a closed session no other."""
+        session.closed = True
+        self._fleet.gate.unseat(session)
+
+
+def _not_found(session_id: str) -> Refusal:
+    return Refusal(404, "session_not_found", f"No session has the id {session_id!r}.")
+
+
+def _save_call(session_id: str, budget: Budget) -> SaveBudget:
+    return SaveBudget(session_id, budget.spent_turns, budget.spent_tokens, budget.ended_by, budget.cancelled)

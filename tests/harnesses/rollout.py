@@ -74,6 +74,13 @@ class Rollout:
         self.samples = self.gateway.samples(session_id)
         assert not self.sim.state()["scripts"], "the harness left scripted turns out"
 
+    def start(self, heading, task, session_id, **env):
+        """Starts a recipe in a session that exists. The caller ends the process's group."""
+        served = self.sim.options
+        inputs = {"TASK": task, "MODEL": served.model, "CONTEXT": str(served.max_model_len)}
+        script = recipe(heading).replace("pane run --", f"pane run --session {session_id} --")
+        return self._start(script, inputs | env)
+
     def _session_ids(self):
         return {session["session_id"] for session in self.gateway.get("/sessions")}
 

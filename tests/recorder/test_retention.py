@@ -11,7 +11,9 @@ from contextlib import closing, contextmanager
 import httpx
 import pytest
 
-from storage import schema
+from gateway.client import Client, LostRolloutsWarning
+from storage import schema, writing
+from storage.rows import StoredSession
 from storage.upkeep import sizes
 from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
@@ -156,3 +158,75 @@ def test_tombstones_are_bounded(sim, tmp_path):
         assert gateway.http.get("/sessions/s0").status_code == 404
     with closing(sqlite3.connect(gateway.db)) as db:
         assert db.execute("SELECT count(*) FROM removed_sessions").fetchall() == [(200,)]
+
+
+def finish(gateway, name, group=None, **metadata):
+    gateway.post("/sessions", session_id=name, group=group, metadata=metadata)
+    gateway.post(f"/sessions/{name}/finish")
+
+
+def is_removed(gateway, name):
+    return gateway.http.get(f"/sessions/{name}").status_code == 410
+
+
+def test_rollouts_that_the_feed_has_not_handed_out_go_last(sim, tmp_path):
+    with Gateway(tmp_path, [sim.url], "--retention-bytes=850000") as gateway:
+        finish(
+            gateway, "waiting", "pair", ballast=BALLAST
+        )  # the cursor passes it, but its group is not whole
+        gateway.post("/sessions/{}/release".format(*fill(gateway, "abandoned", 1)))
+        finish(gateway, "read", ballast=BALLAST)
+        assert [each["session_id"] for each in gateway.get("/finished", group_size=2)["sessions"]] == ["read"]
+        order = ["read", "abandoned-0", "waiting"]
+        for count, name in enumerate(order, 1):
+            fill(gateway, f"open-{count}", 1)
+            eventually(lambda name=name: is_removed(gateway, name))
+            assert [each for each in order if is_removed(gateway, each)] == order[:count]
+
+
+def seed_feed(folder, rollouts):
+    """Each is (id, group). One whose id begins with "old" is due for removal."""
+    folder.mkdir(exist_ok=True)
+    with closing(schema.open_for_writing(folder / "pane.db")) as db:
+        for name, group in rollouts:
+            writing.save_session(db, StoredSession(session_id=name, created_at=1.0, group=group))
+            writing.finish_session(db, name, 1.0, {}, {})
+        db.execute("UPDATE sessions SET finished_at = rowid WHERE session_id LIKE 'old%'")
+
+
+def read_groups(urls):
+    with Client(urls) as client, pytest.warns(LostRolloutsWarning) as told:
+        groups = [[rollout.session_id for rollout in group] for group in client.finished_groups(2, wait_s=0)]
+    return groups, sorted(name for warning in told for name in warning.message.session_ids)
+
+
+def test_the_feed_tells_of_lost_rollouts_and_keeps_their_groups_apart(tmp_path):
+    pairs = [("old-1", "x"), ("old-2", "x"), ("old-3", "x"), ("x4", "x"), ("x5", "x"), ("x6", "x")]
+    seed_feed(tmp_path / "a", [("old-0", None), *pairs, ("old-4", "y")])
+    seed_feed(tmp_path / "b", [("y2", "y"), ("y3", "y"), ("y4", "y")])
+    rules = ("--retention-s=9000", "--retention-bytes=9000000")  # the second makes it look every second
+    with Gateway(tmp_path / "a", [], *rules) as a, Gateway(tmp_path / "b", []) as b:
+        eventually(lambda: is_removed(a, "old-4"))
+        page = a.get("/finished", group_size=2, limit=1)
+        assert [session["session_id"] for session in page["sessions"]] == ["x4"]
+        assert [(each["session_id"], each["group"], each["rule"]) for each in page["lost"]] == [
+            (f"old-{number}", "x" if number else None, "retention_s") for number in range(4)
+        ]
+        assert "lost" not in a.get("/finished", group_size=2, after=page["cursor"])
+        assert read_groups(a.url) == ([["x4"], ["x5", "x6"]], [f"old-{number}" for number in range(4)])
+        groups, lost = read_groups([a.url, b.url])
+        assert sorted(groups) == [["x4"], ["x5", "x6"], ["y2"], ["y3", "y4"]]
+        assert lost == [f"old-{number}" for number in range(5)]
+        a.http.delete("/sessions/old-0")
+        assert "old-0" not in a.http.get("/finished").text
+
+
+def test_the_feed_says_so_when_it_has_forgotten_names(tmp_path):
+    seed_feed(tmp_path, [(f"old-{number}", None) for number in range(250)])
+    with Gateway(tmp_path, [], "--retention-s=9000", "--retention-bytes=800000") as gateway:
+        eventually(lambda: is_removed(gateway, "old-249"))
+        page = gateway.get("/finished")
+        assert (len(page["lost"]), page["more_lost"], page["cursor"]) == (200, True, 250)
+        assert "more_lost" not in gateway.get("/finished", after=50)
+    with closing(sqlite3.connect(gateway.db)) as db:
+        assert db.execute("SELECT count(*) FROM finished").fetchall() == [(200,)]

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from gateway.engines.pins import check_pins
 from gateway.http.bounds import MAX_IDS
 from gateway.http.routes import RouteTable
-from gateway.ipc.calls import FinishSession, Reclaim, Reclaimed, SaveSession
+from gateway.ipc.calls import NO_LIMITS, FinishSession, Limits, Reclaim, Reclaimed, SaveSession
 from gateway.relay.context import relay_of
 from gateway.relay.sessions import MAX_ID_CHARS
 
@@ -30,6 +30,7 @@ class NewSession(msgspec.Struct, forbid_unknown_fields=True):
     group: Annotated[str, msgspec.Meta(max_length=MAX_ID_CHARS)] | int | None = None
     policy: ModelName | ModelNames | None = None
     train: bool | None = None
+    limits: Limits | None = None
 
 
 class SessionIds(msgspec.Struct, forbid_unknown_fields=True):
@@ -46,6 +47,7 @@ class Created(msgspec.Struct):
     session_id: str
     url: str
     api_key: str | None
+    harness_url: str | None  # the whole base URL on the harness port, if there is one
 
 
 class Deleted(msgspec.Struct):
@@ -62,6 +64,11 @@ class Released(msgspec.Struct):
     released: bool
 
 
+class Cancelled(msgspec.Struct):
+    session_id: str
+    cancelled: bool
+
+
 class Flushed(msgspec.Struct):
     status: str
 
@@ -76,11 +83,25 @@ async def create_session(request: Request, body: NewSession) -> Created:
         sampling_params=body.sampling_params or {},
         policy=[body.policy] if isinstance(body.policy, str) else body.policy or [],
         train=body.train,
+        limits=body.limits or NO_LIMITS,
     )
     relay = relay_of(request)
     await relay.fleet.declare_policy(call.policy or [])
     key = relay.access.key_for(await relay.sessions.create(call, exist_ok=body.exist_ok))
-    return Created(call.session_id, url=f"/sessions/{quote(call.session_id, '/:')}/v1", api_key=key)
+    path = f"/sessions/{quote(call.session_id, '/:')}/v1"
+    return Created(call.session_id, path, key, _harness_url(request, path))
+
+
+def _harness_url(request: Request, path: str) -> str | None:
+    """A listener on all addresses has no name of its own, so it gets the one by which the trainer came."""
+    relay = relay_of(request)
+    if relay.harness_port is None:
+        return None
+    settings = relay.settings
+    host = settings.host if settings.harness_host is None else settings.harness_host
+    if host in ("", "0.0.0.0", "::"):
+        host = request.url.hostname or host
+    return f"http://{f'[{host}]' if ':' in host else host}:{relay.harness_port}{path}"
 
 
 @ROUTES.delete("/sessions/{session_id:path}", "Delete a session")
@@ -109,6 +130,12 @@ async def finish_session(request: Request, session_id: str, body: Outcome) -> Fi
 async def release_session(request: Request, session_id: str) -> Released:
     await relay_of(request).sessions.release(session_id)
     return Released(session_id, released=True)
+
+
+@ROUTES.post("/sessions/{session_id:path}/cancel", "Cut a session's running turns and refuse later ones")
+async def cancel_session(request: Request, session_id: str) -> Cancelled:
+    await relay_of(request).sessions.cancel(session_id)
+    return Cancelled(session_id, cancelled=True)
 
 
 @ROUTES.post("/admin/flush", "Wait until finished turns are committed")

@@ -18,7 +18,7 @@ from gateway.dialects.chat import (
     read_events,
     read_whole,
 )
-from gateway.dialects.dialect import frame
+from gateway.dialects.dialect import ENDING_CODES, frame
 from gateway.dialects.message_builder import Json
 from gateway.dialects.warm_up import WithoutOutput
 
@@ -47,6 +47,8 @@ def error_body(status: int, chat_error: bytes) -> bytes:
 
 def _error(status: int, failure: Failure) -> Json:
     kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    if failure.code in ENDING_CODES:
+        kind = "billing_error"  # after a 400 of another type, Claude Code tries three plainer requests
     if (limit := failure.context_limit) is None:
         return {"type": kind, "message": failure.message}
     # Claude Code compacts on these words.
