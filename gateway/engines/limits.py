@@ -54,18 +54,25 @@ def is_heavy(body: bytes, *, may_hold_ids: bool = False) -> bool:
     """
     if len(body) <= LIGHT_VALUES or len(body) > LIGHT_BYTES:
         return len(body) > LIGHT_BYTES
-    codes = np.frombuffer(body, np.uint8)  # several times as fast as bytes.count
-    brackets = np.count_nonzero(codes | 0x20 == ord("{"))  # "[" differs from "{" in that one bit
-    return bool(brackets + (0 if may_hold_ids else np.count_nonzero(codes == ord(","))) > LIGHT_VALUES)
+    return _count_marks(body, commas=not may_hold_ids) > LIGHT_VALUES
+
+
+def _count_marks(text: bytes, *, commas: bool = True) -> int:
+    """Of opening brackets and commas, wherever they stand. NumPy is several times as fast as `bytes.count`."""
+    count = 0
+    for start in range(0, len(text), _SLICE_BYTES):
+        codes = np.frombuffer(text, np.uint8)[start : start + _SLICE_BYTES]
+        count += int(np.count_nonzero(codes | 0x20 == ord("{")))  # "[" differs from "{" in that one bit
+        count += int(np.count_nonzero(codes == ord(","))) if commas else 0
+    return count
 
 
 def check_values(text: bytes, limit: int = MAX_VALUES, what: str = "JSON values") -> None:
     """Comes before any parser, and builds no object for a value. Each follows a comma or an opening bracket."""
-    if len(text) <= limit:
+    if len(text) <= limit or _count_marks(text) <= limit:
         return
-    text = text.replace(b"\\\\", b"").replace(
-        b'\\"', b""
-    )  # every quote that is left opens or closes a string
+    # After this, every quote opens or closes a string.
+    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     count = in_string = 0
     for start in range(0, len(text), _SLICE_BYTES):
         pieces = text[start : start + _SLICE_BYTES].split(b'"')
@@ -84,7 +91,7 @@ def check_all(body: bytes, head: RequestHead, limits: Limits) -> None:
     limits.check("max_tools", len(items_of(fields.get("tools", _NULL))))
     limits.check("max_choices", head.n * head.prompts)
     for message in messages:
-        if len(message) > MAX_PARTS:
+        if len(message) > MAX_PARTS and _count_marks(bytes(message)) > MAX_PARTS:
             check_values(bytes(message), MAX_MESSAGE_VALUES, "JSON values in one message")
             if memoryview(message)[0] == ord("{"):
                 parts = items_of(_read_fields(message).get("content", _NULL))

@@ -143,7 +143,8 @@ def test_eight_rollouts_resend_50_screenshots(scripted):
     with ThreadPoolExecutor(8) as pool:
         rollouts = [pool.submit(rollout, f"shots-{number}") for number in range(8)]
         while not all(each.done() for each in rollouts):
-            assert gateway.http.get("/health").status_code == 200
+            health = gateway.http.get("/health")
+            assert health.status_code == 200, health.text
             assert gateway.chat(f"plain-{turns}", [HI, said, HI], marker).status_code == 200
             turns += 1
     assert [each.result() for each in rollouts] == [None] * 8
