@@ -15,6 +15,7 @@ from gateway.engines.protocol import WorkerReport
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.probes import PROBE_GRACE_S, seal, takes_probes
 from gateway.fleet.proofs import Proofs
+from gateway.fleet.served_model import ServedModel
 from gateway.fleet.state import Admission, Event
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
@@ -115,7 +116,9 @@ class Checks:
         return True
 
     async def prove_due(self, *, retry_doubted: bool = False) -> None:
-        await self._proofs.prove_due(retry_doubted=retry_doubted)
+        await self._proofs.prove_due()
+        if retry_doubted:
+            await self._proofs.retry_doubted()
         for worker in self._fleet.workers.values():
             self.self_test_if_due(worker)
 
@@ -136,9 +139,9 @@ class Checks:
         report.kv_tokens = report.kv_tokens or old.kv_tokens
         worker.report = report
         self._note_process(worker, report)
-        if report.models.keys() != old.models.keys():
+        if has_other_models := report.models.keys() != old.models.keys():
             self._fleet.learn_models(worker)
-        if (state.started_at, state.label) != known:
+        if has_other_models or (state.started_at, state.label) != known:
             with contextlib.suppress(Refusal):
                 await self._fleet.save()
 
@@ -174,7 +177,10 @@ class Checks:
         """Checks a worker that was just added. If it has joined a pause, nothing runs there afterwards."""
         await self.check(worker, afresh=True)
         if (version := worker.spec.weight_version) is not None:
-            for served in self._fleet.models.synced(None, [worker]):
+            synced = self._fleet.models.synced(None, [worker])
+            if synced and ServedModel(worker) not in synced:  # the version is that of its adapters
+                worker.state.weight_version = 0
+            for served in synced:
                 self._fleet.state_version(served, version)
         await self.prove_due()
         if worker.state.admission is Admission.CLOSING and not worker.slots:

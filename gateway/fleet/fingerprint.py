@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import msgspec
 
-# Each is a mean absolute difference of logprobs. docs/weight-sync.md has the measurements behind them.
+# Each is a mean absolute difference of logprobs. docs/performance.md has the measurements behind them.
 SAME = 1e-5  # an idle worker repeats itself exactly
 MOVED = 1e-3  # an update that changes a fingerprint at all changes it by more
 NOISE = 0.1  # what a restart, or a batch shared with other requests, may change by itself
@@ -56,9 +56,7 @@ class Witness(NamedTuple):
     now: Fingerprint
     earlier: tuple[Fingerprint, ...] = ()  # those that it served with: its first, and then its latest few
     same_process: bool = False  # whether it is known not to have restarted since the last of those
-    doubted: bool = (
-        False  # it needs evidence to serve, where others serve unless there is evidence against them
-    )
+    doubted: bool = False  # it needs evidence to serve; others serve unless there is evidence against them
     stated: bool = False  # a caller has named this worker and its version
     loaded: bool = False  # the trainer says that it has just loaded weights
     last_refused: Fingerprint | None = None  # of a doubted worker's present process
@@ -66,6 +64,12 @@ class Witness(NamedTuple):
     @property
     def has_moved(self) -> bool:
         return bool(self.earlier) and self.now.moved_from(self.earlier[-1])
+
+    @property
+    def is_said_to_have_moved(self) -> bool:
+        if not self.earlier:
+            return False
+        return self.loaded or (self.stated and self.now.version != self.earlier[-1].version)
 
 
 def faults_of(candidates: Collection[Witness], serving: Collection[Witness]) -> dict[Witness, str]:
@@ -131,8 +135,14 @@ def _is_proved(worker: Witness, peers: Sequence[Witness]) -> bool:
         return False
     if worker.last_refused:
         return now.moved_from(worker.last_refused)
-    # A trainer may change weights by restarting its engines on a new checkpoint.
-    return bool(worker.earlier) and all(now.distance(own) > NOISE for own in worker.earlier)
+    # A trainer may change weights by restarting all its engines on a new checkpoint. `resume` warns of that.
+    return not peers and bool(worker.earlier) and not _is_back_at_old_weights(worker)
+
+
+def _is_back_at_old_weights(worker: Witness) -> bool:
+    now, first, last = worker.now, worker.earlier[0], worker.earlier[-1]
+    resembles_first = NEARER * now.distance(first) < now.distance(last)
+    return resembles_first or not all(now.moved_from(own) for own in worker.earlier)
 
 
 def _outliers(candidates: Counter[Witness], serving: Sequence[Witness]) -> list[Witness]:

@@ -26,7 +26,7 @@ class _Saved(msgspec.Struct):
     states: dict[str, SavedState] = {}
     removed: dict[str, SavedState] = {}  # by URL, in case they are added again
     weight_version: int = 0  # the latest that any worker was given
-    model_versions: dict[str, int] = {}  # the same for each adapter that is synced by itself
+    model_versions: dict[str, int] = {}  # the same for each model that is synced by itself
     session_policies: set[str] = set()
     pause: Pause | None = None  # of the whole fleet, which a worker joins when it is added
     left_frozen: set[str] = set()  # servers that were removed while paused, to be thawed if they return
@@ -87,24 +87,38 @@ class Fleet:
         self.saved.rebuilds += 1
         return f"{self.saved.salt_prefix}-{self.saved.rebuilds}"
 
-    def latest_version(self, adapter: str | None) -> int:
-        return self.saved.model_versions.get(adapter or "", self.saved.weight_version)
+    def latest_version(self, model: str | None) -> int:
+        return self.saved.model_versions.get(self.models.first_name(model or ""), self.saved.weight_version)
+
+    def note_latest(self, changed: list[ServedModel], version: int, model: str | None) -> None:
+        """A change of `model`, or of whatever is trained, has given these their version."""
+        versions = self.saved.model_versions
+        if not self.models.is_adapter(model):
+            for worker in self.workers.values() if model else ():  # from now on each base model counts apart
+                if name := worker.base_model(None):
+                    versions.setdefault(name, worker.state.weight_version)
+            self.saved.weight_version = version
+        versions.update(
+            {str(each.name): version for each in changed if each.adapter or each.name in versions}
+        )
 
     def state_version(self, served: ServedModel, version: int) -> None:
         """A caller has named a worker and its version. That clears any doubt, unless the fingerprint says otherwise."""
         served.set_version(version)
         served.state.apply(Event.VERSION_STATED)
-        if served.adapter:
-            self.saved.model_versions[served.adapter] = max(
-                self.saved.model_versions.get(served.adapter, 0), version
-            )
-        else:
+        versions = self.saved.model_versions
+        if served.adapter or served.name in versions:
+            versions[str(served.name)] = max(versions.get(str(served.name), 0), version)
+        if not served.adapter:
             self.saved.weight_version = max(self.saved.weight_version, version)
 
     async def declare_policy(self, names: list[str]) -> None:
         """A session's policy is paused with the gateway's, so the name must outlive a restart."""
         if not self.saved.session_policies.issuperset(names):
             self.saved.session_policies.update(names)
+            for served in self.models.synced(None, self.workers.values()) if self.saved.pause else ():
+                if not served.state.pause and served.name in {self.models.first_name(name) for name in names}:
+                    served.state.begin_pause("turn")
             await self.save()
 
     def learn_models(self, worker: Worker) -> None:
@@ -128,6 +142,8 @@ class Fleet:
             worker.state.apply(Event.VERSION_STATED)
             if not worker.adapters:
                 worker.state.apply(Event.RESUME)
+        elif worker.is_new and worker.spec.weight_version is None:
+            worker.state.weight_version = self.latest_version(worker.base_model(None))
         worker.is_new = False
 
     async def add(self, spec: WorkerSpec) -> Worker:

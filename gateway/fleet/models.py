@@ -58,10 +58,10 @@ class Models:
         """None if no policy was declared."""
         if not (policy := session_policy or self._policy):
             return None
-        return self._first_name(model or "") in map(self._first_name, policy)
+        return self.first_name(model or "") in map(self.first_name, policy)
 
     def is_adapter(self, model: str | None) -> bool:
-        return self.knows(model) and self._first_name(model or "") not in self._bases
+        return self.knows(model) and self.first_name(model or "") not in self._bases
 
     def synced(
         self, model: str | None, workers: Iterable[Worker], *, named: bool = False
@@ -72,7 +72,7 @@ class Models:
         """
         if model is not None and not self.knows(model):
             raise Refusal(404, "unknown_model", f"No worker serves the model {model!r}.")
-        names = {self._first_name(model)} if model else self._trained()
+        names = {self.first_name(model)} if model else self._trained()
         served: list[ServedModel] = []
         for worker in workers:
             listed = {*worker.report.models, *worker.adapters}
@@ -86,11 +86,17 @@ class Models:
                 served.append(ServedModel(worker))
         return served
 
+    def adapters_on(self, worker: Worker) -> list[ServedModel]:
+        """Those that have a state of their own, which each one of a policy is given here."""
+        for name in sorted(self._session_policies.union(self._policy) & worker.report.parents.keys()):
+            worker.track_adapter(name)
+        return worker.served_models()[1:]
+
     def _trained(self) -> set[str]:
         """Empty if any model may be. A misspelt policy must not leave the real one running through a pause."""
         if not (self._policy and all(map(self.knows, self._policy))):
             return set()
-        return set(map(self._first_name, (*self._policy, *self._session_policies)))
+        return set(map(self.first_name, (*self._policy, *self._session_policies)))
 
-    def _first_name(self, model: str) -> str:
+    def first_name(self, model: str) -> str:
         return self._first_names.get(model, model)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,43 +36,57 @@ class Claim(NamedTuple):
 
 @dataclass(slots=True)
 class Findings:
-    unproved: dict[ServedModel, str] = field(
+    unproved: dict[ServedModel, str] = field(default_factory=dict)  # why each serves on trust
+    changed: dict[str, bool] = field(
         default_factory=dict
-    )  # they gave no fingerprint, for this reason
-    unchanged: list[str] = field(default_factory=list)  # models that were loaded, and changed on no worker
+    )  # by model that was loaded: whether any worker shows it
+
+    @property
+    def unchanged(self) -> bool:
+        return bool(self.changed) and not any(self.changed.values())
+
+    def warnings(self) -> list[str]:
+        warnings = [
+            f"the weights of {served} are taken on trust: {why}" for served, why in self.unproved.items()
+        ]
+        if self.unchanged:
+            causes = "the step was empty, nothing was loaded, or it trained an adapter that is not named as the policy"
+            warnings.append(f"no worker shows new weights for {', '.join(self.changed)}: {causes}")
+        return warnings
 
 
 class Proofs:
-    def __init__(self, fleet: Fleet, *, enabled: bool) -> None:
+    def __init__(self, fleet: Fleet, *, enabled: bool, shares_workers: bool) -> None:
         self._fleet = fleet
         self._enabled = enabled
+        self._shares_workers = shares_workers  # with other shards, whose requests Pane cannot see
         self._proving_due = asyncio.Lock()
+        self._retrying = asyncio.Lock()  # apart, so that a slow doubted worker holds up no other
 
     @property
     def busy(self) -> bool:
-        return self._proving_due.locked()
+        return self._proving_due.locked() or self._retrying.locked()
 
-    async def prove_due(self, *, retry_doubted: bool = False) -> None:
+    async def prove_due(self) -> None:
         """For workers that were added, restored or have returned. A paused one is left to its resume."""
         async with self._proving_due:
-            claims = []
-            for served in self._fleet.served_models():
-                state, worker = served.state, served.worker
-                wanted = state.proof_due or (state.doubt and retry_doubted and self._enabled)
-                closed = state.pause or worker.state.pause or worker.state.drained or not takes_probes(worker)
-                if (
-                    wanted
-                    and worker.healthy
-                    and not closed
-                    and (not served.adapter or worker.serves(served.adapter))
-                ):
-                    version = (
-                        self._fleet.latest_version(served.adapter) if state.doubt else state.weight_version
-                    )
-                    claims.append(Claim(served, version))
-            if claims:
-                await self.prove(claims)
-                self._fleet.gate.reconsider()
+            await self._prove_open([each for each in self._fleet.served_models() if each.state.proof_due])
+
+    async def retry_doubted(self, *, loaded: bool = False) -> None:
+        """They may have been given the right weights since, which a trainer says by `loaded`."""
+        async with self._retrying:
+            doubted = [each for each in self._fleet.served_models() if each.state.doubt and self._enabled]
+            await self._prove_open(doubted, loaded=loaded)
+
+    async def _prove_open(self, chosen: list[ServedModel], *, loaded: bool = False) -> None:
+        latest = self._fleet.latest_version
+        if claims := [
+            Claim(served, latest(served.name) if served.state.doubt else served.state.weight_version, loaded)
+            for served in chosen
+            if _can_be_scored(served)
+        ]:
+            await self.prove(claims)
+            self._fleet.gate.reconsider()
 
     async def prove(self, claims: list[Claim]) -> Findings:
         """Each claimant ends up serving at its version, or in doubt. One whose gate closes meanwhile stays due."""
@@ -96,9 +109,10 @@ class Proofs:
                 passed.append(claim)
                 if outcome is not None:
                     findings.unproved[served] = str(outcome)
-                    log.info("the weights of %s are taken on trust: %s", served, outcome)
         for (model, version), witnesses in groups.items():
             passed += self._judge(witnesses, self._serving(model, version, witnesses), findings)
+        for warning in findings.warnings():
+            log.warning("%s", warning)
         await self._accept(passed)
         return findings
 
@@ -107,15 +121,21 @@ class Proofs:
     ) -> list[Claim]:
         faults = faults_of(list(witnesses.values()), serving)
         passed = {claim: witness for claim, witness in witnesses.items() if witness not in faults}
-        comparable = [witness for witness in passed.values() if witness.loaded and witness.earlier]
+        comparable = [witness for witness in passed.values() if witness.is_said_to_have_moved]
         unchanged = bool(comparable) and all(each.now.same_as(each.earlier[-1]) for each in comparable)
-        if unchanged:
-            findings.unchanged.append(str(next(iter(passed)).served.name))
+        if comparable:
+            findings.changed[str(next(iter(passed)).served.name)] = not unchanged
+        if not serving and all(
+            each.doubted and each.loaded and not each.last_refused for each in passed.values()
+        ):
+            why = "it has restarted, and no peer shows what it should hold"
+            findings.unproved |= {claim.served: why for claim in passed}
         for claim, witness in witnesses.items():
             state = claim.served.state
             if claim not in passed:
                 _refuse(claim, faults[witness])
-                state.last_refused = witness.now
+                if claim.loaded or not state.last_refused:
+                    state.last_refused = witness.now
             elif state.pause or not unchanged:  # without a pause, the load may be still to come
                 older = [
                     each for each in state.fingerprints if claim.version and each.version != claim.version
@@ -139,15 +159,21 @@ class Proofs:
                     log.info("%s has shown the weights of version %d", claim.served, claim.version)
                 claim.served.state.apply(Event.PROOF_PASSED)
 
-    def _serving(self, model: str | None, version: int, claims: Iterable[Claim]) -> list[Witness]:
-        claimants = {claim.served for claim in claims}
-        return [
-            Witness(prints[-1], prints[:-1])
-            for served in self._fleet.served_models()
-            if served not in claimants and served.name == model and served.worker.healthy
-            if not (served.state.doubt or served.state.proof_due) and served.state.weight_version == version
-            if (prints := served.state.fingerprints) and prints[-1].version == version
-        ]
+    def _serving(self, model: str | None, version: int, witnesses: dict[Claim, Witness]) -> list[Witness]:
+        """The peers to measure by. One that showed nothing new is proved again once a claimant does."""
+        claimants, measures = {claim.served for claim in witnesses}, []
+        news = version and any(each.is_said_to_have_moved and each.has_moved for each in witnesses.values())
+        for served in self._fleet.served_models():
+            state, prints = served.state, served.state.fingerprints
+            is_peer = served not in claimants and served.name == model and state.weight_version == version
+            if not (is_peer and prints and served.worker.healthy) or state.doubt or state.proof_due:
+                continue
+            peer = Witness(prints[-1], prints[:-1])
+            if news and (peer.now.version != version or any(map(peer.now.same_as, peer.earlier[-1:]))):
+                state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+            elif peer.now.version == version:
+                measures.append(peer)
+        return measures
 
     async def _fingerprint(self, claim: Claim) -> Fingerprint | EngineError | None:
         """Scores the text twice, which shows the worker's noise."""
@@ -175,9 +201,14 @@ class Proofs:
             first, noise=first.distance(second), alone=alone and self._is_idle(worker)
         )
 
-    @staticmethod
-    def _is_idle(worker: Worker) -> bool:
-        return not (worker.slots or worker.probes)
+    def _is_idle(self, worker: Worker) -> bool:
+        return not (worker.slots or worker.probes or self._shares_workers)
+
+
+def _can_be_scored(served: ServedModel) -> bool:
+    worker = served.worker
+    closed = served.state.pause or worker.state.pause or worker.state.drained or not takes_probes(worker)
+    return worker.healthy and not closed and (not served.adapter or worker.serves(served.adapter))
 
 
 def _standing(served: ServedModel) -> tuple[object, ...]:

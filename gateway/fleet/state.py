@@ -136,6 +136,7 @@ class Pause(msgspec.Struct):
     mode: PauseMode
     since: float
     winding_down: bool = False  # in the store alone; a live worker's `admission` tells
+    of_model: bool = False  # the caller named the model, so a resume of the others leaves it alone
 
 
 class SavedState(msgspec.Struct, kw_only=True):
@@ -151,6 +152,10 @@ class SavedState(msgspec.Struct, kw_only=True):
     label: str = ""
     fingerprints: tuple[Fingerprint, ...] = ()
     adapters: dict[str, "SavedState"] = {}
+    # What it served, so that no other model answers in its place while it is down.
+    models: dict[str, int | None] = {}
+    parents: dict[str, str] = {}
+    aliases: dict[str, str] = {}
 
 
 @dataclass(slots=True)
@@ -170,9 +175,7 @@ class WorkerState:
     salt: str | None = None  # added to each request's cache salt, so that older weights' cache is not hit
     started_at: float | None = None  # of the engine's process
     label: str = ""  # the engine's own name for its weights; a restart empties it
-    fingerprints: tuple[
-        Fingerprint, ...
-    ] = ()  # those that it served with: its first, and then its latest few
+    fingerprints: tuple[Fingerprint, ...] = ()  # that it served with: its first, and its latest few
     last_refused: Fingerprint | None = None
 
     def apply(self, event: Event, cause: str | None = None) -> bool:
@@ -189,10 +192,10 @@ class WorkerState:
             self.pause = None
         return bool(moves)
 
-    def begin_pause(self, mode: PauseMode) -> None:
+    def begin_pause(self, mode: PauseMode, *, of_model: bool = False) -> None:
         """A second pause changes the mode of the first, and keeps its age."""
         self.apply(Event.PAUSE_AFTER_ROLLOUTS if mode == "rollout" else Event.PAUSE)
-        self.pause = self.pause or Pause(mode, time.time())
+        self.pause = self.pause or Pause(mode, time.time(), of_model=of_model)
         self.pause.mode = mode
 
     @property
@@ -222,6 +225,10 @@ class WorkerState:
         return self.scheduler is Scheduler.FROZEN
 
     @property
+    def paused_by_name(self) -> bool:
+        return self.pause is not None and self.pause.of_model
+
+    @property
     def winding_down(self) -> bool:
         return self.admission is Admission.WINDING_DOWN
 
@@ -245,7 +252,7 @@ class WorkerState:
         return SavedState(
             weight_version=self.weight_version,
             salt=self.salt,
-            pause=self.pause and Pause(self.pause.mode, self.pause.since, self.winding_down),
+            pause=self.pause and msgspec.structs.replace(self.pause, winding_down=self.winding_down),
             frozen=self.frozen,
             drained=self.drained,
             doubt=self.doubt,
@@ -260,7 +267,7 @@ class WorkerState:
         state.label, state.fingerprints = saved.label, saved.fingerprints
         if saved.pause:
             state.apply(Event.PAUSE_AFTER_ROLLOUTS if saved.pause.winding_down else Event.PAUSE)
-            state.pause = Pause(saved.pause.mode, saved.pause.since)
+            state.pause = msgspec.structs.replace(saved.pause, winding_down=False)
         if saved.frozen:
             state.apply(Event.FREEZE)
         if saved.drained:

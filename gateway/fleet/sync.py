@@ -42,9 +42,7 @@ class Resumed(msgspec.Struct, kw_only=True):
     cache_reset: dict[str, bool] = {}
     warnings: list[str] = []
     # These two are left out where there is nothing to say.
-    out_of_service: dict[str, str] | msgspec.UnsetType = (
-        msgspec.UNSET
-    )  # by worker id, why its weights are in doubt
+    out_of_service: dict[str, str] | msgspec.UnsetType = msgspec.UNSET  # why, by worker id
     unchanged: bool | msgspec.UnsetType = msgspec.UNSET  # no worker shows other weights than before
 
 
@@ -69,7 +67,7 @@ class WeightSync:
             if worker_ids is None and model is None:
                 fleet.saved.pause = fleet.saved.pause or Pause(mode, time.time())
             for served in chosen:
-                served.state.begin_pause(mode)
+                served.state.begin_pause(mode, of_model=model is not None)
             pauses, slots = [(served.state, served.state.pause) for served in chosen], _slots_of(chosen)
             await fleet.save()
             stopped = Stopped(workers=_ids_of(chosen))
@@ -116,6 +114,7 @@ class WeightSync:
             synced = await self._synced(worker_ids, model)
             every = [served for worker in self._chosen(worker_ids) for served in worker.served_models()]
             paused = [served for served in (synced if model else every) if served.state.pause]
+            apart = [each for each in paused if each.state.paused_by_name and each not in synced]
             latest = fleet.latest_version(model)
             # The end of a rolling update, or a retry, says nothing of the workers that are not paused.
             only_paused = worker_ids is None and (paused or version == latest)
@@ -124,7 +123,7 @@ class WeightSync:
                 if only_paused
                 else [each for each in synced if not each.worker.state.drained and _lacks(each, version)]
             )
-            changing = list(dict.fromkeys(paused + behind))
+            changing = [each for each in dict.fromkeys(paused + behind) if each not in apart]
             resumed = Resumed(
                 weight_version=latest if version is None else version, workers=_ids_of(changing)
             )
@@ -133,7 +132,11 @@ class WeightSync:
                 fleet.saved.pause = None
             await fleet.save()
         if not changing:  # a trainer may repeat the call once it has loaded the workers that were left out
-            await self._checks.prove_due(retry_doubted=True)
+            await self._proofs.retry_doubted(loaded=version is not None)
+            await self._checks.prove_due(
+                retry_doubted=True
+            )  # those who were let in are evidence for the rest
+            resumed.warnings += [f"{served} stays paused until a resume names its model" for served in apart]
         _report_doubts(resumed, [*synced, *changing])
         log.info("resumed %d workers at version %d", len(resumed.workers), resumed.weight_version)
         return resumed
@@ -152,6 +155,7 @@ class WeightSync:
                 ]
             )
             self._fleet.gate.reconsider()
+            await self._checks.prove_due()
 
     async def drain(self, worker: Worker, timeout_s: float) -> Stopped:
         started, slots = time.monotonic(), set(worker.slots)
@@ -178,14 +182,13 @@ class WeightSync:
         async with self._changing:
             await self._checks.poll(worker)  # it may have restarted since the last check
             chosen = fleet.models.synced(model, [worker], named=True)
-            if not (
-                worker.state.drained
-                or any(_lacks(served, version) or served.state.doubt for served in chosen)
-            ):
+            base = ServedModel(worker)
+            in_order = not any(_lacks(served, version) or served.state.doubt for served in chosen)
+            if in_order and not (worker.state.drained or worker.state.doubt):
                 return
             trained = fleet.models.synced(model, [worker])
             if version is None and any(
-                _lacks(served, fleet.latest_version(served.adapter)) for served in trained
+                _lacks(served, fleet.latest_version(served.name)) for served in trained
             ):
                 message = f"The weights have moved on since {worker.id} left; give the weight_version that it holds."
                 raise Refusal(409, "version_needed", message)
@@ -193,6 +196,14 @@ class WeightSync:
                 worker.forget_process()
                 await self._checks.poll(worker)
             await self._checks.check(worker)
+            if (
+                version is not None and base not in chosen
+            ):  # the caller vouches for what lies under the adapter
+                worker.state.apply(Event.VERSION_STATED)
+            new_base = version if base in chosen and _lacks(base, version) else None
+            for adapter in fleet.models.adapters_on(worker):
+                if adapter not in chosen:
+                    self._restore_adapter(adapter, new_base)
             for served in chosen:
                 if kv == "rebuild":
                     served.state.salt = fleet.new_salt()
@@ -205,6 +216,15 @@ class WeightSync:
             await self._checks.prove_due()
             fleet.gate.reconsider()
             await fleet.save()
+
+    def _restore_adapter(self, adapter: ServedModel, new_base: int | None) -> None:
+        """The caller has said nothing of it. It follows a new base model, unless it has missed a sync of its own."""
+        latest = self._fleet.latest_version(adapter.name)
+        if new_base is not None and latest in (adapter.state.weight_version, new_base):
+            self._fleet.state_version(adapter, new_base)
+        elif adapter.state.weight_version != latest:
+            adapter.doubt(f"it was away when the others got version {latest}")
+        adapter.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
 
     async def _change(
         self,
@@ -235,23 +255,12 @@ class WeightSync:
             weights_judged.set()
             for claim in claims:
                 claim.served.worker.proving = False
-        resumed.warnings += [
-            f"the weights of {served} are taken on trust: {why}" for served, why in findings.unproved.items()
-        ]
-        if findings.unchanged:
-            resumed.unchanged = True
-            resumed.warnings.append(
-                f"no worker shows new weights for {', '.join(findings.unchanged)}: "
-                "the step was empty, or nothing was loaded"
-            )
+        resumed.warnings += findings.warnings()
+        resumed.unchanged = findings.unchanged or msgspec.UNSET
         for served in changing:
             served.state.apply(Event.RESUME)
-        if version is not None:
-            self._let_adapters_follow(
-                [claim.served.worker for claim in claims if claim.loaded and not claim.served.adapter]
-            )
-        await self._checks.prove_due()
         self._fleet.gate.reconsider()
+        await self._checks.prove_due()
 
     def _assign(
         self,
@@ -267,6 +276,7 @@ class WeightSync:
         salt = (
             fleet.new_salt() if new_salt and any(not each.worker.state.drained for each in changing) else None
         )
+        new_bases = [each.worker for each in changing if not each.adapter and _lacks(each, version)]
         for served in changing:
             worker, state = served.worker, served.state
             before, lacks = state.weight_version, _lacks(served, version)
@@ -291,21 +301,26 @@ class WeightSync:
                     Claim(served, claimed, loaded=version is not None and lacks, version_before=before)
                 )
         if version is not None:
-            fleet.saved.model_versions.update(
-                {served.adapter: version for served in changing if served.adapter}
-            )
-            if not fleet.models.is_adapter(model):
-                fleet.saved.weight_version = version
+            fleet.note_latest(changing, version, model)
+            claims += self._let_adapters_follow(new_bases, version, changing)
         return claims
 
-    def _let_adapters_follow(self, workers: list[Worker]) -> None:
+    def _let_adapters_follow(
+        self, workers: list[Worker], version: int, changing: list[ServedModel]
+    ) -> list[Claim]:
         """A new base model makes each adapter on it a new policy, so the adapter takes the base's version."""
+        claims = []
         for worker in workers:
-            for served in worker.served_models()[1:]:
-                if not (served.state.pause or served.state.doubt):
-                    served.set_version(worker.state.weight_version)
-                    served.state.fingerprints = ()
-                    self._fleet.saved.model_versions[str(served.adapter)] = worker.state.weight_version
+            for served in self._fleet.models.adapters_on(worker):
+                state = served.state
+                if served in changing or state.doubt or worker.state.drained:
+                    continue
+                served.set_version(version)
+                self._fleet.saved.model_versions[str(served.adapter)] = version
+                if served.adapter in worker.report.models and worker.healthy and not state.pause:
+                    state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+                    claims.append(Claim(served, version, loaded=True))
+        return claims
 
     async def _synced(self, worker_ids: list[str] | None, model: str | None) -> list[ServedModel]:
         if model is not None and not self._fleet.models.knows(model):
@@ -334,14 +349,18 @@ def _ids_of(chosen: Iterable[ServedModel]) -> list[str]:
     return list(dict.fromkeys(served.worker.id for served in chosen))
 
 
-def _report_doubts(resumed: Resumed, concerned: list[ServedModel]) -> None:
-    doubted = {
-        served: served.state.doubt
+def _report_doubts(resumed: Resumed, concerned: Iterable[ServedModel]) -> None:
+    """An adapter rests on its base model and follows it, so a doubt of either concerns the other."""
+    related = [
+        each
         for served in concerned
-        if served.state.doubt and not served.worker.state.drained
-    }
-    if doubted:
-        resumed.out_of_service = {served.worker.id: str(doubt) for served, doubt in doubted.items()}
+        for each in served.worker.served_models()
+        if served.adapter is None or each.adapter in (None, served.adapter)
+    ]
+    if doubted := {
+        each: each.state.doubt for each in related if each.state.doubt and not each.worker.state.drained
+    }:
+        resumed.out_of_service = {served.worker.id: str(doubt) for served, doubt in reversed(doubted.items())}
         resumed.warnings += [f"{served}: {doubt}" for served, doubt in doubted.items()]
 
 

@@ -167,10 +167,14 @@ class Worker:
 
     def saved(self) -> SavedState:
         adapters = {name: state.saved() for name, state in self.adapters.items()}
-        return msgspec.structs.replace(self.state.saved(), adapters=adapters)
+        saved, report = self.state.saved(), self.report
+        saved.adapters = adapters
+        saved.models, saved.parents, saved.aliases = report.models, report.parents, report.aliases
+        return saved
 
     def restore(self, saved: SavedState) -> None:
         self.state = WorkerState.restored(saved)
+        self.report = WorkerReport(models=saved.models, parents=saved.parents, aliases=saved.aliases)
         self.adapters = {name: WorkerState.restored(state) for name, state in saved.adapters.items()}
         for state in self.adapters.values():
             state.apply(Event.CHECK_PASSED)

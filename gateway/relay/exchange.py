@@ -123,14 +123,14 @@ class Exchange:
     async def _choose_model(self) -> Need:
         call, overrides, policy = self._call, self._order.overrides, self._session.facts.policy
         model = await model_for(self._relay, call, overrides.get("model"), policy)
-        if model != call.read.head.model and "model" not in overrides:
+        in_policy, translated = self._relay.fleet.models.in_policy(model, policy), call.dialect.to_chat
+        # Unless it is set here, a worker that lacks a translated request's model gives it to its own.
+        if "model" not in overrides and (model != call.read.head.model or (translated and in_policy)):
             overrides["model"] = model
-            if (
-                call.read.head.model and not call.dialect.to_chat
-            ):  # a translated request is noted when it is fitted
+            if call.read.head.model and not translated:  # a translated request is noted when it is fitted
                 self._notes.append(call.mapping_note(model))
         tokens = min(len(call.body) // _BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS)
-        return Need(model or None, tokens + 1, self._relay.fleet.models.in_policy(model, policy))
+        return Need(model or None, tokens + 1, in_policy)
 
     async def _admit(self, need: Need) -> Slot:
         waiting_since = time.monotonic()

@@ -87,10 +87,10 @@ def test_a_worker_that_joins_is_held_against_those_that_serve(candidate, out):
 
 def test_a_doubted_worker_without_peers_needs_evidence_of_its_own():
     doubted = worker(2, doubted=True, same_process=False)
-    assert left_out(doubted) == [0]
-    assert (
-        left_out(doubted._replace(last_refused=print_of(1, 0))) == []
-    )  # it has been loaded since it came back
+    assert left_out(doubted._replace(loaded=False)) == [0]
+    assert left_out(worker(0, doubted=True, same_process=False)) == [0]
+    assert left_out(doubted._replace(last_refused=doubted.now)) == [0]
+    assert left_out(doubted._replace(last_refused=print_of(1, 0))) == []  # loaded since it came back
     assert (
         left_out(worker(1, 1, doubted=True, loaded=False)) == []
     )  # it came back with the weights that it had
@@ -106,3 +106,10 @@ def test_the_outlier_is_told_by_the_majority_or_by_its_own_past():
     assert left_out(good, corrupt, good) == [1]
     assert left_out(corrupt, good) == [0]
     assert left_out(worker(2, past=()), worker(2, past=(), other="noise")) == [0, 1]
+
+
+def test_engines_may_all_restart_on_a_new_checkpoint_but_not_one_beside_sound_peers():
+    restarted = worker(2, doubted=True, same_process=False)
+    assert left_out(restarted, restarted) == []
+    unknown = worker(2, hardware="int4", doubted=True)._replace(earlier=restarted.earlier)
+    assert left_out(worker(2), unknown) == [1]

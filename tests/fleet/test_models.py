@@ -173,3 +173,96 @@ def test_a_misspelt_model_pauses_nothing_in_silence(cluster, gateway):
     cluster.add("a")
     refused = gateway.http.post("/admin/pause", json={"model": "smi"})
     assert (refused.status_code, refused.json()["error"]["code"]) == (404, "unknown_model")
+
+
+def load_red(contents, *sims):
+    for sim in sims:
+        sim.configure(adapter_contents=(f"/red={contents}",))
+
+
+def test_no_other_model_answers_for_a_judge_that_was_down_when_pane_started(judged, session_id):
+    judged.sims["judge"].kill()
+    judged.gateway.restart()
+    assert ask(judged.gateway, session_id, "messages", model="judge").status_code == 503
+    judged.swap(1, workers=["a"])
+    judged.replace("judge")
+    eventually(lambda: judged.worker("judge")["in_service"])
+
+
+@each_route
+def test_the_base_model_does_not_answer_for_a_policy_that_is_not_loaded(cluster, gateway, session_id, route):
+    cluster.add("a")
+    gateway.post("/sessions", session_id=session_id, policy="green")
+    assert ask(gateway, session_id, route, model="green").status_code == 404
+
+
+def test_an_adapter_that_was_synced_during_a_drain_is_proved_at_the_restore(cluster):
+    sims = cluster.add("a", adapters=ADAPTERS), cluster.add("b", adapters=ADAPTERS)
+    cluster.drain("b")
+    cluster.pause(model="red")
+    load_red("r1", *sims)
+    cluster.resume(1, model="red")
+    cluster.restore("b")
+    cluster.drain("a")
+    assert_adapter_sampled(cluster.turn(model="red"), "v0+r1", 1)
+
+
+def test_an_adapter_follows_its_base_however_that_gets_its_version(cluster, gateway):
+    sims = cluster.add("a", adapters=ADAPTERS), cluster.add("b", adapters=ADAPTERS)
+    cluster.pause(model="red")
+    load_red("r1", *sims)
+    cluster.resume(1, model="red")
+    cluster.load(2)
+    gateway.post("/admin/weight_version", weight_version=2)
+    assert_adapter_sampled(cluster.turn(model="red"), "v2+r1", 2)
+    cluster.pause()
+    cluster.load(3, ["a"])
+    cluster.resume(3)
+    cluster.load(3)
+    cluster.resume(3)
+    cluster.drain("a")
+    assert_adapter_sampled(cluster.turn(model="red"), "v3+r1", 3)
+
+
+def test_a_resume_of_the_base_does_not_end_an_adapters_own_pause(cluster):
+    cluster.add("a", adapters=ADAPTERS)
+    cluster.pause(model="red")
+    cluster.swap(5)
+    assert cluster.worker("a")["adapters"]["red"]["paused"]
+    assert "stays paused" in cluster.resume(5)["warnings"][0]
+    cluster.resume(None, model="red")
+    assert_adapter_sampled(cluster.turn(model="red"), "v5+/red", 5)
+
+
+def test_two_base_models_have_a_latest_version_each(tmp_path):
+    with Gateway(tmp_path, []) as gateway, cluster_on(gateway) as cluster:
+        for name, version in (("a", 3), ("b", 7)):
+            cluster.add(name, model=name)
+            cluster.pause(model=name)
+            cluster.load(version, [name])
+            cluster.resume(version, model=name)
+        assert gateway.get("/admin/weight_version", model="a")["weight_version"] == 3
+        cluster.turn("fresh", model="a")
+        assert len(gateway.samples("fresh", max_staleness=1)) == 1
+
+
+def test_a_sessions_adapter_is_proved_with_its_worker(tmp_path):
+    with Gateway(tmp_path, []) as gateway, cluster_on(gateway) as cluster:
+        a, b = cluster.add("a", adapters=ADAPTERS), cluster.add("b", adapters=ADAPTERS)
+        gateway.post("/sessions", session_id="s", policy="red")
+        cluster.pause()
+        load_red("r1", a, b)
+        assert cluster.resume(1)["warnings"] == []
+        cluster.pause()
+        load_red("r2", a)
+        assert list(cluster.resume(2)["out_of_service"]) == ["b"]
+
+
+def test_a_policy_that_is_declared_during_a_pause_joins_it(tmp_path):
+    with Gateway(tmp_path, [], "--policy=sim") as gateway, cluster_on(gateway) as cluster:
+        cluster.add("a"), cluster.add("b", model="other")
+        cluster.pause()
+        gateway.post("/sessions", session_id="late", policy="other")
+        cluster.load(1)
+        cluster.resume(1)
+        assert_sampled_by(cluster.turn("late"), 1)

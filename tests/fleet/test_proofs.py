@@ -243,3 +243,35 @@ def test_a_worker_that_cannot_be_scored_serves_with_a_warning(cluster, gateway):
     assert "taken on trust: its engine is paused" in cluster.load_and_resume(1)["warnings"][0]
     gateway.http.post(f"{sim.url}/resume").raise_for_status()
     assert_all_turns_have(cluster, 1)
+
+
+def test_a_rolling_update_whose_first_worker_missed_the_load_loses_that_one(cluster):
+    for name in "abc":
+        cluster.add(name)
+    cluster.swap(1)
+    cluster.pause(workers=["a"])
+    assert cluster.resume(2, workers=["a"])["unchanged"]
+    for name in "bc":
+        cluster.swap(2, workers=[name])
+    assert in_service(cluster) == ["b", "c"]
+    assert_all_turns_have(cluster, 2)
+
+
+def test_a_trainer_that_restarts_its_engines_is_told_that_they_are_taken_on_trust(cluster):
+    cluster.add("a")
+    cluster.pause()
+    restart(cluster, "a")
+    cluster.load(1)
+    assert "taken on trust" in cluster.resume(1)["warnings"][0]
+    assert_all_turns_have(cluster, 1)
+
+
+def test_two_workers_that_disagree_return_once_both_are_loaded(cluster):
+    cluster.add("a"), cluster.add("b")
+    cluster.pause()
+    cluster.load(1)
+    cluster.sims["b"].configure(weights="corrupt")
+    assert "b" in cluster.resume(1)["out_of_service"]
+    cluster.load(1)
+    assert "out_of_service" not in cluster.resume(1)
+    assert in_service(cluster) == ["a", "b"]
