@@ -20,7 +20,8 @@ class ReplyFilter(Protocol):
 
     failed: bool  # the stream held an error
     aborted: bool  # the engine gave the turn up, though it answered 200
-    total_tokens: int | None  # of prompt and completion, once the reply has said so
+    overloaded: bool  # that error was a 503
+    context_tokens: int | None  # of the prompt and one choice, once the reply has said so
 
     @property
     def finished(self) -> bool:
@@ -61,6 +62,8 @@ class WorkerReport(msgspec.Struct):
     label: str | None = None  # as `version_label` gives it
     kv_tokens: int | None = None
     queued: int = 0
+    tokens_computed: float | None = None  # since it started; only its growth means anything
+    paused: bool = False  # or asleep: it would queue a request without a word
     started_at: float | None = None
 
 

@@ -29,6 +29,7 @@ _DOUBTFUL_IDS = (
     Problem.USAGE_MISMATCH,
     Problem.AUDIT_FAILED,
 )
+_WITHOUT_EFFECT = ("stream", "stream_options", "cache_salt")  # on a prompt
 
 
 class _ByChoice(Declined):
@@ -49,12 +50,13 @@ async def prepare(
     parent = match.candidates[-1]
     try:
         _check(proofs, request, conversation, match)
-        if call.distrust:
-            raise Declined(call.distrust)
         try:
             built = await bridge.build(proofs, request, match.position, _ending_of(parent))
         except GateClosed:  # it shared a self-test that was refused just before this turn was let in
             built = await bridge.build(proofs, request, match.position, _ending_of(parent))
+        shape = _request_shape(built, request)
+        if failure := proofs.failed_shapes.get(shape):
+            raise Declined(f"for a request of this shape, {failure.cause}")
         if settings.old_reasoning == "template":
             _check_reasoning(tree, parent, conversation, match.position, built)
     except Declined as error:
@@ -63,10 +65,15 @@ async def prepare(
         return calls.Prepared(declined=f"the worker did not answer: {error}", may_pass=True)
     key, ids = proofs.renderer.prompt_key(request, [*parent.pieces(), id_text.to_text(built.ids)])
     digest = xxh3_128_digest(memoryview(key)[ids])
-    sent = calls.SentPrompt(parent.turn.trace_id, match.position, digest, hash(built.shape), call.base_model)
+    sent = calls.SentPrompt(parent.turn.trace_id, match.position, digest, shape, call.base_model)
     if _wants_audit(proofs, settings.audit_rate, sent.shape, parent.turn.total_tokens):
         sent.audit_tail = built.tail
     return calls.Prepared(sent, key)
+
+
+def _request_shape(built: bridge.Bridge, request: Request) -> int:
+    """With the request's keys, so that a failure which an odd key has caused costs other harnesses nothing."""
+    return hash((built.shape, frozenset(request.names).difference(_WITHOUT_EFFECT)))
 
 
 def _wants_audit(proofs: TemplateProofs, rate: float, shape: int, tokens: int) -> bool:

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 RETRY_S = 2.0  # before a proof that got no answer is tried again
 MAX_PROOFS = 512
+MAX_FAILED_SHAPES = 4096
 
 
 class Shape(NamedTuple):
@@ -33,12 +34,25 @@ class Shape(NamedTuple):
 PLAIN_SHAPES = {"user turns": Shape(False, ("user",), False), "tool turns": Shape(True, ("tool",), True)}
 
 
+class Failure(NamedTuple):
+    cause: str
+    of_echo: bool  # the engine did not take the ids, which a self-test can show to be the worker's fault
+
+
 class TemplateProofs:
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
         self._proofs: dict[object, asyncio.Task[Any]] = {}
         self._unanswered_at: dict[object, float] = {}
         self.audit_due_at: dict[int, float] = {}  # by shape's hash; infinite once an audit has passed
+        self.failed_shapes: dict[int, Failure] = {}  # these get no more bridges
+        self._faults: dict[str, str | None] | None = None  # of the last self-test
+
+    def blame(self, shape: int, failure: Failure) -> None:
+        if len(self.failed_shapes) >= MAX_FAILED_SHAPES:
+            del self.failed_shapes[next(iter(self.failed_shapes))]
+        self.failed_shapes[shape] = failure
+        self.audit_due_at.clear()  # the other shapes may have the same fault
 
     def _forget(self) -> None:
         self._proofs.clear()
@@ -46,6 +60,18 @@ class TemplateProofs:
 
     async def self_test(self) -> dict[str, str | None]:
         """For user turns and for tool turns, why they cannot be bridged, or None. Raises GateClosed."""
+        if self._faults is None:
+            self._faults = await self._test_plain_shapes()
+        # A repeat runs beside the proofs in use, so that no turn waits for it unless its outcome differs.
+        elif (faults := await (repeat := TemplateProofs(self.renderer))._test_plain_shapes()) != self._faults:
+            self._faults, self._proofs, self._unanswered_at = faults, repeat._proofs, repeat._unanswered_at
+            self.audit_due_at.clear()
+            self.failed_shapes = {
+                shape: each for shape, each in self.failed_shapes.items() if not each.of_echo
+            }
+        return self._faults
+
+    async def _test_plain_shapes(self) -> dict[str, str | None]:
         faults: dict[str, str | None] = dict.fromkeys(PLAIN_SHAPES)
         for name, shape in PLAIN_SHAPES.items():
             try:

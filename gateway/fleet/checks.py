@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import heapq
 import itertools
 import logging
 import time
@@ -13,9 +14,11 @@ from weakref import WeakValueDictionary
 from gateway.engines.client import EngineError
 from gateway.engines.protocol import WorkerReport
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.outliers import Outliers
 from gateway.fleet.probes import PROBE_GRACE_S, seal, takes_probes
 from gateway.fleet.proofs import Proofs
 from gateway.fleet.served_model import ServedModel
+from gateway.fleet.stalls import cut_stalled
 from gateway.fleet.state import Admission, Event
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
@@ -30,6 +33,8 @@ POLL_TIMEOUT_S = 3.0
 _MISSES_TO_LEAVE = 2  # a busy engine can miss one check, and leaving it costs its sessions their cache
 _MISSES_TO_CUT = 6  # a host that has vanished resets no connection, so its turns would wait for ever
 _CHECKS_PER_RETRY = 5  # of a doubted worker's proof: it may have been given the right weights since
+_IDLE_PER_ROUND = 32  # further idle workers take turns, and are looked at before their next request
+_WAKING_POLL_S = 0.2  # of a sleeping engine, while requests wait
 
 
 class Checks:
@@ -38,6 +43,8 @@ class Checks:
         self._fleet = fleet
         self._proofs = proofs
         self._recorder = recorder
+        self.outliers = Outliers(fleet, settings.health_interval_s)
+        self._freshening: dict[Worker, asyncio.Task[None]] = {}
         self._urgent: dict[Worker, asyncio.Task[None]] = {}
         self._self_tests: WeakValueDictionary[Worker, asyncio.Task[None]] = WeakValueDictionary()
         self._background: set[asyncio.Task[None]] = set()
@@ -49,7 +56,17 @@ class Checks:
         alarmed = False
         for count in itertools.count(1):
             await asyncio.sleep(self._settings.health_interval_s)
-            await self.check_all()
+            await asyncio.gather(*map(self.check, self._due_for_check()))
+            for worker in self._fleet.at_work():
+                cut_stalled(worker, self._settings.turn_stall_s)
+                if (
+                    worker.bridge_failed
+                    and worker.state.exact_tokens_fault
+                    and count % _CHECKS_PER_RETRY == 0
+                ):
+                    worker.self_test_due = True
+            for worker in self.outliers.due_for_probe():
+                self._spawn(self._probe(worker))
             if not self._proofs.busy:
                 self._spawn(self.prove_due(retry_doubted=count % _CHECKS_PER_RETRY == 0))
             overlong = self._fleet.paused_s > self._settings.pause_alarm_s
@@ -58,6 +75,34 @@ class Checks:
                     "paused for %.0f s; %d requests are held", self._fleet.paused_s, self._fleet.gate.held
                 )
             alarmed = overlong
+
+    def _due_for_check(self) -> list[Worker]:
+        due: list[Worker] = []
+        idle: list[Worker] = []
+        for worker in self._fleet.at_work():
+            # Where nothing but an outage would show a restart, no outage may be missed.
+            restart_shows = worker.same_process or not any(
+                each.state.weight_version for each in worker.served_models()
+            )
+            is_idle = worker.in_service and not (worker.slots or worker.seated or worker.missed_checks)
+            (idle if is_idle and restart_shows else due).append(worker)
+        return due + heapq.nsmallest(_IDLE_PER_ROUND, idle, key=lambda worker: worker.checked_at)
+
+    def is_stale(self, worker: Worker) -> bool:
+        """Whether it has been idle, and left out of the latest rounds of checks."""
+        is_large = len(self._fleet.workers) > _IDLE_PER_ROUND
+        return is_large and time.monotonic() - worker.polled_at > 2 * self._settings.health_interval_s
+
+    async def freshen(self, worker: Worker) -> None:
+        """It may have restarted or fallen asleep unseen. All who ask share one poll."""
+        if worker not in self._freshening:
+            self._freshening[worker] = asyncio.create_task(self.poll(worker))
+            self._freshening[worker].add_done_callback(lambda _: self._freshening.pop(worker))
+        await asyncio.wait([self._freshening[worker]])
+
+    async def _probe(self, worker: Worker) -> None:
+        await self.outliers.probe(worker)
+        await self.prove_due()
 
     async def after_failure(self, worker: Worker) -> None:
         """Finds out now whether the worker or only the request has failed. All who ask share one check."""
@@ -74,6 +119,7 @@ class Checks:
 
     async def check(self, worker: Worker, *, suspect: bool = False, afresh: bool = False) -> None:
         """A `suspect` worker has just failed a request. `afresh` treats it as a process that is new to Pane."""
+        worker.checked_at = time.monotonic()
         worker.pool.close_idle()
         worker.engine.client.pool.on_dropped = functools.partial(self._on_dropped, worker)
         try:
@@ -124,13 +170,16 @@ class Checks:
 
     async def poll(self, worker: Worker) -> None:
         """Through the recorder, since /metrics is large."""
-        label_before, state = worker.state.label, worker.state
+        state = worker.state
+        label_before, was_frozen = state.label, state.frozen
         try:
             async with asyncio.timeout(POLL_TIMEOUT_S):
                 report = await self._recorder.ask(PollWorker(worker.ref))
         except (TimeoutError, Refusal):
             worker.same_process = None
             return
+        finally:
+            worker.polled_at = time.monotonic()
         if state.label != label_before:  # Pane has set it meanwhile, so the answer may be older than that
             report.label = state.label
         old, known = worker.report, (state.started_at, state.label)
@@ -138,7 +187,12 @@ class Checks:
             report.models, report.parents, report.aliases = old.models, old.parents, old.aliases
         report.kv_tokens = report.kv_tokens or old.kv_tokens
         worker.report = report
+        if report.tokens_computed != old.tokens_computed:
+            worker.worked_at = worker.polled_at
+        if report.queued:
+            worker.queued_at = worker.polled_at
         self._note_process(worker, report)
+        self._note_sleep(worker, report.paused and not was_frozen)
         if has_other_models := report.models.keys() != old.models.keys():
             self._fleet.learn_models(worker)
         if has_other_models or (state.started_at, state.label) != known:
@@ -162,6 +216,24 @@ class Checks:
             if served.state.weight_version or served.state.pause:
                 served.doubt("it has restarted, perhaps with the weights that it began with")
             served.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+
+    def _note_sleep(self, worker: Worker, asleep: bool) -> None:
+        if asleep and worker.state.apply(Event.FELL_ASLEEP):
+            log.info("the engine of worker %s is paused or asleep", worker.id)
+            self._spawn(self._watch_for_waking(worker))
+        elif not asleep and worker.state.apply(Event.WOKE):
+            for served in worker.served_models():
+                prints = served.state.fingerprints
+                if not prints or prints[-1].version != served.state.weight_version:  # it was taken on trust
+                    served.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+            self._spawn(self.prove_due())
+            self._fleet.gate.reconsider()
+
+    async def _watch_for_waking(self, worker: Worker) -> None:
+        while worker.state.asleep and self._fleet.workers.get(worker.id) is worker:
+            await asyncio.sleep(_WAKING_POLL_S)
+            if self._fleet.gate.held and worker.healthy and not worker.state.pause:
+                await self.poll(worker)
 
     def _doubt_if_unproved(self, worker: Worker) -> None:
         """It is back after an outage, and nothing tells whether as the same process."""
@@ -198,7 +270,8 @@ class Checks:
         """A self-test runs the model, so on a paused or drained worker it stays due."""
         # It also waits for the fingerprint, which is sharpest on an idle worker.
         proof_comes_first = worker.state.proof_due and not worker.state.pause
-        if worker.self_test_due and worker.healthy and takes_probes(worker) and not proof_comes_first:
+        answers = worker.healthy and not worker.state.asleep
+        if worker.self_test_due and answers and takes_probes(worker) and not proof_comes_first:
             worker.self_test_due = False
             self._self_tests[worker] = self._spawn(self._self_test(worker))
 
@@ -234,6 +307,7 @@ class Checks:
         else:
             if worker.ref is tested:
                 worker.state.apply(Event.SELF_TEST_FAILED if fault else Event.SELF_TEST_PASSED, fault)
+                worker.bridge_failed &= fault is not None
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -142,7 +142,7 @@ def _is_proved(worker: Witness, peers: Sequence[Witness]) -> bool:
 def _is_back_at_old_weights(worker: Witness) -> bool:
     now, first, last = worker.now, worker.earlier[0], worker.earlier[-1]
     resembles_first = NEARER * now.distance(first) < now.distance(last)
-    return resembles_first or not all(now.moved_from(own) for own in worker.earlier)
+    return resembles_first or any(now.distance(own) <= MOVED for own in worker.earlier)
 
 
 def _outliers(candidates: Counter[Witness], serving: Sequence[Witness]) -> list[Witness]:

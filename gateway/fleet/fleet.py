@@ -11,7 +11,7 @@ from gateway.fleet.models import Models
 from gateway.fleet.placement import Placement
 from gateway.fleet.probes import run_probe
 from gateway.fleet.served_model import RESTORE_IT, ServedModel
-from gateway.fleet.state import NOT_TESTED, Event, Pause, SavedState
+from gateway.fleet.state import Event, Pause, SavedState
 from gateway.fleet.worker import Worker, WorkerSpec
 from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
@@ -152,7 +152,6 @@ class Fleet:
         except ValueError as error:
             raise Refusal(400, "bad_worker", f"Cannot add the worker: {error}.") from error
         self.saved.added_workers[worker.id] = msgspec.structs.replace(spec, worker_id=worker.id)
-        worker.state.apply(Event.ADDED, NOT_TESTED)
         if former := self.saved.removed.pop(worker.full_url, None):
             worker.state.fingerprints = former.fingerprints
             if self.saved.weight_version and (

@@ -37,6 +37,7 @@ class Need(NamedTuple):
     model: str | None
     tokens: int  # an estimate of the prompt's length, used until the session's first reply gives the real one
     in_policy: bool | None = None
+    failed_on: tuple[Worker, ...] = ()  # the workers that have not answered this request
 
 
 class Hold(enum.Enum):
@@ -67,6 +68,9 @@ class Placement:
         """
         is_open = session.seat is not None
         home = session.seat or self._workers.get(session.facts.worker_id or "")
+
+        if need.failed_on and (elsewhere := self._elsewhere(need, is_open)):
+            return elsewhere
 
         # 1. A call to another model leaves the session where it is.
         if self.is_side_call(home, need):
@@ -127,10 +131,17 @@ class Placement:
         ]
         if not (choices or self._all_paused() or any(_opens_later(worker, model) for worker in pool)):
             faults = "; ".join(
-                f"{w.id}: {w.state.fault or w.state_for(model).doubt or 'its engine is paused'}" for w in pool
+                f"{w.id}: {w.state.why_out or w.state_for(model).doubt or 'its engine is paused'}"
+                for w in pool
             )
             raise Refusal(503, "no_healthy_worker", f"No healthy worker ({faults or 'none is registered'}).")
         return choices
+
+    def _elsewhere(self, need: Need, is_open: bool) -> Worker | None:
+        """For a request that is tried again. It has had its turn in the line, so it needs no room."""
+        model = need.model if self.pool_key(need.model) else need.failed_on[0].served_model
+        others = [worker for worker in self._open_workers(model, is_open) if worker not in need.failed_on]
+        return self._cheapest(others) if others else None
 
     def _find_room(
         self,
@@ -235,4 +246,5 @@ def _is_idle(worker: Worker) -> bool:
 
 def _opens_later(worker: Worker, model: str | None) -> bool:
     state = worker.state_for(model)
-    return bool(state.pause or state.drained or (state.proof_due and worker.healthy))
+    recovers = worker.healthy and not state.doubt and (state.asleep or state.sickness)
+    return bool(state.pause or state.drained or recovers or (state.proof_due and worker.healthy))

@@ -37,9 +37,7 @@ class Claim(NamedTuple):
 @dataclass(slots=True)
 class Findings:
     unproved: dict[ServedModel, str] = field(default_factory=dict)  # why each serves on trust
-    changed: dict[str, bool] = field(
-        default_factory=dict
-    )  # by model that was loaded: whether any worker shows it
+    changed: dict[str, bool] = field(default_factory=dict)  # by loaded model; True unless shown otherwise
 
     @property
     def unchanged(self) -> bool:
@@ -56,10 +54,9 @@ class Findings:
 
 
 class Proofs:
-    def __init__(self, fleet: Fleet, *, enabled: bool, shares_workers: bool) -> None:
+    def __init__(self, fleet: Fleet, *, enabled: bool) -> None:
         self._fleet = fleet
         self._enabled = enabled
-        self._shares_workers = shares_workers  # with other shards, whose requests Pane cannot see
         self._proving_due = asyncio.Lock()
         self._retrying = asyncio.Lock()  # apart, so that a slow doubted worker holds up no other
 
@@ -123,7 +120,7 @@ class Proofs:
         passed = {claim: witness for claim, witness in witnesses.items() if witness not in faults}
         comparable = [witness for witness in passed.values() if witness.is_said_to_have_moved]
         unchanged = bool(comparable) and all(each.now.same_as(each.earlier[-1]) for each in comparable)
-        if comparable:
+        if comparable or any(witness.loaded for witness in passed.values()):
             findings.changed[str(next(iter(passed)).served.name)] = not unchanged
         if not serving and all(
             each.doubted and each.loaded and not each.last_refused for each in passed.values()
@@ -180,7 +177,7 @@ class Proofs:
         if not self._enabled:
             return None
         worker, model = claim.served.worker, claim.served.name
-        engine, alone = worker.engine, self._is_idle(worker)
+        engine, alone = worker.engine, _is_idle(worker)
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 if await engine.weights.is_paused():  # it would queue the call without a word
@@ -197,18 +194,18 @@ class Proofs:
             Fingerprint(claim.version, array("f", [logprob or 0.0 for logprob in run]).tobytes())
             for run in runs
         )
-        return msgspec.structs.replace(
-            first, noise=first.distance(second), alone=alone and self._is_idle(worker)
-        )
+        return msgspec.structs.replace(first, noise=first.distance(second), alone=alone and _is_idle(worker))
 
-    def _is_idle(self, worker: Worker) -> bool:
-        return not (worker.slots or worker.probes or self._shares_workers)
+
+def _is_idle(worker: Worker) -> bool:
+    return not (worker.slots or worker.probes)
 
 
 def _can_be_scored(served: ServedModel) -> bool:
     worker = served.worker
     closed = served.state.pause or worker.state.pause or worker.state.drained or not takes_probes(worker)
-    return worker.healthy and not closed and (not served.adapter or worker.serves(served.adapter))
+    answers = worker.healthy and not (worker.state.sickness or worker.state.asleep)
+    return answers and not closed and (not served.adapter or worker.serves(served.adapter))
 
 
 def _standing(served: ServedModel) -> tuple[object, ...]:

@@ -44,6 +44,11 @@ class Slot:
         self.frozen = False  # whether the engine is supposed to be holding it
         # A thawed turn runs while its worker's new weights are being proved, and may not end before they are.
         self.weights_judged: asyncio.Event | None = None
+        # What tells a stalled turn from a slow one.
+        self.prompt_tokens, self.streamed = 0, False
+        self.received: list[bytes] = []
+        self.chunks_seen, self.silent_since = 0, time.monotonic()
+        self.waits_for_harness = self.stalled = False
         self.cut_reason: str | None = None
         # The turn runs inside this scope, and gets a TimeoutError there if the slot is cut.
         self.scope = asyncio.timeout(None)

@@ -23,6 +23,11 @@ class Liveness(enum.Enum):
     DOWN = enum.auto()
 
 
+class Turns(enum.Enum):
+    SOUND = enum.auto()
+    SICK = enum.auto()  # it passes its checks, but fails or stalls far more turns than its peers
+
+
 class Duty(enum.Enum):
     SERVING = enum.auto()
     DRAINING = enum.auto()  # no turn passes, but audits and self-tests may still finish
@@ -39,6 +44,7 @@ class Admission(enum.Enum):
 class Scheduler(enum.Enum):
     RUNNING = enum.auto()
     FROZEN = enum.auto()  # Pane has told the engine itself to pause, and has not seen it resume
+    ASLEEP = enum.auto()  # somebody else has paused the engine, or put it to sleep
 
 
 class Weights(enum.Enum):
@@ -57,7 +63,6 @@ class Proof(enum.Enum):
 class ExactTokens(enum.Enum):
     UNPROVED = enum.auto()  # its self-test has not passed, though each bridge is still tried
     PROVED = enum.auto()
-    DISTRUSTED = enum.auto()  # a bridge proved wrong, so no more are built
 
 
 class Event(enum.Enum):
@@ -79,11 +84,13 @@ class Event(enum.Enum):
     SELF_TEST_PASSED = enum.auto()
     SELF_TEST_FAILED = enum.auto()
     BRIDGE_BUILT = enum.auto()
-    BRIDGE_FAILED = enum.auto()
-    ADDED = enum.auto()
+    TURNS_FAILED = enum.auto()
+    TAKEN_BACK = enum.auto()
+    FELL_ASLEEP = enum.auto()
+    WOKE = enum.auto()
 
 
-State = Liveness | Duty | Admission | Scheduler | Weights | Proof | ExactTokens
+State = Liveness | Turns | Duty | Admission | Scheduler | Weights | Proof | ExactTokens
 
 TRANSITIONS: dict[Event, dict[State, State]] = {
     Event.CHECK_PASSED: {Liveness.DOWN: Liveness.UP},
@@ -96,7 +103,7 @@ TRANSITIONS: dict[Event, dict[State, State]] = {
     Event.RESUME: dict.fromkeys(
         (Admission.WINDING_DOWN, Admission.CLOSING, Admission.CLOSED), Admission.OPEN
     ),
-    Event.FREEZE: {Scheduler.RUNNING: Scheduler.FROZEN},
+    Event.FREEZE: {Scheduler.RUNNING: Scheduler.FROZEN, Scheduler.ASLEEP: Scheduler.FROZEN},
     Event.THAW: {Scheduler.FROZEN: Scheduler.RUNNING},
     Event.DOUBT: {Weights.TRUSTED: Weights.DOUBTED, Proof.STATED: Proof.DUE},
     Event.VERSION_STATED: {
@@ -113,15 +120,15 @@ TRANSITIONS: dict[Event, dict[State, State]] = {
         ExactTokens.PROVED: ExactTokens.UNPROVED,
     },
     Event.BRIDGE_BUILT: {ExactTokens.UNPROVED: ExactTokens.PROVED},
-    Event.BRIDGE_FAILED: {
-        ExactTokens.UNPROVED: ExactTokens.DISTRUSTED,
-        ExactTokens.PROVED: ExactTokens.DISTRUSTED,
-    },
-    Event.ADDED: {ExactTokens.DISTRUSTED: ExactTokens.UNPROVED},
+    Event.TURNS_FAILED: {Turns.SOUND: Turns.SICK},
+    Event.TAKEN_BACK: {Turns.SICK: Turns.SOUND},
+    Event.FELL_ASLEEP: {Scheduler.RUNNING: Scheduler.ASLEEP},
+    Event.WOKE: {Scheduler.ASLEEP: Scheduler.RUNNING},
 }
 
 _FIELD_OF_KIND: dict[type, str] = {
     Liveness: "health",
+    Turns: "turns",
     Duty: "duty",
     Admission: "admission",
     Scheduler: "scheduler",
@@ -161,6 +168,7 @@ class SavedState(msgspec.Struct, kw_only=True):
 @dataclass(slots=True)
 class WorkerState:
     health: Liveness = Liveness.DOWN
+    turns: Turns = Turns.SOUND
     duty: Duty = Duty.SERVING
     admission: Admission = Admission.OPEN
     scheduler: Scheduler = Scheduler.RUNNING
@@ -203,6 +211,7 @@ class WorkerState:
         """Whether the worker takes requests, once any pause is over."""
         return (
             self.health is Liveness.UP
+            and self.turns is Turns.SOUND
             and self.duty is Duty.SERVING
             and self.weights is Weights.TRUSTED
             and (self.pause is not None or (self.scheduler is Scheduler.RUNNING and self.proof is Proof.DONE))
@@ -237,16 +246,29 @@ class WorkerState:
         return self.causes.get(Liveness)
 
     @property
+    def sickness(self) -> str | None:
+        return self.causes.get(Turns)
+
+    @property
+    def asleep(self) -> bool:
+        return self.scheduler is Scheduler.ASLEEP
+
+    @property
+    def why_out(self) -> str | None:
+        return (
+            self.fault
+            or self.doubt
+            or self.sickness
+            or ("its engine is paused or asleep" if self.asleep else None)
+        )
+
+    @property
     def doubt(self) -> str | None:
         return self.causes.get(Weights)
 
     @property
     def exact_tokens_fault(self) -> str | None:
         return self.causes.get(ExactTokens)
-
-    @property
-    def distrust(self) -> str | None:
-        return self.exact_tokens_fault if self.exact_tokens is ExactTokens.DISTRUSTED else None
 
     def saved(self) -> SavedState:
         return SavedState(

@@ -244,6 +244,8 @@ class WeightSync:
         claims = [
             claim for claim in claims if claim.served.worker in whole or not claim.served.worker.state.pause
         ]
+        # A sick worker would hold the resume up, so it is proved when it is taken back.
+        claims = [claim for claim in claims if not claim.served.worker.state.sickness or claim.served.slots]
         weights_judged = asyncio.Event()
         try:
             reopened = await reopen(whole, weights_judged, reset_cache=kv == "rebuild")

@@ -89,6 +89,9 @@ class Worker:
         self.dropped_at = -math.inf  # when it last closed a connection early
         self.returning = asyncio.Lock()
         self.self_test_due = False
+        self.bridge_failed = False  # if its self-test fails as well, that is repeated until it passes
+        self.checked_at = self.polled_at = -math.inf
+        self.worked_at = self.queued_at = -math.inf  # when a poll last showed new tokens, and a queue
         self.slots: set[Slot] = set()
         self.probes: set[Probe] = set()
         self.idle_since = 0.0
@@ -96,9 +99,8 @@ class Worker:
         self.claimed_tokens = 0
         self._key, self._run_probe = key, run_probe
         self.set_spec(spec)
-        self.pool = Pool(
-            self.url, headers_for(self.full_url, key, self.engine.name)
-        )  # for the harnesses' requests
+        # For the harnesses' requests.
+        self.pool = Pool(self.url, headers_for(self.full_url, key, self.engine.name))
 
     def set_spec(self, spec: WorkerSpec) -> None:
         """Raises ValueError if it names no engine."""
@@ -179,10 +181,6 @@ class Worker:
         for state in self.adapters.values():
             state.apply(Event.CHECK_PASSED)
 
-    def distrust_bridges(self, cause: str) -> None:
-        if self.state.apply(Event.BRIDGE_FAILED, cause):
-            log.error("no more exact tokens for worker %s: %s", self.url, cause)
-
     def cut_all(self, reason: str) -> None:
         for slot in self.slots:
             slot.cut(reason)
@@ -209,7 +207,7 @@ class Worker:
             engine=self.engine.name,
             healthy=self.healthy,
             in_service=self.in_service,
-            fault=self.state.fault or self.state.doubt,
+            fault=self.state.why_out,
             paused=self.state.pause is not None,
             pause_mode=self.state.pause and self.state.pause.mode,
             drained=self.state.drained,

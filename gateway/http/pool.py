@@ -5,6 +5,7 @@ import functools
 import io
 import math
 import ssl
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -229,7 +230,7 @@ class Pool:
         self._fixed = _encode([(b"host", self._url.netloc.encode()), *(headers or [])])
         self.idle: list[Response] = []
         self.on_dropped: Callable[[], None] = lambda: None  # the server has closed an idle connection early
-        self._scratch = memoryview(bytearray(_READ_BYTES))  # each read is parsed before the next
+        self._scratch = _scratch_of(threading.get_ident())
 
     async def request(
         self, method: bytes, target: bytes, headers: Headers, body: Sequence[bytes | memoryview] = ()
@@ -276,6 +277,12 @@ class Pool:
                 return (await loop.create_connection(factory, url.hostname or "", port, ssl=tls))[1]
         except OSError as error:
             raise Unreachable(f"cannot connect ({str(error) or 'timed out'})") from error
+
+
+@functools.cache
+def _scratch_of(thread: int) -> memoryview:
+    """Each read is parsed before the next, so all connections of a thread read into the same memory."""
+    return memoryview(bytearray(_READ_BYTES))
 
 
 def bearer(key: str | None) -> Headers:

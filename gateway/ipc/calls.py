@@ -127,7 +127,7 @@ class SentPrompt(msgspec.Struct):
     parent_id: str
     position: int  # of the message that echoes the parent
     digest: bytes  # of the ids' text
-    shape: int  # its hash
+    shape: int  # a hash of the shape of the request
     base_model: str | None
     audit_tail: list[int] = []  # empty unless this bridge is to be audited
 
@@ -153,7 +153,6 @@ class Prepare(Call[Prepared]):
     session_id: str
     worker: WorkerRef
     base_model: str | None  # whose template and tokenizer the request's model uses
-    distrust: str | None = None  # why the worker may not be given exact tokens
     overrides: dict[str, Any] = {}
     body: bytes = b""
 

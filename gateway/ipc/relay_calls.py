@@ -27,10 +27,9 @@ class Compute(Call[Computed]):
 
 
 class BridgeFailed(Call[None]):
-    """A bridge on this worker proved wrong."""
+    """A bridge on this worker proved wrong, so its self-test is due again."""
 
     worker_id: str
-    cause: str
 
 
 class TakesProbes(Call[bool]):

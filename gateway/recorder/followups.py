@@ -14,6 +14,7 @@ import msgspec
 
 from gateway.engines.client import EngineError, GateClosed
 from gateway.exact import bridge
+from gateway.exact.self_test import Failure
 from gateway.exact.turn_boundary import Declined
 from gateway.http.body import as_strict_json
 from gateway.ipc.calls import Record, SentPrompt
@@ -55,14 +56,15 @@ class Followups:
         )
         if sent and first.prompt_tokens and not first.bridged:
             self._workers.report_failed_bridge(
-                worker.ref, "the engine did not use the prompt ids that it was sent"
+                worker.ref,
+                sent,
+                Failure("the engine did not use the prompt ids that it was sent", of_echo=True),
             )
         elif sent and sent.audit_tail and first.bridged:
             self._spawn(record.session_id, self._audit(worker, record, sent))
         elif sent and sent.audit_tail:
-            worker.proofs(sent.base_model).audit_due_at.pop(
-                sent.shape, None
-            )  # the turn failed, so the next one is audited
+            # The turn failed, so the next one is audited.
+            worker.proofs(sent.base_model).audit_due_at.pop(sent.shape, None)
         for node in nodes:
             if node.turn.prefix_break and not self._spawn(record.session_id, self._explain(worker, node)):
                 self._metrics.count_break(node.turn.prefix_break.kind)
@@ -134,7 +136,9 @@ class Followups:
             worker.proofs(sent.base_model).audit_due_at[sent.shape] = math.inf
             await self._amend(record.session_id, lambda turn: _note_audit(turn, record.exchange_id))
         else:
-            self._workers.report_failed_bridge(worker.ref, f"an audit failed: {fault}")
+            self._workers.report_failed_bridge(
+                worker.ref, sent, Failure(f"an audit failed: {fault}", of_echo=False)
+            )
             await self._amend_from(record, functools.partial(self._taint, record, fault))
 
     def _taint(self, record: Record, fault: str, turn: Turn) -> None:

@@ -5,16 +5,14 @@ import functools
 import logging
 from typing import NamedTuple
 
-import msgspec
-
 from gateway.engines.address import rank_of
 from gateway.engines.client import EngineError, GateClosed
 from gateway.engines.protocol import Engine, WorkerReport
 from gateway.engines.registry import engine_at
-from gateway.exact.self_test import TemplateProofs
+from gateway.exact.self_test import Failure, TemplateProofs
 from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
-from gateway.ipc.calls import PollWorker, SelfTest, WorkerRef
+from gateway.ipc.calls import PollWorker, SelfTest, SentPrompt, WorkerRef
 from gateway.ipc.relay_calls import BridgeFailed, Compute, TakesProbes
 
 log = logging.getLogger(__name__)
@@ -51,10 +49,13 @@ class Workers:
 
     async def poll(self, call: PollWorker) -> WorkerReport:
         engine = self.get(call.worker).engine
-        report, label = await asyncio.gather(
-            engine.monitor.report(rank_of(call.worker.url)), engine.weights.version_label()
+        report, label, paused = await asyncio.gather(
+            engine.monitor.report(rank_of(call.worker.url)),
+            engine.weights.version_label(),
+            engine.weights.is_paused(),
         )
-        return msgspec.structs.replace(report, label=label)
+        report.label, report.paused = label, report.paused or paused
+        return report
 
     async def self_test(self, call: SelfTest) -> str | None:
         try:
@@ -69,8 +70,13 @@ class Workers:
     async def is_open(self, ref: WorkerRef) -> bool:
         return await self._relay.ask(TakesProbes(ref.id))
 
-    def report_failed_bridge(self, ref: WorkerRef, cause: str) -> None:
-        self._relay.tell(BridgeFailed(ref.id, cause))
+    def report_failed_bridge(self, ref: WorkerRef, sent: SentPrompt, failure: Failure) -> None:
+        log.error("worker %s gets no more bridges for one shape of request: %s", ref.url, failure.cause)
+        server = self.get(ref).engine.client.url
+        for known in self._known.values():
+            if known.engine.client.url == server:  # the ranks of one server share its template
+                known.proofs(sent.base_model).blame(sent.shape, failure)
+        self._relay.tell(BridgeFailed(ref.id))
 
     async def _compute(self, worker_id: str, path: str, body: bytes, timeout_s: float) -> bytes:
         try:

@@ -30,6 +30,10 @@ class Cut(Exception):
     """A pause or a drain would not wait for the turn."""
 
 
+class Overloaded(Exception):
+    """The engine answered 503, so the same request may pass later or elsewhere."""
+
+
 class Order(NamedTuple):
     """What every attempt of one exchange is to do, and for whom."""
 
@@ -67,7 +71,7 @@ class Attempt:
         self._capture = engine.capture(head, order.choices, limits)
         self._filter = self._capture.filter
 
-        self.received: list[bytes] = []
+        self.received, slot.streamed = slot.received, bool(head.stream)
         self.sent_at: float | None = None
         self.first_byte_at: float | None = None  # when the harness got its first byte
         self.heard_at = 0.0  # when that byte had come from the worker
@@ -79,11 +83,13 @@ class Attempt:
         return self._slot.finished and self._slot.cut_reason is None
 
     async def run(self) -> None:
-        """Gives the slot back however it ends. Raises Cut, Aborted, UpstreamError or Refusal."""
+        """Gives the slot back however it ends. Raises Cut, Aborted, Overloaded, UpstreamError or Refusal."""
         slot = self._slot
         try:
             try:
                 async with slot.scope:
+                    if self._relay.checks.is_stale(self._worker):
+                        await self._look_before_sending()
                     self._writer.begin_attempt(slot.session.id, self._capture)
                     await self._relay_reply(await self._send(await self._bridge()))
             finally:
@@ -91,13 +97,32 @@ class Attempt:
                 self.facts.version_labels = slot.version_labels
                 self._relay.fleet.gate.release(slot)
         except TimeoutError:
+            if slot.stalled:
+                self._tell_outliers(slot.cut_reason)
+                raise UpstreamError(slot.cut_reason) from None
             raise Cut(slot.cut_reason) from None
         except Unreachable as error:
             self._worker.mark_down(str(error))
             raise
-        except UpstreamError:
+        except UpstreamError as error:
+            self._tell_outliers(str(error))
             await self._relay.checks.after_failure(self._worker)
             raise
+        except Overloaded:
+            self._tell_outliers("it answered 503")
+            raise
+        if self._filter.failed or (self.facts.http_status or 0) >= 500:
+            self._tell_outliers("it answered with an error")
+        elif self.facts.http_status == 200:
+            self._tell_outliers(None)
+
+    def _tell_outliers(self, failure: str | None) -> None:
+        self._relay.checks.outliers.note(self._slot, failure)
+
+    async def _look_before_sending(self) -> None:
+        await self._relay.checks.freshen(self._worker)
+        if not self._worker.state_for(self._slot.model).in_service:
+            raise Cut(f"worker {self._worker.id} is out of service")
 
     async def _bridge(self) -> bytes:
         """The key that carries the prompt's ids, or nothing if the engine is to render the messages."""
@@ -128,7 +153,7 @@ class Attempt:
             await (self._relay_stream if self.facts.streamed else self._relay_whole)(response)
         finally:
             response.close()
-        if tokens := self._filter.total_tokens:
+        if tokens := self._filter.context_tokens:
             if self._call.agent_headers.agent not in (None, MAIN):
                 tokens = max(tokens, self._slot.session.claim)  # the main agent's context is still wanted
             self._relay.fleet.gate.note_turn(self._slot, tokens)
@@ -142,6 +167,8 @@ class Attempt:
                 raise UpstreamError("the reply is not a whole JSON object")
         elif response.status >= 500:
             await self._check_it_is_alive()
+            if response.status == 503:
+                raise Overloaded
         elif self.facts.sent_prompt or self._call.dialect.to_chat:
             visible = self._worker.engine.in_usual_words(body)
         self.received.append(body)
@@ -162,18 +189,25 @@ class Attempt:
                 raise Aborted
             if shown.failed and not writer.seen:
                 await self._check_it_is_alive()
-            if shown.finished and not slot.finished:
+                if shown.overloaded:
+                    raise Overloaded
+            if has_finished := shown.finished and not slot.finished:
                 await self._wait_for_weights()
                 slot.finished = True
-                if not writer.holds:
-                    # The harness has its turn and may hang up, but the usage that proves the turn is still to come.
-                    self._client.may_leave = True
-                    self.recorded = self._relay.sessions.expect_record(slot.session.id)
             if events:
                 if not (writer.seen or writer.holds):
                     self._note_first_byte(heard_at)
+                slot.waits_for_harness = True
                 await writer.events(headers, events)
-            if writer.seen and not response.fast_path:
+                slot.waits_for_harness = False
+            if has_finished and not writer.holds:
+                # The harness has its turn and may hang up, but the usage that proves the turn is still to come.
+                # From here on reads wait for the record, so the record must not wait for the harness.
+                self._client.may_leave = writer.never_waits = True
+                self.recorded = self._relay.sessions.expect_record(slot.session.id)
+            if slot.finished:
+                response.fast_path = None  # it could overtake what the writer has kept back
+            elif writer.seen and not response.fast_path:
                 response.fast_path = writer.fast_path(self.received)
         if shown.ended_early:
             raise UpstreamError("the stream ended before the turn did")

@@ -69,7 +69,7 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
         recorder, KnownIds(welcome.known_ids), fleet, settings.session_idle_s, settings.overload_wait_s
     )
     tasks.append(asyncio.create_task(answer_recorder(fleet, sessions, launch.socket_path("relay"))))
-    proofs = Proofs(fleet, enabled=settings.fingerprint == "on", shares_workers=settings.kv_share < 1)
+    proofs = Proofs(fleet, enabled=settings.fingerprint == "on")
     checks = Checks(settings, fleet, proofs, recorder)
     sessions.restore(welcome.open_sessions)
     await fleet.save()

@@ -38,21 +38,12 @@ async def exact_prompt(relay: Relay, slot: Slot, body: bytes, overrides: dict[st
         async with asyncio.timeout(relay.settings.bridge_timeout_s):
             await relay.sessions.wait_for_records({session_id})
             prepared = await relay.recorder.ask(
-                Prepare(
-                    session_id,
-                    worker.ref,
-                    worker.base_model(slot.model),
-                    worker.state.distrust,
-                    overrides,
-                    body,
-                )
+                Prepare(session_id, worker.ref, worker.base_model(slot.model), overrides, body)
             )
     except TimeoutError:
         return Prepared(declined="no bridge was ready within bridge_timeout_s", may_pass=True)
     except Refusal as refusal:
         return Prepared(declined=refusal.message)
-    if prepared.sent and worker.state.distrust:  # the turn before, recorded just now, proved its bridge wrong
-        return Prepared(declined=worker.state.distrust)
     if prepared.sent:
         worker.state.apply(Event.BRIDGE_BUILT)
     return prepared

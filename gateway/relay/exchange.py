@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import time
 
 from gateway.dialects.dialect import ENDING_CODES
@@ -10,10 +11,11 @@ from gateway.engines.splice import pinned_keys
 from gateway.fleet.placement import Need
 from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Slot
+from gateway.fleet.worker import Worker
 from gateway.http.pool import UpstreamError
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import NO_LIMITS, Ending, Record
-from gateway.relay.attempt import Aborted, Attempt, Cut, Order
+from gateway.relay.attempt import Aborted, Attempt, Cut, Order, Overloaded
 from gateway.relay.budget import Reservation, max_tokens_of
 from gateway.relay.context import Relay
 from gateway.relay.downstream import ClientGone, Downstream
@@ -23,6 +25,8 @@ from gateway.relay.reply_writer import ReplyWriter
 from storage.vocabulary import Note
 
 CUTS_PER_ATTEMPT = 8  # a cut is Pane's own doing, so it uses up less of max_attempts than a failure
+_WORKERS_TRIED_AT_ONCE = 3
+_SHORTEST_REST_S, _LONGEST_REST_S = 0.1, 5.0
 _BYTES_PER_TOKEN = 4
 _MAX_GUESSED_TOKENS = 32_768  # the rest of a large body is likelier an image than text
 
@@ -73,6 +77,7 @@ class Exchange:
             self._session.open_requests -= 1
             self._writer.close()
             self._hand_over(ending, error)
+        await self._writer.flush()
 
     async def _try_within_budget(self) -> tuple[Ending, str | None, Refusal | None]:
         try:
@@ -114,11 +119,29 @@ class Exchange:
                 ending, error, cost = "cut", "the engine aborted the turn", 1
             except UpstreamError as failure:
                 ending, error, cost = "broken", f"worker {slot.worker.id} failed: {failure}", 1
+                if need and slot.stalled:
+                    need = need._replace(failed_on=(slot.worker,))
+            except Overloaded:
+                assert need is not None
+                ending, error, cost = "broken", f"worker {slot.worker.id} answered 503", 0
+                if time.monotonic() - self._call.arrived > self._relay.settings.hold_timeout_s:
+                    tries_left = 0
+                need = await self._after_overload(need, slot.worker)
             tries_left -= cost
             if self._writer.seen or tries_left <= 0:
                 return ending, error, Refusal(503, "turn_lost", f"The turn was lost, try again: {error}.")
-            self._notes.append(Note.REDONE.because(error))
+            if cost or Note.REDONE.because(error) not in self._notes:
+                self._notes.append(Note.REDONE.because(error))
             self._relay.metrics.redone.inc()
+
+    async def _after_overload(self, need: Need, worker: Worker) -> Need:
+        """The request goes to another worker at once. When it comes round to one that has refused it, it is held."""
+        if worker not in need.failed_on and len(need.failed_on) < _WORKERS_TRIED_AT_ONCE:
+            return need._replace(failed_on=(*need.failed_on, worker))
+        rest_s = min(max(self._held_s, _SHORTEST_REST_S), _LONGEST_REST_S) * random.uniform(0.5, 1)
+        await asyncio.sleep(rest_s)
+        self._held_s += rest_s
+        return need._replace(failed_on=(worker,))
 
     async def _choose_model(self) -> Need:
         call, overrides, policy = self._call, self._order.overrides, self._session.facts.policy

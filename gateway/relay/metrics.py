@@ -75,6 +75,9 @@ class RelayMetrics(Metrics):
         per_worker(
             "pane_worker_in_service", "Whether it is healthy, undrained and trusted.", lambda w: w.in_service
         )
+        per_worker(
+            "pane_worker_sick", "Whether it is left for failing turns.", lambda w: bool(w.state.sickness)
+        )
         per_worker("pane_worker_paused", "Whether its gate is closed.", lambda w: bool(w.state.pause))
         per_worker("pane_worker_weight_version", "Its weight version.", lambda w: w.state.weight_version)
         per_worker("pane_worker_context_tokens", "KV claimed by its sessions.", lambda w: w.claimed_tokens)

@@ -33,7 +33,7 @@ async def answer_recorder(fleet: Fleet, sessions: Sessions, socket_path: str) ->
         failed = fleet.find_even_if_removed(call.worker_id)
         for worker in fleet.workers.values():
             if failed and worker.url == failed.url:  # the ranks of one server share its template
-                worker.distrust_bridges(call.cause)
+                worker.self_test_due = worker.bridge_failed = True
 
     def session_full(call: SessionFull) -> None:
         if session := sessions.live(call.session_id):

@@ -33,6 +33,8 @@ class ReplyWriter:
         """With `keepalive_s`, a stream is held back until its turn is complete."""
         self.holds = keepalive_s is not None
         self.seen = False  # whether any of the turn has gone out, after which it cannot be redone
+        self.never_waits = False  # if so, what the harness is too slow for is kept until `flush`
+        self._unsent: list[tuple[bytes, bool]] = []
         self._client = client
         self._translator = translator
         self._held: list[bytes] = []
@@ -50,7 +52,7 @@ class ReplyWriter:
             self.seen = True
             await self._client.begin(200, headers)
         if shown := self._translator.events(events, self._capture.reader):
-            await self._client.write(shown)
+            await self._write(shown)
 
     def fast_path(self, received: list[bytes]) -> Callable[[list[bytes]], bool] | None:
         """For the rest of a stream, once it has begun."""
@@ -66,13 +68,13 @@ class ReplyWriter:
                 await asyncio.sleep(0)
         if not self._client.answered:
             await self._client.begin(200, headers)
-        await self._client.write(b"".join(shown), last=True)
+        await self._write(b"".join(shown), last=True)
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
         self.close()
         if self._client.answered:
             # Left without its last chunk, the reply is closed as broken, which every client notices.
-            await self._client.write(self._translator.error_event(status, body))
+            await self._write(self._translator.error_event(status, body))
         elif status == 200:
             await self._client.reply(status, headers, await self._translated(body))
         else:
@@ -80,6 +82,17 @@ class ReplyWriter:
 
     async def refuse(self, refusal: Refusal) -> None:
         await self.reply(refusal.status, refusal.headers(), refusal.body())
+
+    async def flush(self) -> None:
+        for data, last in self._unsent:
+            await self._client.write(data, last=last)
+
+    async def _write(self, data: bytes, *, last: bool = False) -> None:
+        socket = chunk_writer(self._client.scope) if self.never_waits else None
+        if self._unsent or (socket and not socket.ready()):
+            self._unsent.append((data, last))
+        else:
+            await self._client.write(data, last=last)
 
     def close(self) -> None:
         if self._keeping_alive:

@@ -276,6 +276,7 @@ class SimulatedEngine:
         position, version = len(choice.steps), self.options.weight_version
         step = choice.plan[position]
         assert step.token is not None
+        self.counts["sampled_tokens"] += 1
         step.logprob = scorer.score(step.token, self.options.weights_of(generation.call.model))
         if generation.stale and self.options.stale_cache_spoils:
             step.logprob -= 1

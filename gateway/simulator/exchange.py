@@ -103,7 +103,7 @@ class SimulatedExchange:
         else:
             call.max_tokens = 16 if call.max_tokens is None else call.max_tokens
             ids = prompts.completion_prompts(options, tokenizer, call)
-        if not options.healthy:
+        if options.failing or not options.healthy:
             raise ApiError(_ENGINE_DEAD, 500, "InternalServerError")
         if options.nan_logprobs and call.prompt_logprobs is not None:
             raise ApiError("Out of range float values are not JSON compliant: nan")

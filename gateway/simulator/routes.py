@@ -141,6 +141,7 @@ class Routes:
             ("kv_cache_usage_perc", "gauge", model, engine.cache.usage),
             ("prefix_cache_queries_total", "counter", model, 0 if rank else engine.counts["prompt_tokens"]),
             ("prefix_cache_hits_total", "counter", model, 0 if rank else engine.counts["cached_tokens"]),
+            ("generation_tokens_total", "counter", model, engine.counts["sampled_tokens"]),
             ("cache_config_info", "gauge", cache, 1),
         ]
 

@@ -88,4 +88,5 @@ def test_a_corrected_api_path_reaches_the_recorder(pane, sim, session_id):
 def test_a_wrong_bridge_on_one_rank_stops_those_on_the_others(pane, sim, session_id):
     pane.post("/admin/workers", url=f"{sim.url}?rank=1")
     assert causes(bridged_turn(pane, sim, session_id, 14)) == ["audit_failed"]
-    eventually(lambda: all("an audit failed" in (fault_of(pane, index) or "") for index in (0, 1)))
+    pane.http.delete(f"/admin/workers/{pane.traces(session_id)[0]['worker_id']}")
+    assert bridged_turn(pane, sim, session_id + "-next", 1).facts("bridged") == [False, False]

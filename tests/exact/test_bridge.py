@@ -19,7 +19,9 @@ OPEN = "<|im_start|>assistant\n"
 
 @pytest.fixture(scope="module")
 def pane(tmp_path_factory):
-    with Gateway(tmp_path_factory.mktemp("gateway"), [], "--audit-rate", "1") as started:
+    with Gateway(
+        tmp_path_factory.mktemp("gateway"), [], "--audit-rate=1", "--health-interval-s=0.2"
+    ) as started:
         yield started
 
 
@@ -169,7 +171,14 @@ def test_a_failed_audit_taints_the_turn_and_its_descendants_and_stops_bridging(p
     other = Rollout(pane, sim, session_id + "-other").talk(2)
     assert other.given_ids() == [False, False]
     assert other.facts("trainable") == [True, True]
-    assert "audit failed" in worker(pane)["exact_tokens_fault"]
+    assert "audit failed" in other.facts("notes")[1][0]
+
+    # Requests of another shape keep their bridges, and so does the worker, whose self-test still passes.
+    unlike = Rollout(pane, sim, session_id + "-unlike")
+    for _ in range(2):
+        unlike.turn(say("user", "Go on."), seed=1)
+    assert unlike.given_ids() == [False, True]
+    assert worker(pane)["exact_tokens"]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +201,18 @@ def test_an_engine_that_begins_to_ignore_the_ids_is_sent_no_more(pane, serve, se
     assert rollout.facts("bridged") == [False, True, False, False]
     assert rollout.facts("prompt_token_ids") == [call["prompt_token_ids"] for call in rollout.calls()]
     assert rollout.facts("prefix_break")[2]
-    assert "did not use the prompt ids" in worker(pane)["exact_tokens_fault"]
+    eventually(lambda: "ignores kv_transfer_params" in (worker(pane)["exact_tokens_fault"] or ""))
+    sim.configure(accept_prompt_token_ids=True)
+    eventually(lambda: worker(pane)["exact_tokens"])
+    assert rollout.talk(1).facts("bridged")[-1]
+
+
+def test_a_request_that_turns_the_generation_prompt_off_in_text_costs_no_other(pane, serve, session_id):
+    sim = serve()
+    odd = Rollout(pane, sim, session_id).talk(1)
+    odd.turn(say("user", "More."), add_generation_prompt="false")
+    assert odd.facts("bridged") == [False, False]
+    assert Rollout(pane, sim, session_id + "-other").talk(2).facts("bridged") == [False, True]
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])

@@ -224,14 +224,15 @@ def test_an_adapter_follows_its_base_however_that_gets_its_version(cluster, gate
     assert_adapter_sampled(cluster.turn(model="red"), "v3+r1", 3)
 
 
-def test_a_resume_of_the_base_does_not_end_an_adapters_own_pause(cluster):
-    cluster.add("a", adapters=ADAPTERS)
-    cluster.pause(model="red")
-    cluster.swap(5)
-    assert cluster.worker("a")["adapters"]["red"]["paused"]
-    assert "stays paused" in cluster.resume(5)["warnings"][0]
-    cluster.resume(None, model="red")
-    assert_adapter_sampled(cluster.turn(model="red"), "v5+/red", 5)
+def test_a_resume_of_the_base_does_not_end_an_adapters_own_pause(tmp_path):
+    with Gateway(tmp_path, []) as gateway, cluster_on(gateway) as cluster:
+        cluster.add("a", adapters=ADAPTERS)
+        cluster.pause(model="red")
+        cluster.swap(5)
+        assert cluster.worker("a")["adapters"]["red"]["paused"]
+        assert "stays paused" in cluster.resume(5)["warnings"][0]
+        cluster.resume(None, model="red")
+        assert_adapter_sampled(cluster.turn(model="red"), "v5+/red", 5)
 
 
 def test_two_base_models_have_a_latest_version_each(tmp_path):

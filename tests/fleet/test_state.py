@@ -35,7 +35,10 @@ def after(*names):
         ("CHECK_PASSED turn FREEZE", True),  # its requests wait for the resume
         ("CHECK_PASSED turn FREEZE RESUME", False),  # its engine did not resume with the others
         ("CHECK_PASSED turn FREEZE RESUME THAW", True),
-        ("CHECK_PASSED BRIDGE_FAILED", True),
+        ("CHECK_PASSED TURNS_FAILED CHECK_PASSED", False),
+        ("CHECK_PASSED TURNS_FAILED TAKEN_BACK", True),
+        ("CHECK_PASSED FELL_ASLEEP", False),
+        ("CHECK_PASSED FELL_ASLEEP WOKE", True),
     ],
 )
 def test_which_workers_are_in_service(events, in_service):
@@ -61,8 +64,8 @@ def test_only_a_resume_reopens_the_gate(events, admission):
     [
         ("SELF_TEST_PASSED", ExactTokens.PROVED),
         ("SELF_TEST_FAILED BRIDGE_BUILT", ExactTokens.PROVED),
-        ("BRIDGE_FAILED BRIDGE_BUILT", ExactTokens.DISTRUSTED),
-        ("BRIDGE_FAILED ADDED SELF_TEST_PASSED", ExactTokens.PROVED),
+        ("SELF_TEST_PASSED SELF_TEST_FAILED", ExactTokens.UNPROVED),
+        ("SELF_TEST_FAILED SELF_TEST_PASSED", ExactTokens.PROVED),
     ],
 )
 def test_trust_in_bridges(events, expected):

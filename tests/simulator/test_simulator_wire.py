@@ -130,5 +130,5 @@ def test_metrics_use_the_recorded_names_and_labels(client):
         return {name: set(re.findall(r'(\w+)="', pairs)) for name, pairs in series}
 
     ours, theirs = labels(client.get("/metrics").text), labels((FIXTURES / "metrics.txt").read_text())
-    assert len(ours) == 6
+    assert len(ours) == 7
     assert all(names <= theirs[series] for series, names in ours.items())

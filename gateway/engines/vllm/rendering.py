@@ -51,7 +51,7 @@ class VllmRenderer:
         for name in ("echo", "return_prompt_text", "truncate_prompt_tokens", "continue_final_message"):
             if options.get(name):
                 return f"the request sets {name}"
-        if not options.get("add_generation_prompt", True):
+        if options.get("add_generation_prompt", True) is not True:
             return "the request turns add_generation_prompt off"
         if not isinstance(options.get("chat_template_kwargs", {}), dict):
             return "chat_template_kwargs is not an object"

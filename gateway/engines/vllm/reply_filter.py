@@ -25,6 +25,8 @@ _MAY_BE_ADDED = re.compile(rb'"(?:delta"\s*:\s*\{\s*\}|choices"\s*:\s*\[\s*\])')
 _USAGE = re.compile(rb'"usage"\s*:\s*\{')
 _ERROR = re.compile(rb'^data:\s*\{\s*"error"', re.MULTILINE)
 _TOTAL_TOKENS = re.compile(rb'"total_tokens"\s*:\s*(\d+)')
+_COMPLETION_TOKENS = re.compile(rb'"completion_tokens"\s*:\s*(\d+)')
+_OVERLOADED = re.compile(rb'"code"\s*:\s*503\b')
 _FINGERPRINT = re.compile(rb'"system_fingerprint"\s*:\s*' + _STRING)
 # Nearly every event is one token of text. Knowing it whole costs a fifth of searching it for each key.
 _TEXT_EVENT = re.compile(
@@ -80,7 +82,8 @@ class VllmReplyFilter:
         self._done = False
         self.failed = False
         self.aborted = False
-        self.total_tokens: int | None = None
+        self.overloaded = False
+        self.context_tokens: int | None = None
 
     @property
     def finished(self) -> bool:
@@ -150,9 +153,10 @@ class VllmReplyFilter:
             self._finishes += len(reasons)
             self.aborted |= b"abort" in reasons
         elif b'"error"' in data and _ERROR.search(data):
-            self.failed = True
+            self.failed, self.overloaded = True, bool(_OVERLOADED.search(data))
         if self._finishes and (usage := _TOTAL_TOKENS.search(data)):
-            self.total_tokens = int(usage[1])
+            sampled = int(match[1]) if (match := _COMPLETION_TOKENS.search(data)) else 0
+            self.context_tokens = max(int(usage[1]) - sampled, 0) + sampled // self._choices
             self._server_id.entry = b"".join(_FINGERPRINT.findall(data)[-1:])
 
     def _with_fingerprint(self, line: bytes) -> bytes:

@@ -13,7 +13,8 @@ from gateway.engines.protocol import WorkerReport
 TIMEOUT_S = 2.0
 
 _WANTED = re.compile(
-    rb"\n((?:vllm:num_requests_waiting|vllm:cache_config_info|process_start_time_seconds)[{ ].*)"
+    rb"\n((?:vllm:(?:num_requests_waiting|cache_config_info|generation_tokens_total|engine_sleep_state)"
+    rb"|process_start_time_seconds)[{ ].*)"
 )
 
 
@@ -77,6 +78,10 @@ class VllmMonitor:
                         continue
                     elif name == "vllm:num_requests_waiting":
                         report.queued += int(value)
+                    elif name == "vllm:generation_tokens_total":
+                        report.tokens_computed = (report.tokens_computed or 0) + value
+                    elif name == "vllm:engine_sleep_state":  # unlike /is_paused, this needs no dev mode
+                        report.paused |= labels.get("sleep_state") != "awake" and value > 0
                     elif tokens := _kv_tokens(labels):
                         report.kv_tokens = (report.kv_tokens or 0) + tokens
 

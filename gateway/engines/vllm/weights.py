@@ -16,7 +16,9 @@ class VllmWeights:
 
     async def is_paused(self) -> bool:
         try:
-            return (await self._client.call("GET", "/is_paused")).get("is_paused") is True
+            return (await self._client.call("GET", "/is_paused", timeout_s=LABEL_TIMEOUT_S)).get(
+                "is_paused"
+            ) is True
         except EngineError:
             return False
 

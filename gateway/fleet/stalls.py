@@ -1,0 +1,30 @@
+"""Cutting turns that make no progress. Looking at them now and then costs a stream's events nothing."""
+
+import time
+
+from gateway.fleet.slot import Slot
+from gateway.fleet.worker import Worker
+
+PREFILL_TOKENS = 32_768  # a prompt this long doubles the deadline for the first token
+UNSEEN_FACTOR = 60  # how much longer a turn may take whose progress Pane cannot see
+
+
+def cut_stalled(worker: Worker, stall_s: float) -> None:
+    now = time.monotonic()
+    for slot in worker.slots:
+        is_excused = not slot.sent or slot.finished or slot.frozen or slot.waits_for_harness
+        if is_excused or len(slot.received) != slot.chunks_seen:
+            slot.chunks_seen, slot.silent_since = len(slot.received), now
+        elif not slot.cut_reason and _is_overdue(slot, now, stall_s):
+            slot.stalled = True
+            slot.cut(f"worker {worker.id} gave nothing for {now - slot.silent_since:.0f} s")
+
+
+def _is_overdue(slot: Slot, now: float, stall_s: float) -> bool:
+    worker, silent_s = slot.worker, now - slot.silent_since
+    allowed_s = stall_s * (1 + slot.prompt_tokens / PREFILL_TOKENS)
+    if slot.streamed and now - worker.queued_at > allowed_s:
+        return silent_s > allowed_s
+    # It may be in the queue, or well under way without a stream to show it. Only the engine's work tells.
+    has_stopped = worker.report.tokens_computed is not None and now - worker.worked_at > allowed_s
+    return silent_s > allowed_s * (1 if has_stopped else UNSEEN_FACTOR)
