@@ -12,11 +12,11 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.engines.client import EngineError
-from gateway.engines.protocol import WorkerReport
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.outliers import Outliers
 from gateway.fleet.probes import PROBE_GRACE_S, seal, takes_probes
 from gateway.fleet.proofs import Proofs
+from gateway.fleet.restarts import doubt_if_unproved, note_process
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.stalls import cut_stalled
 from gateway.fleet.state import Admission, Event
@@ -155,7 +155,7 @@ class Checks:
             worker.mark_down("its metrics do not say whether it has restarted")
             return False
         if worker.same_process is None and worker.state.fault is not None:
-            self._doubt_if_unproved(worker)
+            doubt_if_unproved(worker)
         worker.begin_epoch()  # it may serve another template
         worker.self_test_due = self._settings.exact_tokens != "off"
         worker.mark_up()
@@ -191,31 +191,13 @@ class Checks:
             worker.worked_at = worker.polled_at
         if report.queued:
             worker.queued_at = worker.polled_at
-        self._note_process(worker, report)
+        note_process(worker, report)
         self._note_sleep(worker, report.paused and not was_frozen)
         if has_other_models := report.models.keys() != old.models.keys():
             self._fleet.learn_models(worker)
         if has_other_models or (state.started_at, state.label) != known:
             with contextlib.suppress(Refusal):
                 await self._fleet.save()
-
-    def _note_process(self, worker: Worker, report: WorkerReport) -> None:
-        """A restart shows in the engine's start time, and in a label that has gone back to unset."""
-        state, signs = worker.state, []
-        if state.started_at and report.started_at:
-            signs.append(report.started_at == state.started_at)
-        if state.label and report.label is not None:
-            signs.append(bool(report.label))
-        worker.same_process = all(signs) if signs else None
-        state.started_at = report.started_at or state.started_at
-        if report.label not in (None, state.label):
-            state.label, worker.label_is_new = report.label or "", bool(report.label)
-        for served in worker.served_models() if worker.same_process is False else ():
-            served.state.last_refused = None
-            # At version 0 it should hold what it starts with, unless the trainer is loading others just now.
-            if served.state.weight_version or served.state.pause:
-                served.doubt("it has restarted, perhaps with the weights that it began with")
-            served.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
 
     def _note_sleep(self, worker: Worker, asleep: bool) -> None:
         if asleep and worker.state.apply(Event.FELL_ASLEEP):
@@ -234,16 +216,6 @@ class Checks:
             await asyncio.sleep(_WAKING_POLL_S)
             if self._fleet.gate.held and worker.healthy and not worker.state.pause:
                 await self.poll(worker)
-
-    def _doubt_if_unproved(self, worker: Worker) -> None:
-        """It is back after an outage, and nothing tells whether as the same process."""
-        for served in worker.served_models():
-            state = served.state
-            can_be_compared = any(each.version == state.weight_version for each in state.fingerprints)
-            if not state.version_was_stated and (
-                state.pause or (state.weight_version and not can_be_compared)
-            ):
-                served.doubt("it was down, and nothing shows whether it has restarted")
 
     async def welcome(self, worker: Worker) -> None:
         """Checks a worker that was just added. If it has joined a pause, nothing runs there afterwards."""

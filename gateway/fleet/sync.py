@@ -12,10 +12,11 @@ from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.freezing import freeze, reopen
 from gateway.fleet.probes import seal
-from gateway.fleet.proofs import Claim, Proofs
+from gateway.fleet.proofs import Proofs
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.slot import Slot, until
 from gateway.fleet.state import Event, Pause, PauseMode
+from gateway.fleet.versions import assign, lacks, restore_adapter
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
 
@@ -121,7 +122,7 @@ class WeightSync:
             behind = (
                 []
                 if only_paused
-                else [each for each in synced if not each.worker.state.drained and _lacks(each, version)]
+                else [each for each in synced if not each.worker.state.drained and lacks(each, version)]
             )
             changing = [each for each in dict.fromkeys(paused + behind) if each not in apart]
             resumed = Resumed(
@@ -144,8 +145,8 @@ class WeightSync:
     async def relabel(self, version: int, model: str | None) -> None:
         """For a trainer that changes weights without pausing. Turns that are running become mixed."""
         async with self._changing:
-            behind = [served for served in await self._synced(None, model) if _lacks(served, version)]
-            claims = self._assign(behind, version, model, stated=False, new_salt=True)
+            behind = [served for served in await self._synced(None, model) if lacks(served, version)]
+            claims = assign(self._fleet, behind, version, model, stated=False, new_salt=True)
             await self._fleet.save()
             await self._proofs.prove(
                 [
@@ -183,12 +184,12 @@ class WeightSync:
             await self._checks.poll(worker)  # it may have restarted since the last check
             chosen = fleet.models.synced(model, [worker], named=True)
             base = ServedModel(worker)
-            in_order = not any(_lacks(served, version) or served.state.doubt for served in chosen)
+            in_order = not any(lacks(served, version) or served.state.doubt for served in chosen)
             if in_order and not (worker.state.drained or worker.state.doubt):
                 return
             trained = fleet.models.synced(model, [worker])
             if version is None and any(
-                _lacks(served, fleet.latest_version(served.name)) for served in trained
+                lacks(served, fleet.latest_version(served.name)) for served in trained
             ):
                 message = f"The weights have moved on since {worker.id} left; give the weight_version that it holds."
                 raise Refusal(409, "version_needed", message)
@@ -200,10 +201,10 @@ class WeightSync:
                 version is not None and base not in chosen
             ):  # the caller vouches for what lies under the adapter
                 worker.state.apply(Event.VERSION_STATED)
-            new_base = version if base in chosen and _lacks(base, version) else None
+            new_base = version if base in chosen and lacks(base, version) else None
             for adapter in fleet.models.adapters_on(worker):
                 if adapter not in chosen:
-                    self._restore_adapter(adapter, new_base)
+                    restore_adapter(fleet, adapter, new_base)
             for served in chosen:
                 if kv == "rebuild":
                     served.state.salt = fleet.new_salt()
@@ -217,15 +218,6 @@ class WeightSync:
             fleet.gate.reconsider()
             await fleet.save()
 
-    def _restore_adapter(self, adapter: ServedModel, new_base: int | None) -> None:
-        """The caller has said nothing of it. It follows a new base model, unless it has missed a sync of its own."""
-        latest = self._fleet.latest_version(adapter.name)
-        if new_base is not None and latest in (adapter.state.weight_version, new_base):
-            self._fleet.state_version(adapter, new_base)
-        elif adapter.state.weight_version != latest:
-            adapter.doubt(f"it was away when the others got version {latest}")
-        adapter.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
-
     async def _change(
         self,
         changing: list[ServedModel],
@@ -237,7 +229,7 @@ class WeightSync:
         stated: bool,
     ) -> None:
         """Gives these models their version, readies their engines, proves their weights and opens their gates."""
-        claims = self._assign(changing, version, model, stated=stated, new_salt=kv == "rebuild")
+        claims = assign(self._fleet, changing, version, model, stated=stated, new_salt=kv == "rebuild")
         await self._fleet.save()
         whole = [served.worker for served in changing if served.adapter is None]
         # An adapter whose worker is paused too cannot be scored, and is proved when that pause ends.
@@ -264,66 +256,6 @@ class WeightSync:
         self._fleet.gate.reconsider()
         await self._checks.prove_due()
 
-    def _assign(
-        self,
-        changing: list[ServedModel],
-        version: int | None,
-        model: str | None,
-        *,
-        stated: bool,
-        new_salt: bool,
-    ) -> list[Claim]:
-        """Gives each its new version and salt. It serves once the claim that this returns for it is proved."""
-        fleet, claims = self._fleet, []
-        salt = (
-            fleet.new_salt() if new_salt and any(not each.worker.state.drained for each in changing) else None
-        )
-        new_bases = [each.worker for each in changing if not each.adapter and _lacks(each, version)]
-        for served in changing:
-            worker, state = served.worker, served.state
-            before, lacks = state.weight_version, _lacks(served, version)
-            state.salt = salt or state.salt
-            if worker.state.drained:
-                if lacks:  # it gets its version at the restore, so a frozen turn would have none
-                    served.cut_all(f"worker {worker.id} was drained")
-                continue
-            state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
-            is_there = worker.healthy and (served.adapter is None or served.adapter in worker.report.models)
-            if version is not None and stated:
-                fleet.state_version(served, version)
-            elif lacks and not is_there:
-                served.doubt(
-                    f"it was {'not loaded' if worker.healthy else 'down'} when the others got version {version}"
-                )
-            elif version is not None and not state.doubt:
-                served.set_version(version)
-            if is_there:
-                claimed = state.weight_version if version is None else version
-                claims.append(
-                    Claim(served, claimed, loaded=version is not None and lacks, version_before=before)
-                )
-        if version is not None:
-            fleet.note_latest(changing, version, model)
-            claims += self._let_adapters_follow(new_bases, version, changing)
-        return claims
-
-    def _let_adapters_follow(
-        self, workers: list[Worker], version: int, changing: list[ServedModel]
-    ) -> list[Claim]:
-        """A new base model makes each adapter on it a new policy, so the adapter takes the base's version."""
-        claims = []
-        for worker in workers:
-            for served in self._fleet.models.adapters_on(worker):
-                state = served.state
-                if served in changing or state.doubt or worker.state.drained:
-                    continue
-                served.set_version(version)
-                self._fleet.saved.model_versions[str(served.adapter)] = version
-                if served.adapter in worker.report.models and worker.healthy and not state.pause:
-                    state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
-                    claims.append(Claim(served, version, loaded=True))
-        return claims
-
     async def _synced(self, worker_ids: list[str] | None, model: str | None) -> list[ServedModel]:
         if model is not None and not self._fleet.models.knows(model):
             await self._checks.refresh_models()
@@ -337,10 +269,6 @@ class WeightSync:
         """The ranks of one server share their weights and their pause, so naming one names them all."""
         urls = {self._fleet.find(worker_id).url for worker_id in worker_ids or ()}
         return [worker for worker in self._fleet.at_work() if worker_ids is None or worker.url in urls]
-
-
-def _lacks(served: ServedModel, version: int | None) -> bool:
-    return version is not None and (version != served.state.weight_version or bool(served.state.doubt))
 
 
 def _slots_of(chosen: Iterable[ServedModel]) -> set[Slot]:
