@@ -10,7 +10,7 @@ from gateway.fleet.gate import Gate
 from gateway.fleet.models import Models
 from gateway.fleet.placement import Placement
 from gateway.fleet.probes import run_probe
-from gateway.fleet.served_model import RESTORE_IT, ServedModel
+from gateway.fleet.served_model import ServedModel
 from gateway.fleet.state import Event, Pause, SavedState
 from gateway.fleet.worker import Worker, WorkerSpec
 from gateway.http.refusal import Refusal
@@ -48,11 +48,7 @@ class Fleet:
         # The audit of a removed worker's last turn comes a moment after that turn has ended.
         self._removed: deque[Worker] = deque(maxlen=MAX_REMOVED)
         for spec in (*(WorkerSpec(url=url) for url in settings.workers), *self.saved.added_workers.values()):
-            worker = self._enlist(spec)
-            if worker.is_new and self.saved.weight_version:
-                ServedModel(worker).doubt(
-                    f"it was not in the fleet when that got version {self.saved.weight_version}"
-                )
+            self._recall(self._enlist(spec))
 
     @property
     def in_flight(self) -> int:
@@ -152,14 +148,7 @@ class Fleet:
         except ValueError as error:
             raise Refusal(400, "bad_worker", f"Cannot add the worker: {error}.") from error
         self.saved.added_workers[worker.id] = msgspec.structs.replace(spec, worker_id=worker.id)
-        if former := self.saved.removed.pop(worker.full_url, None):
-            worker.state.fingerprints = former.fingerprints
-            if self.saved.weight_version and (
-                former.doubt or former.weight_version != self.saved.weight_version
-            ):
-                worker.state.apply(Event.DOUBT, f"it left at version {former.weight_version}; {RESTORE_IT}")
-            elif self.saved.weight_version:
-                worker.state.started_at, worker.state.label = former.started_at, former.label
+        self._recall(worker)
         if spec.weight_version is not None:
             if worker.state.doubt or worker.state.weight_version != spec.weight_version:
                 worker.state.salt = self.new_salt()
@@ -194,6 +183,18 @@ class Fleet:
     async def save(self) -> None:
         self.saved.states.update((worker.id, worker.saved()) for worker in self.workers.values())
         await self._recorder.ask(SaveFleet(msgspec.json.encode(self.saved).decode()))
+
+    def _recall(self, worker: Worker) -> None:
+        """A worker that was removed does not come back with a version that it may have missed."""
+        if not (former := self.saved.removed.pop(worker.full_url, None)):
+            return
+        worker.state.fingerprints = former.fingerprints
+        if not self.saved.weight_version:
+            return
+        if former.doubt or former.weight_version != self.saved.weight_version:
+            ServedModel(worker).doubt(f"it left at version {former.weight_version}")
+        else:
+            worker.state.started_at, worker.state.label = former.started_at, former.label
 
     def _enlist(self, spec: WorkerSpec) -> Worker:
         """Adding a worker twice changes its description and keeps its sessions."""
