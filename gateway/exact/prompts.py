@@ -29,7 +29,7 @@ _DOUBTFUL_IDS = (
     Problem.USAGE_MISMATCH,
     Problem.AUDIT_FAILED,
 )
-_WITHOUT_EFFECT = ("stream", "stream_options", "cache_salt")  # on a prompt
+_WITHOUT_EFFECT = ("stream", "stream_options")  # on a prompt
 
 
 class _ByChoice(Declined):

@@ -105,8 +105,9 @@ class Attempt:
             self._worker.mark_down(str(error))
             raise
         except UpstreamError as error:
-            self._tell_outliers(str(error))
             await self._relay.checks.after_failure(self._worker)
+            if self._worker.healthy:  # a death is the health check's business
+                self._tell_outliers(str(error))
             raise
         except Overloaded:
             self._tell_outliers("it answered 503")

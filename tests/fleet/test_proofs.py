@@ -153,16 +153,15 @@ def test_a_worker_that_restarts_during_the_pause_is_out(cluster, options, peers)
 
 @each_sign
 def test_a_restart_is_seen_and_only_the_right_weights_end_the_doubt(cluster, options):
-    cluster.add("a", **options)
+    cluster.add("a", stale_cache_spoils=True, **options)
     cluster.swap(7)
-    sim = restart(cluster, "a")
+    restart(cluster, "a")
     eventually(lambda: cluster.worker("a")["fault"])
     assert cluster.start("refused").result().status == 503
     cluster.pause()
     assert list(cluster.resume(8)["out_of_service"]) == ["a"]
     assert cluster.swap(9)["warnings"] == []
     assert_all_turns_have(cluster, 9)
-    assert sim.state()["stale_hits"] == 0
 
 
 @each_sign

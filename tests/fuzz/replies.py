@@ -9,7 +9,7 @@ from gateway.engines.vllm.reply import read_reply
 from gateway.engines.vllm.reply_filter import ServerId, VllmReplyFilter
 
 PROMPT_IDS = [5, 6, 7]
-USAGE = {"prompt_tokens": 3, "completion_tokens": 1, "total_tokens": 4}
+USAGE = {"prompt_tokens": 3, "completion_tokens": 1, "context_tokens": 4}
 
 
 def _tokens(inputs):
@@ -85,7 +85,7 @@ def stream_in_any_pieces(inputs):
     *payloads, done = [line[6:] for line in _filtered(shown, chunks).splitlines() if line]
     expected = [_as_asked(event, asked) for event in events if event["choices"] or asked.usage]
     assert ([json.loads(payload) for payload in payloads], done) == (expected, b"[DONE]")
-    assert (shown.finished, shown.failed, shown.aborted, shown.total_tokens) == (True, False, False, 4)
+    assert (shown.finished, shown.failed, shown.aborted, shown.context_tokens) == (True, False, False, 4)
     _assert_read(b"".join(wire), tokens, streamed=True)
 
 

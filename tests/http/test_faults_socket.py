@@ -118,9 +118,14 @@ def test_a_body_over_the_limit_is_refused(gateway, upstream, session_id, encodin
     assert upstream.seen(marker) == []
 
 
-@pytest.mark.parametrize(
-    "key", [b'"n":1e30', b'"n":%d' % 10**30, b'"stream_options":{"x":%d}' % 10**30, b'"model":"\\ud83d"']
-)
+@pytest.mark.parametrize("key", [b'"n":1e30', b'"n":%d' % 10**30])
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
+def test_an_absurd_number_of_choices_is_over_the_limit(gateway, session_id, start, key):
+    answer = CHAT.send(gateway, session_id, start + b'{"messages":[],"stream":true,%s}' % key)
+    assert (answer.status, answer.error["code"]) == (400, "request_too_complex")
+
+
+@pytest.mark.parametrize("key", [b'"stream_options":{"x":%d}' % 10**30, b'"model":"\\ud83d"'])
 @pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
 def test_absurd_values_are_the_workers_to_refuse(gateway, upstream, session_id, start, key):
     body = start + b'{"messages":[],"stream":true,%s}' % key
