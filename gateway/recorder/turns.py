@@ -121,7 +121,9 @@ def _place(tree: Tree, draft: _Draft, request: Request) -> tuple[NewTokens, Text
     turn.prompt_tokens = turn.shared_tokens + len(tokens.new_prompt_ids)
     turn.completion_tokens = len(tokens.completion_ids)
     asked = conversation.whole.meaning if turn.route == "chat" else digest_of(prompt.text)
-    turn.request_digest = digest_of(canonical((conversation.setting, turn.sampling)), asked)
+    # A request that is sent again is the same one, though a budget has lowered its limit meanwhile.
+    sampling = {name: value for name, value in turn.sampling.items() if name != "max_tokens"}
+    turn.request_digest = digest_of(canonical((conversation.setting, sampling)), asked)
 
     text = Text(new_messages, choice.message)
     if preamble := request.template_arguments | ({"tools": request.tools} if request.tools else {}):

@@ -74,6 +74,16 @@ def test_a_cap_beats_both_spellings_and_a_pin_and_raises_no_limit(cluster, gatew
         assert lengths(gateway, name) == [5]
 
 
+def test_an_abandoned_reply_is_superseded_though_its_repeat_has_a_lower_cap(gateway, worker, session_id):
+    limit(gateway, session_id, max_completion_tokens=1000)
+    for text in ("Lost on the way.", "Here it is."):
+        worker.script(text=text)
+        reply = gateway.chat(session_id, HELLO).json()["choices"][0]["message"]
+    gateway.chat(session_id, [*HELLO, reply, *HELLO])
+    kept = [trace["trace_id"] for trace in gateway.traces(session_id)[1:]]
+    assert [sample["trace_ids"] for sample in gateway.samples(session_id)] == [kept]
+
+
 def test_parallel_calls_and_choices_share_the_tokens(cluster, gateway, worker, session_id):
     limit(gateway, session_id, max_completion_tokens=21)
     worker.script(text=LONG, hold="first", hold_at=2)

@@ -9,7 +9,7 @@ from gateway.engines.vllm.reply import read_reply
 from gateway.engines.vllm.reply_filter import ServerId, VllmReplyFilter
 
 PROMPT_IDS = [5, 6, 7]
-USAGE = {"prompt_tokens": 3, "completion_tokens": 1, "context_tokens": 4}
+USAGE = {"prompt_tokens": 3, "completion_tokens": 1, "total_tokens": 4}
 
 
 def _tokens(inputs):
