@@ -145,3 +145,14 @@ def test_a_reloaded_adapter_gets_no_stale_cache_hit(tmp_path, lora_url, trainers
         assert errors[after["trace_id"]].mean() < SAME_WEIGHTS < errors[before[0]["trace_id"]].mean()
         assert turn(gateway, "base", through_pane)["cached_tokens"] == BLOCK
     assert cached_in_a_direct_call() == BLOCK  # what vLLM does by itself: those are the old adapter's entries
+
+
+@pytest.mark.parametrize(("stop", "start"), [("/sleep", "/wake_up"), ("/pause", "/resume")])
+def test_an_engine_that_sleeps_or_is_paused_gets_no_requests(pair, vllm_url, stop, start):
+    pair.http.post(vllm_url + stop).raise_for_status()
+    try:
+        eventually(lambda: in_service(pair) == [False, True])
+        assert {turn(pair, f"awake-{number}")["worker_id"] for number in range(3)} == {worker_ids(pair)[1]}
+    finally:
+        pair.http.post(vllm_url + start).raise_for_status()
+    eventually(lambda: in_service(pair) == [True, True])

@@ -6,10 +6,13 @@ import httpx
 import psutil
 
 from gateway.runtime.local import LocalGateway
+from tests.support.memory import peak_mib
 
 
 class Gateway(LocalGateway):
     """`with Gateway(tmp_path, [worker_url], *flags) as gateway:`"""
+
+    max_mib = 1000  # for each of its processes, whatever the test does to it
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
@@ -27,7 +30,9 @@ class Gateway(LocalGateway):
     def stop(self):
         if hasattr(self, "http"):
             self.http.close()
+        peak = peak_mib(self) if self.process.poll() is None else 0
         super().stop()
+        assert peak < self.max_mib, f"one of the gateway's processes grew to {peak} MiB"
 
     def restart(self):
         self.stop()
