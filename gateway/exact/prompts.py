@@ -8,7 +8,7 @@ from xxhash import xxh3_128_digest
 from gateway.engines.client import EngineError, GateClosed
 from gateway.engines.request import Request
 from gateway.exact import bridge
-from gateway.exact.self_test import TemplateProofs
+from gateway.exact.self_test import MAX_SHAPES, TemplateProofs
 from gateway.exact.turn_boundary import Declined
 from gateway.ipc import calls
 from gateway.runtime.settings import Settings
@@ -81,6 +81,8 @@ def _wants_audit(proofs: TemplateProofs, rate: float, shape: int, tokens: int) -
     if rate in (0, 1):
         return bool(rate)
     if proofs.audit_due_at.get(shape, 0) <= time.monotonic():
+        if len(proofs.audit_due_at) >= MAX_SHAPES:
+            proofs.audit_due_at.clear()
         proofs.audit_due_at[shape] = time.monotonic() + FIRST_AUDIT_WAIT_S
         return True
     return random.random() < rate * min(1, AUDIT_FULL_RATE_TOKENS / tokens)

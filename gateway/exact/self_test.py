@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 RETRY_S = 2.0  # before a proof that got no answer is tried again
 MAX_PROOFS = 512
-MAX_FAILED_SHAPES = 4096
+MAX_SHAPES = 4096
 
 
 class Shape(NamedTuple):
@@ -49,7 +49,7 @@ class TemplateProofs:
         self._faults: dict[str, str | None] | None = None  # of the last self-test
 
     def blame(self, shape: int, failure: Failure) -> None:
-        if len(self.failed_shapes) >= MAX_FAILED_SHAPES:
+        if len(self.failed_shapes) >= MAX_SHAPES:
             del self.failed_shapes[next(iter(self.failed_shapes))]
         self.failed_shapes[shape] = failure
         self.audit_due_at.clear()  # the other shapes may have the same fault

@@ -186,7 +186,7 @@ class Checks:
         if not report.models:
             report.models, report.parents, report.aliases = old.models, old.parents, old.aliases
         report.kv_tokens = report.kv_tokens or old.kv_tokens
-        worker.report = report
+        worker.report, worker.reported_at = report, worker.polled_at
         if report.tokens_computed != old.tokens_computed:
             worker.worked_at = worker.polled_at
         if report.queued:
@@ -205,9 +205,7 @@ class Checks:
             self._spawn(self._watch_for_waking(worker))
         elif not asleep and worker.state.apply(Event.WOKE):
             for served in worker.served_models():
-                prints = served.state.fingerprints
-                if not prints or prints[-1].version != served.state.weight_version:  # it was taken on trust
-                    served.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+                served.prove_if_on_trust()
             self._spawn(self.prove_due())
             self._fleet.gate.reconsider()
 

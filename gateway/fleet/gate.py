@@ -60,7 +60,6 @@ class Gate:
         if not self._placement.is_side_call(seat, need):
             self._seat(session, worker, need)
         slot = Slot(session, worker, need.model)
-        slot.prompt_tokens = need.tokens
         session.models.add(need.model)
         worker.slots.add(slot)
         session.active_requests += 1

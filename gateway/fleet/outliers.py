@@ -96,6 +96,8 @@ class Outliers:
     def _take_back(self, worker: Worker) -> None:
         self._histories[worker].turns.clear()
         if worker.state.apply(Event.TAKEN_BACK):
+            for served in worker.served_models():
+                served.prove_if_on_trust()
             log.info("worker %s is taken back", worker.id)
         self._fleet.gate.reconsider()
 

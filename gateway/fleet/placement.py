@@ -141,6 +141,9 @@ class Placement:
         """For a request that is tried again. It has had its turn in the line, so it needs no room."""
         model = need.model if self.pool_key(need.model) else need.failed_on[0].served_model
         others = [worker for worker in self._open_workers(model, is_open) if worker not in need.failed_on]
+        first = need.failed_on[0].state_for(model)
+        if first.winding_down:  # that pause promises each open rollout one version to its end
+            others = [each for each in others if each.state_for(model).winding_down]
         return self._cheapest(others) if others else None
 
     def _find_room(

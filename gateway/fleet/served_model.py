@@ -55,6 +55,12 @@ class ServedModel:
                 slot.later_version = version
         self.state.weight_version = version
 
+    def prove_if_on_trust(self) -> None:
+        """For when it can be scored again, having been unable to at its last change of weights."""
+        prints = self.state.fingerprints
+        if not prints or prints[-1].version != self.state.weight_version:
+            self.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
+
     def doubt(self, cause: str, event: Event = Event.DOUBT) -> None:
         self.cut_all(f"the weights of {self} are in doubt")
         known = self.state.doubt

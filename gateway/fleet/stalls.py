@@ -12,7 +12,9 @@ UNSEEN_FACTOR = 60  # how much longer a turn may take whose progress Pane cannot
 def cut_stalled(worker: Worker, stall_s: float) -> None:
     now = time.monotonic()
     for slot in worker.slots:
-        is_excused = not slot.sent or slot.finished or slot.frozen or slot.waits_for_harness
+        is_excused = (
+            not slot.sent or slot.finished or slot.frozen or slot.waits_for_harness or worker.state.asleep
+        )
         if is_excused or len(slot.received) != slot.chunks_seen:
             slot.chunks_seen, slot.silent_since = len(slot.received), now
         elif not slot.cut_reason and _is_overdue(slot, now, stall_s):
@@ -23,8 +25,11 @@ def cut_stalled(worker: Worker, stall_s: float) -> None:
 def _is_overdue(slot: Slot, now: float, stall_s: float) -> bool:
     worker, silent_s = slot.worker, now - slot.silent_since
     allowed_s = stall_s * (1 + slot.prompt_tokens / PREFILL_TOKENS)
-    if slot.streamed and now - worker.queued_at > allowed_s:
+    # A poll that failed says nothing of the engine, so its idleness counts only up to the last report.
+    if slot.streamed and worker.reported_at - worker.queued_at > allowed_s:
         return silent_s > allowed_s
     # It may be in the queue, or well under way without a stream to show it. Only the engine's work tells.
-    has_stopped = worker.report.tokens_computed is not None and now - worker.worked_at > allowed_s
+    has_stopped = (
+        worker.report.tokens_computed is not None and worker.reported_at - worker.worked_at > allowed_s
+    )
     return silent_s > allowed_s * (1 if has_stopped else UNSEEN_FACTOR)

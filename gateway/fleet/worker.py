@@ -90,7 +90,7 @@ class Worker:
         self.returning = asyncio.Lock()
         self.self_test_due = False
         self.bridge_failed = False  # if its self-test fails as well, that is repeated until it passes
-        self.checked_at = self.polled_at = -math.inf
+        self.checked_at = self.polled_at = self.reported_at = -math.inf
         self.worked_at = self.queued_at = -math.inf  # when a poll last showed new tokens, and a queue
         self.slots: set[Slot] = set()
         self.probes: set[Probe] = set()

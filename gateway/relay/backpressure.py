@@ -107,7 +107,9 @@ class Backpressure:
         """Otherwise, bodies that never end could hold all the room until they time out."""
         limit = self._settings.max_buffered_bytes
         refusal = Refusal(503, "overloaded", f"Open requests fill the {limit} bytes of max_buffered_bytes.")
-        oldest = next(iter(self._unfinished), newcomer)
+        oldest = next(
+            (each for each in self._unfinished if each is newcomer or not each.of_trainer), newcomer
+        )
         if oldest is newcomer:
             raise refusal
         self._unfinished[oldest](refusal)

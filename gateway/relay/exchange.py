@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import sys
 import time
 
 from gateway.dialects.dialect import ENDING_CODES
@@ -133,6 +134,7 @@ class Exchange:
             if cost or Note.REDONE.because(error) not in self._notes:
                 self._notes.append(Note.REDONE.because(error))
             self._relay.metrics.redone.inc()
+            slot.finished = False  # or a cancel would spare the next attempt
 
     async def _after_overload(self, need: Need, worker: Worker) -> Need:
         """The request goes to another worker at once. When it comes round to one that has refused it, it is held."""
@@ -163,6 +165,9 @@ class Exchange:
             self._held_s += time.monotonic() - waiting_since
 
     async def _try_on(self, slot: Slot) -> None:
+        slot.prompt_tokens = min(
+            len(self._call.body) // _BYTES_PER_TOKEN, slot.worker.context_length(slot.model) or sys.maxsize
+        )
         try:
             attempt = self._attempt = Attempt(self._relay, self._order, slot)
             self._notes += [note for note in attempt.notes if note not in self._notes]

@@ -28,7 +28,7 @@ async def relay_model_call(
     await relay.backpressure.wait_for_recorder()
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
-    body, read = await _skimmed(relay, client, body, route, relay.sessions.live(session_id or named))
+    body, read = await _skimmed(relay, client, body, route, session_id or named)
     if route == COUNT_TOKENS:
         session = relay.sessions.live(session_id or named)
         model = relay.fleet.models.choose(
@@ -52,13 +52,14 @@ async def relay_model_call(
 
 
 async def _skimmed(
-    relay: Relay, client: Downstream, body: bytes, route: str, session: LiveSession | None
+    relay: Relay, client: Downstream, body: bytes, route: str, session_id: str
 ) -> tuple[bytes, BodyRead]:
+    session = relay.sessions.live(session_id)
     call, limits = ReadBody(route, client.header(b"content-encoding"), body), limits_of(relay.settings)
     try:
         read = await _read_if_light(relay, call, session, limits)
     except Heavy:
-        read, seen = await in_helper(session.id if session else "", read_heavy_body, call, limits)
+        read, seen = await in_helper(session_id, read_heavy_body, call, limits)
         if session:
             session.seen = seen
     client.hold(len(read.new_body))

@@ -71,6 +71,39 @@ def test_a_sick_worker_is_proved_before_it_returns_at_a_new_version(cluster):
     eventually(lambda: "still holds the weights" in (cluster.worker("sick")["fault"] or ""))
 
 
+def test_so_is_one_that_was_failing_but_not_yet_left_at_the_resume(cluster):
+    sick, _ = cluster.add("sick"), cluster.add("sound")
+    sick.configure(failing=True)
+    cluster.pause()
+    cluster.load(1, ["sound"])
+    assert "taken on trust" in cluster.resume(1)["warnings"][0]
+    statuses(cluster, 8)
+    sick.configure(failing=False)
+    eventually(lambda: "still holds the weights" in (cluster.worker("sick")["fault"] or ""))
+
+
+def test_a_503_does_not_move_a_rollout_out_of_a_pause_that_waits_for_it(cluster, gateway, session_id):
+    old = cluster.add("old")
+    cluster.turn(session_id)
+    cluster.add("new", version=1)
+    pausing = cluster.pool.submit(cluster.pause, "rollout", workers=["old"])
+    eventually(lambda: cluster.worker("old")["paused"])
+    old.script(fault="error", status=503)
+    assert_sampled_by(cluster.turn(session_id), 0)
+    gateway.post(f"/sessions/{session_id}/finish")
+    pausing.result(20)
+
+
+def test_a_turn_outlasts_a_long_pause_of_its_engine(cluster, gateway, session_id):
+    sim = cluster.add("a")
+    running = cluster.start_running(sim, session_id, CHAT_STREAM)
+    gateway.http.post(f"{sim.url}/pause?mode=keep")
+    time.sleep(2.5)
+    gateway.http.post(f"{sim.url}/resume")
+    sim.release(session_id)
+    assert_sampled_by(cluster.trace_of(session_id, running), 0)
+
+
 @each_form()
 def test_a_503_is_retried_elsewhere_unseen(cluster, session_id, form):
     sims = {name: cluster.add(name) for name in "ab"}
