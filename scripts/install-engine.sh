@@ -34,14 +34,12 @@ printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s\n' "$version" >"$site/vll
 HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_PROGRESS_BARS=1 "$engine/bin/python" - "$model" <<'PYTHON'
 import sys
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
-snapshot_download(
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    local_dir=sys.argv[1],
-    allow_patterns=["*.json", "merges.txt", "model.safetensors"],
-    ignore_patterns=["*/*"],
-)
+# By name, since some mirrors of the hub cannot list a model's files.
+for name in """config.json generation_config.json merges.txt model.safetensors special_tokens_map.json
+tokenizer.json tokenizer_config.json vocab.json""".split():
+    hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=sys.argv[1])
 PYTHON
 
 echo "$wanted" >"$engine/installed"
