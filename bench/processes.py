@@ -107,7 +107,7 @@ async def serving(command: Sequence[str], port: int, log: Path) -> AsyncIterator
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            start_new_session=True,
+            process_group=0,  # not a session, inside which `nice` would count for nothing
         )
     try:
         await _wait_until_healthy(process, port)

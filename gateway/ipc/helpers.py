@@ -8,6 +8,7 @@ and pickle moves large bytes without a copy and without the GIL. Helpers start w
 
 import asyncio
 import contextlib
+import os
 import pickle
 import resource
 import signal
@@ -91,6 +92,7 @@ def _outcome_of(job: Callable[[], Any]) -> tuple[Any, Exception | None]:
 
 def _serve() -> None:
     """Ends when the parent does, since that closes the socket."""
+    os.nice(19)  # where cores are short, one session's heavy job waits for the other sessions' turns
     with contextlib.suppress(ValueError):  # a lower limit is in force
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     with (
