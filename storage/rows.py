@@ -60,6 +60,7 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     weight_version: int | None = None  # at dispatch
     final_version: int | None = None  # set only if the worker's weights changed under the turn
     version_spans: list[VersionSpan] = []
+    labelled: bool = False  # the reply itself named the weights of each token
     sampling: dict[str, Any] = {}
     prompt_tokens: int = 0  # these two count stored ids, whatever the usage claimed
     completion_tokens: int = 0

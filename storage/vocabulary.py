@@ -21,6 +21,7 @@ BreakKind = Literal[
     "unexplained",
 ]
 
+TEMPERED_LOGPROBS = "tempered_logprobs"  # a logprobs mode: after temperature, and before top-k and top-p
 MAIN = "main"  # the name of a rollout's main agent
 ASIDE = "aside"  # the kind of a call that is recorded and never trained on
 
@@ -61,6 +62,7 @@ class Problem(Cause):
     BAD_LOGPROB = "bad_logprob"
     NOT_LOGPROBS = "not_logprobs"
     STEERED = "steered"
+    MODEL_UNKNOWN = "model_unknown"
 
     MIXED_VERSIONS = "mixed_versions"  # the one problem that leaves tokens and logprobs beyond doubt
 
@@ -81,6 +83,7 @@ class Note(Cause):
     PROMPT_OVERRIDDEN = "prompt_overridden"
     REDONE = "redone"
     STEERED = "steered"
+    TEMPERED = "tempered"
     UNKNOWN_FINISH = "unknown_finish"
     UNKNOWN_KEY = "unknown_key"
 

@@ -39,13 +39,17 @@ def list_sessions(request: Request, query: Page) -> Response:
 
 
 @ROUTES.get(
-    "/sessions/{session_id:path}/traces", "List a session's turns", flush="session", reply=list[Trace]
+    "/sessions/{session_id:path}/traces",
+    "List a session's turns",
+    flush="session",
+    hands_out_turns=True,
+    reply=list[Trace],
 )
 def session_traces(request: Request, session_id: str, query: Page) -> Response:
     return json_list(_traces(store_of(request), [session_id], query))
 
 
-@ROUTES.post("/traces/query", "List the turns of many sessions", reply=list[Trace])
+@ROUTES.post("/traces/query", "List the turns of many sessions", hands_out_turns=True, reply=list[Trace])
 def query_traces(request: Request, body: TraceQuery) -> Response:
     return json_list(_traces(store_of(request), body.session_ids, body))
 
@@ -74,7 +78,13 @@ def get_trace(request: Request, trace_id: str) -> Response:
     return json_reply(view)
 
 
-@ROUTES.get("/sessions/{session_id:path}/samples", "Pack a session", flush="session", reply=list[Sample])
+@ROUTES.get(
+    "/sessions/{session_id:path}/samples",
+    "Pack a session",
+    flush="session",
+    hands_out_turns=True,
+    reply=list[Sample],
+)
 def session_samples(request: Request, session_id: str, query: SampleOptions) -> Response:
     store = store_of(request)
     # A query keeps only the last value of a repeated name, but HTTP clients write a list that way.

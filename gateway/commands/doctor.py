@@ -2,11 +2,14 @@
 
 import argparse
 import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from gateway.commands.keys import key_from
 from gateway.engines.client import EngineError
 from gateway.engines.protocol import Engine, Finding
-from gateway.engines.registry import engine_at
+from gateway.engines.registry import engine_at, recognised
+from gateway.engines.trials import TRIALS
 from gateway.exact.self_test import TemplateProofs
 from gateway.exact.turn_boundary import Declined
 from gateway.runtime.errors import UsageError
@@ -24,7 +27,12 @@ async def _exact_tokens(engine: Engine) -> Finding:
     if any(faults.values()):
         detail = "; ".join(f"{name}: {fault or 'proved'}" for name, fault in faults.items())
         return Finding(False, detail, engine.diagnosis.if_template_fails)
-    return Finding(True, f"proved for {' and '.join(faults)}")
+    detail = f"proved for {' and '.join(faults)}"
+    if await proofs.needs_token_route():
+        detail += ", by the token route, which gives a stream's events only at its end"
+    elif (await proofs.misread(b"{}")).streamed:
+        detail += "; a stream after kept reasoning comes only at its end, or the parser would be misled"
+    return Finding(True, detail)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--worker",
         required=True,
         metavar="URL",
-        help="a vLLM server; PANE_WORKER_KEY holds its API key, if any",
+        help="a vLLM or SGLang server; PANE_WORKER_KEY holds its API key, if any",
     )
 
 
@@ -46,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _examine(engine: Engine) -> int:
     """Prints each finding as it comes. The status is 1 if something is lacking or a check could not run."""
+    engine = await recognised(engine)
     try:
         model = next(iter(await engine.monitor.models()))
     except EngineError as error:
@@ -54,13 +63,17 @@ async def _examine(engine: Engine) -> int:
     print(f"{engine.client.url} serves {model}", flush=True)
     paused = await engine.weights.is_paused()
     status = 0
-    generating = {**engine.diagnosis.generating, "exact tokens": lambda _: _exact_tokens(engine)}
-    for name, check in {**generating, **engine.diagnosis.reading}.items():
+    generating = {**TRIALS, "exact tokens": _exact_tokens}
+    checks: dict[str, Callable[[], Awaitable[Finding]]] = {
+        name: partial(trial, engine) for name, trial in generating.items()
+    }
+    checks |= {name: partial(check, engine.client) for name, check in engine.diagnosis.reading.items()}
+    for name, check in checks.items():
         if paused and name in generating:  # a paused engine would queue the call without a word
             finding, status = Finding(None, "the worker is paused"), 1
         else:
             try:
-                finding = await check(engine.client)
+                finding = await check()
             except EngineError as error:
                 finding, status = Finding(None, str(error)), 1
         if finding.supported is False:

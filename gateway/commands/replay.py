@@ -20,6 +20,7 @@ from gateway.runtime.logs import printable
 from gateway.training.gaps import Gaps, Limits, Scored
 from gateway.training.sample import Sample, Segment
 from storage.rows import Logprobs
+from storage.vocabulary import Note
 
 SHOWN_POSITIONS = 5
 
@@ -120,6 +121,10 @@ class _Replay:
             f"{self._sample.sample_id}: {len(self._trained)} of {len(self._ids)} tokens trained, "
             f"sampled by {printable(samplers)} at version {self._version_names}"
         )
+        if any(Note.TEMPERED.among(turn["notes"]) for turn in subject.turns):
+            print(
+                "Its logprobs include a temperature and a worker's scores do not, so they may honestly disagree."
+            )
         if subject.check:
             print(f"{subject.snapshot_id} was pinned by a check that failed with {subject.check.cause}")
 

@@ -80,8 +80,10 @@ def _lag_bounds(metrics: Metrics) -> Iterator[str]:
 
 def _worker_row(worker: Json) -> Json:
     capacity = worker["kv_capacity_tokens"]
-    state = worker["fault"] or (
-        "drained" if worker["drained"] else "paused" if worker["paused"] else "serving"
+    state = (
+        worker["fault"]
+        or worker.get("unannounced")
+        or ("drained" if worker["drained"] else "paused" if worker["paused"] else "serving")
     )
     return {
         "worker": worker["worker_id"],

@@ -213,7 +213,9 @@ def words_of(error: Any) -> str:
 
 def read_error(body: bytes) -> Failure:
     try:
-        failure = _decode(body).failure
+        failure = _decode(body).failure or msgspec.json.decode(
+            body, type=Failure
+        )  # some engines nest nothing
     except (msgspec.DecodeError, UnicodeDecodeError):
         failure = None
-    return failure or Failure(body[:2000].decode(errors="replace"))
+    return failure if failure and failure.message else Failure(body[:2000].decode(errors="replace"))

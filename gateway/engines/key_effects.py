@@ -23,7 +23,12 @@ _NOTES = {
         "the model may not have seen this prompt as it was sent"
     ),
 }
-_PROBLEMS = {Effect.STEERS: Problem.STEERED.because(_UNTRUE)}
+_PROBLEMS = {
+    Effect.STEERS: Problem.STEERED.because(_UNTRUE),
+    Effect.HIDES_MODEL: Problem.MODEL_UNKNOWN.because(
+        "an adapter must be named as the `model`, and by itself"
+    ),
+}
 
 
 class Remarks(NamedTuple):

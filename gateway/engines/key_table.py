@@ -23,6 +23,7 @@ class Effect(Enum):
     SAMPLING = auto()  # ordinary sampling, or where the turn ends
     PROMPT = auto()  # changes how the messages are rendered
     OVERRIDES_PROMPT = auto()  # the model may see something else than the messages
+    HIDES_MODEL = auto()  # chooses an adapter in a way that Pane does not follow
     CONSTRAINS = auto()  # switches a grammar on
     # Under these three, a raw logprob is untrue of how its token was chosen.
     TILTS = auto()  # shifts the odds, and leaves the choice to the model

@@ -1,11 +1,11 @@
 """Checking the sampling parameters that a trainer pins on a session."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from gateway.engines.key_table import KeyTable
-from gateway.engines.registry import ENGINES, KNOWN_KEYS
+from gateway.engines.registry import DEFAULT_ENGINE, ENGINES, KNOWN_KEYS
 from gateway.http.refusal import Refusal
 
 _LIKENESS = 0.85  # "temprature" and "topp" reach this, and another engine's "top_a" does not
@@ -19,13 +19,15 @@ _UNPINNABLE = frozenset(
 )
 
 
-def check_pins(sampling_params: Mapping[str, Any]) -> None:
-    """Raises Refusal. A session has no worker yet, so a value passes if any engine takes it."""
+def check_pins(sampling_params: Mapping[str, Any], in_use: Collection[str] = ()) -> None:
+    """Raises Refusal. A session has no worker yet, so a value passes if any engine that is `in_use` takes it."""
+    tables = [ENGINES[name].keys for name in in_use or [DEFAULT_ENGINE]]
     if reserved := sorted(_UNPINNABLE.intersection(sampling_params)):
         raise Refusal(400, "bad_request", f"sampling_params cannot set {', '.join(reserved)}.")
     unknown = []
     for name, value in sampling_params.items():
-        faults = [engine.keys[name].fault_in(value) for engine in ENGINES.values() if name in engine.keys]
+        faults = [keys[name].fault_in(value) for keys in tables if name in keys]
+        faults = faults or ([KNOWN_KEYS[name].fault_in(value)] if name in KNOWN_KEYS else [])
         if not faults:
             unknown.append(name[:_MAX_NAME_CHARS])
         elif all(faults):

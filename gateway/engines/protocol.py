@@ -1,6 +1,6 @@
 """What Pane needs of an inference engine. Each coroutine raises EngineError unless it says otherwise."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import msgspec
@@ -13,6 +13,7 @@ from gateway.engines.request import Request, RequestHead
 from gateway.http.pool import Headers
 
 Json = dict[str, Any]
+Pieces = Sequence[bytes | memoryview]
 
 
 class ReplyFilter(Protocol):
@@ -40,12 +41,55 @@ class ReplyFilter(Protocol):
         """As `events`, for the usual chunk: one whole event that ends nothing. Otherwise None, and no effect."""
 
 
+class Wanted(NamedTuple):
+    """What Pane needs of one turn, beyond its ids and logprobs."""
+
+    unstreamed: bool = False  # a stream would be wrong or incomplete
+    version_spans: bool = False  # even if the engine gives them only unstreamed
+    adapter: str | None = None  # the request's model, if that is an adapter
+
+
 class Capture(NamedTuple):
     """How one request is made to give its ids and logprobs, without the harness noticing."""
 
     keys: Json  # spliced in after all others, so they win
     filter: ReplyFilter  # takes what those keys added out of the reply
     reader: ChatReader  # reads what is left, for a dialect that translates it
+    unstreamed: bool = False  # the keys turn the harness's stream off, so it gets its events at the end
+
+
+class Answered(NamedTuple):
+    """A chat reply or an error that was put together from several calls, in the form of the chat route's."""
+
+    status: int
+    body: bytes  # to be filtered for the harness
+    record: bytes  # for `read_reply`
+
+
+class Rejected(Exception):
+    """The engine answered one of those calls with an error."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        self.answer = Answered(status, body, body)
+
+
+# Sends a POST to the worker, and yields the reply's bytes as they come. Raises Rejected.
+Post = Callable[[str, Pieces], AsyncGenerator[bytes, None]]
+
+
+class TokenOrder(NamedTuple):
+    """A chat request that is to go by a route that takes and gives token ids."""
+
+    head: RequestHead
+    body: bytes
+    keys: Json  # laid over the body
+    limits: TokenLimits
+    prompt: bytes = b""  # its exact ids, as "1,2,3". If there are none, the engine renders the messages.
+
+
+class TokenTurn(Protocol):
+    async def run(self, post: Post) -> Answered:
+        """Raises Rejected, or UpstreamError if a reply breaks off."""
 
 
 class Rendered(NamedTuple):
@@ -65,6 +109,9 @@ class WorkerReport(msgspec.Struct):
     tokens_computed: float | None = None  # since it started; only its growth means anything
     paused: bool = False  # or asleep: it would queue a request without a word
     started_at: float | None = None
+    engine: str | None = None  # the name that the server gives its own kind
+    named_by_path: bool = False  # it lists the folder of its weights, and so gets a new name with each update
+    streams_lose_logprobs: bool = False
 
 
 class Finding(NamedTuple):
@@ -74,12 +121,22 @@ class Finding(NamedTuple):
 
 
 class Diagnosis(NamedTuple):
-    """The checks of `pane doctor`, by name, and its advice where exact tokens fail."""
+    """For `pane doctor`: the engine's own checks by name, and its advice."""
 
-    generating: Mapping[str, Callable[[EngineClient], Awaitable[Finding]]]
     reading: Mapping[str, Callable[[EngineClient], Awaitable[Finding]]]
+    if_too_old: str
+    if_no_tool_parser: str
+    if_no_cache_count: str
+    if_no_cache: str
     if_ids_are_ignored: str
     if_template_fails: str
+
+
+class Misread(NamedTuple):
+    """In which replies the model's new reasoning would pass for content."""
+
+    streamed: bool = False
+    unstreamed: bool = False
 
 
 class Renderer(Protocol):
@@ -95,6 +152,12 @@ class Renderer(Protocol):
 
     async def why_ids_are_ignored(self, ids: list[int], messages: list[Json]) -> str | None:
         """Tries whether the engine takes `ids` in place of `messages`. Runs the model."""
+
+    async def why_no_token_route(self, ids: list[int], messages: list[Json]) -> str | None:
+        """Tries a `TokenTurn` on `ids`. Runs the model."""
+
+    async def misreads_kept_reasoning(self, ids: list[int], at: int, template_arguments: Json) -> Misread:
+        """Tries whether a thought in the prompt `ids`, at position `at`, misleads the parser. Runs the model."""
 
     async def tokenize(self, text: str) -> list[int]:
         """With no special tokens added."""
@@ -118,6 +181,8 @@ class Renderer(Protocol):
 class TokenScorer(Protocol):
     """Runs the model on given ids."""
 
+    probes_logprobs_mode: bool  # if not, only the server's flags say what its logprobs include
+
     async def warm(self, model: str | None, ids_json: bytes, salt_keys: Json) -> None:
         """Fills the prefix cache."""
 
@@ -126,6 +191,9 @@ class TokenScorer(Protocol):
 
         Raises NotANumber if the model computes NaN.
         """
+
+    async def logprobs_mode(self) -> str | None:
+        """What the sampler's logprobs include, if a probe shows it."""
 
 
 class Monitor(Protocol):
@@ -168,6 +236,9 @@ class Engine(Protocol):
     keys: ClassVar[KeyTable]
     endings: ClassVar[Mapping[str, Ending]]  # by finish reason
     diagnosis: ClassVar[Diagnosis]
+    echoes_any_model: ClassVar[
+        bool
+    ]  # its base model answers to an unknown name, and the reply keeps that name
     client: EngineClient
     scorer: TokenScorer
     monitor: Monitor
@@ -184,7 +255,13 @@ class Engine(Protocol):
 
     # A turn, in the relay. Nothing here may take long.
 
-    def capture(self, head: RequestHead, choices: int, limits: TokenLimits) -> Capture: ...
+    def capture(self, head: RequestHead, choices: int, limits: TokenLimits, wanted: Wanted) -> Capture: ...
+
+    def token_turn(self, order: TokenOrder) -> TokenTurn:
+        """Only for a worker whose renderer has shown that it has such a route."""
+
+    def in_own_terms(self, translated_body: bytes) -> bytes:
+        """A chat request that a dialect has written, as this engine reads it."""
 
     def prefill_keys(self) -> Json:
         """What makes the model go on with the last message, which is the assistant's."""
@@ -200,6 +277,9 @@ class Engine(Protocol):
 
     def in_usual_words(self, error_body: bytes) -> bytes:
         """An error, with an overlong prompt described in the words that harnesses compact on."""
+
+    def limit_leaves_no_room(self, error_body: bytes) -> bool:
+        """Whether the request was refused because its prompt and its `max_tokens` do not fit together."""
 
     # A turn, in the recorder.
 

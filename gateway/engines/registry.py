@@ -1,12 +1,14 @@
 """The engines that Pane knows."""
 
 from gateway.engines.address import rank_of, split_worker_url
-from gateway.engines.client import EngineClient, ThroughGate
+from gateway.engines.client import EngineClient, EngineError, ThroughGate
+from gateway.engines.listing import listed_models
 from gateway.engines.protocol import Engine
+from gateway.engines.sglang.engine import Sglang
 from gateway.engines.vllm.engine import Vllm
 from gateway.http.pool import Headers, bearer
 
-ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Vllm,)}
+ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (Vllm, Sglang)}
 DEFAULT_ENGINE = Vllm.name
 # A session may move between engines, so a request is read alike whichever one it goes to: by the first table
 # that has the key.
@@ -33,3 +35,12 @@ def engine_at(
     root, usual_path = split_worker_url(worker_url)
     path = usual_path if api_path is None else api_path.rstrip("/")
     return ENGINES[name](EngineClient(root, path, headers_for(worker_url, key, name), gate))
+
+
+async def recognised(engine: Engine) -> Engine:
+    """The same server as the engine that it says it is. One that cannot be asked, or is unknown, stays as it was."""
+    try:
+        name = (await listed_models(engine.client))[0].owned_by
+    except EngineError:
+        return engine
+    return ENGINES[name](engine.client) if name in ENGINES and name != engine.name else engine

@@ -37,6 +37,13 @@ class LabelSpan(NamedTuple):
     start: int
     end: int
 
+    @classmethod
+    def of(cls, span: dict[str, Any]) -> "LabelSpan":
+        start, end = (
+            value if isinstance(value, int) else -1 for value in (span.get("start"), span.get("end"))
+        )
+        return cls(str(span.get("version")), start, end)
+
 
 class Usage(NamedTuple):
     prompt_tokens: int | None
@@ -67,3 +74,8 @@ class Reply:
     choices: dict[int, Choice] = field(default_factory=dict)
     usage: Usage | None = None
     error: str | None = None
+
+
+def version_in(label: str) -> int | None:
+    """The version that an engine's label names, if it is a plain number."""
+    return int(label) if label.isascii() and label.isdecimal() and len(label) < 16 else None

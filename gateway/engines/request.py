@@ -26,6 +26,11 @@ class RequestHead(msgspec.Struct, omit_defaults=True):
     has_replies: bool = False  # whether the request may continue an earlier turn
     keys: dict[str, Any] = {}  # those that an engine wants skimmed, if the request has them
 
+    @property
+    def streams_usage(self) -> bool:
+        options = self.keys.get("stream_options")
+        return isinstance(options, dict) and is_true(options.get("include_usage"))
+
 
 @dataclass(slots=True)
 class Request:

@@ -16,6 +16,8 @@ from gateway.engines.request import RequestHead
 from storage.vocabulary import Route
 
 PATHS: dict[Route, str] = {"chat": "/chat/completions", "completions": "/completions"}
+NO_STREAM: dict[str, Any] = {"stream": False, "stream_options": None}
+NO_LIMIT: dict[str, Any] = {"max_tokens": None, "max_completion_tokens": None}
 
 
 def pinned_keys(sampling_params: Mapping[str, Any], route: Route) -> dict[str, Any]:

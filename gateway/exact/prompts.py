@@ -6,6 +6,7 @@ import time
 from xxhash import xxh3_128_digest
 
 from gateway.engines.client import EngineError, GateClosed
+from gateway.engines.protocol import Misread
 from gateway.engines.request import Request
 from gateway.exact import bridge
 from gateway.exact.self_test import MAX_SHAPES, TemplateProofs
@@ -59,16 +60,26 @@ async def prepare(
             raise Declined(f"for a request of this shape, {failure.cause}")
         if settings.old_reasoning == "template":
             _check_reasoning(tree, parent, conversation, match.position, built)
+        by_tokens = await proofs.needs_token_route()
+        misread = (
+            await proofs.misread(built.shape.template_arguments) if parent.holds_reasoning else Misread()
+        )
+        if misread.unstreamed:
+            raise Declined("the engine's parser would take the new reasoning for content after the kept one")
     except Declined as error:
         return calls.Prepared(declined=str(error), by_choice=isinstance(error, _ByChoice))
     except EngineError as error:
         return calls.Prepared(declined=f"the worker did not answer: {error}", may_pass=True)
-    key, ids = proofs.renderer.prompt_key(request, [*parent.pieces(), id_text.to_text(built.ids)])
-    digest = xxh3_128_digest(memoryview(key)[ids])
+    pieces: list[bytes | memoryview] = [*parent.pieces(), id_text.to_text(built.ids)]
+    if by_tokens:
+        prompt, ids = b"".join([*pieces[:-1], pieces[-1][:-1]]), slice(None)
+    else:
+        prompt, ids = proofs.renderer.prompt_key(request, pieces)
+    digest = xxh3_128_digest(memoryview(prompt)[ids])
     sent = calls.SentPrompt(parent.turn.trace_id, match.position, digest, shape, call.base_model)
     if _wants_audit(proofs, settings.audit_rate, sent.shape, parent.turn.total_tokens):
         sent.audit_tail = built.tail
-    return calls.Prepared(sent, key)
+    return calls.Prepared(sent, prompt, by_tokens=by_tokens, unstreamed=misread.streamed)
 
 
 def _request_shape(built: bridge.Bridge, request: Request) -> int:

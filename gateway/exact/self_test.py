@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from gateway.engines.client import EngineError, GateClosed
-from gateway.engines.protocol import Renderer
+from gateway.engines.protocol import Misread, Renderer
 from gateway.exact import probe_messages
 from gateway.exact.probe_messages import Message
 from gateway.exact.turn_boundary import Declined, TurnBoundary
@@ -76,6 +76,7 @@ class TemplateProofs:
         for name, shape in PLAIN_SHAPES.items():
             try:
                 await self.boundary(shape)
+                await self.misread(shape.template_arguments)
             except GateClosed:
                 raise
             except (Declined, EngineError) as error:
@@ -84,6 +85,18 @@ class TemplateProofs:
 
     async def marker(self) -> list[int]:
         return await self._once("marker", self._prove_ids_are_taken)
+
+    async def needs_token_route(self) -> bool:
+        """Whether the chat route ignores given ids, which must then go by the token route."""
+        return await self._once("chat takes ids", self._why_ids_are_ignored) is not None
+
+    async def why_no_token_route(self) -> str | None:
+        return await self._once("token route", self._why_no_token_route)
+
+    async def misread(self, template_arguments: bytes) -> Misread:
+        """Whether the reasoning that exact tokens keep in the prompt would mislead the engine's parser."""
+        prove = functools.partial(self._prove_misread, msgspec.json.decode(template_arguments))
+        return await self._once(("misread", template_arguments), prove)
 
     async def boundary(self, shape: Shape) -> TurnBoundary:
         return await self._once(shape, functools.partial(self._prove_boundary, shape))
@@ -120,11 +133,28 @@ class TemplateProofs:
 
     async def _prove_ids_are_taken(self) -> list[int]:
         ids = await self.renderer.tokenize(probe_messages.MARKER)
-        if fault := await self.renderer.why_ids_are_ignored(ids, [probe_messages.OPENING]):
-            raise Declined(fault)
+        fault = await self._once("chat takes ids", self._why_ids_are_ignored)
+        if fault and (other_fault := await self.why_no_token_route()):
+            raise Declined(f"{fault}, and {other_fault}")
         if len(ids) < 6:
             raise Declined("the tokenizer does not split text into words")
         return ids[2:]  # the first may merge with what stands before it
+
+    async def _why_ids_are_ignored(self) -> str | None:
+        ids = await self.renderer.tokenize(probe_messages.MARKER)
+        return await self.renderer.why_ids_are_ignored(ids, [probe_messages.OPENING])
+
+    async def _why_no_token_route(self) -> str | None:
+        ids = await self.renderer.tokenize(probe_messages.MARKER)
+        return await self.renderer.why_no_token_route(ids, [probe_messages.OPENING])
+
+    async def _prove_misread(self, arguments: dict[str, Any]) -> Misread:
+        messages = [probe_messages.OPENING, probe_messages.assistant([]), probe_messages.OPENING]
+        marker, ids = await self.marker(), await self._render(messages, arguments, None)
+        ends = probe_messages.marker_ends(ids, marker)
+        if len(ends) != len(messages) or await self.needs_token_route():  # derender's parser sees no prompt
+            return Misread()
+        return await self.renderer.misreads_kept_reasoning(ids, ends[1] - len(marker), arguments)
 
     async def _prove_boundary(self, shape: Shape) -> TurnBoundary:
         """Holds a few rendered probe messages against a longer conversation that went through the chat route."""
@@ -163,9 +193,12 @@ class TemplateProofs:
         thinking = turn | dict.fromkeys(("reasoning", "reasoning_content"), probe_messages.MARKER)
         thought = await render([probe_messages.OPENING, thinking, *following])
         alone = await render([probe_messages.OPENING, turn], generation_prompt=False)
+        # For some models an engine writes the generation prompt whether it is asked to or not.
+        shows_last = alone != await render([probe_messages.OPENING, turn])
         return TurnBoundary(
             between=short[short_ends[1] : short_ends[2] - len(marker) - 2],
-            if_last=alone[probe_messages.marker_ends(alone, marker)[-1] :] if alone else [],
+            if_last=alone[probe_messages.marker_ends(alone, marker)[-1] :] if alone and shows_last else [],
+            last_is_unseen=bool(alone) and not shows_last,
             closer=closer if await self._is_visible(closer) else None,
             after_call=shape.after_call,
             answers_call=shape.after_call and shape.roles[0] == "tool",

@@ -29,6 +29,9 @@ class TurnBoundary:
     answers_call: bool  # whether a tool result comes next
     needs_tools: bool  # whether what follows depends on the request's tools
     keeps_reasoning: bool  # whether the template still shows the turn's reasoning once these messages follow
+    last_is_unseen: bool = (
+        False  # the engine cannot render a turn that nothing follows, so `if_last` is empty
+    )
 
     def cut(self, tail: list[int], last_id: int, stopped_itself: bool) -> int:
         """The index in `tail` at which the bridge begins. `last_id` is the last id that the model sampled.
@@ -67,6 +70,14 @@ class TurnBoundary:
             lead = self.if_last[: self.if_last.index(last_id)]
             if self.between[: len(lead) + 1] == [*lead, self.closer]:
                 return self.closer
+        # The model has ended the turn itself, and all that the template writes there is the closer.
+        if (
+            self.last_is_unseen
+            and not self.after_call
+            and self.closer is not None
+            and self.between[:1] == [self.closer]
+        ):
+            return self.closer
         # Some models end a call with a stop token of their own, where the template writes the usual one.
         if self.answers_call and self.closer is not None and self.closer in self.between:
             return self.closer

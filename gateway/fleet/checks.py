@@ -12,6 +12,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from gateway.engines.client import EngineError
+from gateway.engines.protocol import WorkerReport
+from gateway.engines.registry import ENGINES
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.outliers import Outliers
 from gateway.fleet.probes import PROBE_GRACE_S, seal, takes_probes
@@ -20,6 +22,7 @@ from gateway.fleet.restarts import doubt_if_unproved, note_process
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.stalls import cut_stalled
 from gateway.fleet.state import Admission, Event
+from gateway.fleet.version_watch import VersionWatch
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
@@ -44,6 +47,9 @@ class Checks:
         self._proofs = proofs
         self._recorder = recorder
         self.outliers = Outliers(fleet, settings.health_interval_s)
+        self.versions = VersionWatch(
+            fleet, proofs, recorder, from_labels=settings.weight_versions == "engine"
+        )
         self._freshening: dict[Worker, asyncio.Task[None]] = {}
         self._urgent: dict[Worker, asyncio.Task[None]] = {}
         self._self_tests: WeakValueDictionary[Worker, asyncio.Task[None]] = WeakValueDictionary()
@@ -122,6 +128,8 @@ class Checks:
         worker.checked_at = time.monotonic()
         worker.pool.close_idle()
         worker.engine.client.pool.on_dropped = functools.partial(self._on_dropped, worker)
+        if afresh or not worker.healthy:
+            await worker.recognise()
         try:
             await worker.engine.monitor.check_health(HEALTH_TIMEOUT_S)
         except EngineError as error:
@@ -171,7 +179,7 @@ class Checks:
     async def poll(self, worker: Worker) -> None:
         """Through the recorder, since /metrics is large."""
         state = worker.state
-        label_before, was_frozen = state.label, state.frozen
+        label_before, was_frozen, looked_at = state.label, state.frozen, time.monotonic()
         try:
             async with asyncio.timeout(POLL_TIMEOUT_S):
                 report = await self._recorder.ask(PollWorker(worker.ref))
@@ -183,31 +191,47 @@ class Checks:
         if state.label != label_before:  # Pane has set it meanwhile, so the answer may be older than that
             report.label = state.label
         old, known = worker.report, (state.started_at, state.label)
-        if not report.models:
-            report.models, report.parents, report.aliases = old.models, old.parents, old.aliases
+        label_seen = state.label if state.label_is_known else None
+        note_process(worker, report)
+        _keep_names(worker, report)
         report.kv_tokens = report.kv_tokens or old.kv_tokens
         worker.report, worker.reported_at = report, worker.polled_at
         if report.tokens_computed != old.tokens_computed:
             worker.worked_at = worker.polled_at
         if report.queued:
             worker.queued_at = worker.polled_at
-        note_process(worker, report)
-        self._note_sleep(worker, report.paused and not was_frozen)
         if has_other_models := report.models.keys() != old.models.keys():
             self._fleet.learn_models(worker)
+        if report.engine in ENGINES and report.engine != worker.engine.name and not worker.spec.engine:
+            worker.mark_down(f"it has become {report.engine}")
+        async with (
+            worker.judging
+        ):  # a read that waits for this poll must also wait for an earlier one's verdict
+            if await self.versions.note_label(worker, label_seen):
+                self._spawn(self.prove_due())
+            await self._note_sleep(worker, report.paused and not was_frozen, looked_at)
+            self.versions.confirm_until(worker, looked_at)
         if has_other_models or (state.started_at, state.label) != known:
             with contextlib.suppress(Refusal):
                 await self._fleet.save()
 
-    def _note_sleep(self, worker: Worker, asleep: bool) -> None:
-        if asleep and worker.state.apply(Event.FELL_ASLEEP):
-            log.info("the engine of worker %s is paused or asleep", worker.id)
-            self._spawn(self._watch_for_waking(worker))
-        elif not asleep and worker.state.apply(Event.WOKE):
+    async def _note_sleep(self, worker: Worker, asleep: bool, looked_at: float) -> None:
+        if asleep:
+            if worker.state.apply(Event.FELL_ASLEEP):
+                log.info("the engine of worker %s is paused or asleep", worker.id)
+                self.versions.note_pause(worker, looked_at)
+                self._spawn(self._watch_for_waking(worker))
+            return
+        await self.versions.judge_pause(worker)  # before it gets requests, which would blur its fingerprint
+        if worker.state.apply(Event.WOKE):
             for served in worker.served_models():
                 served.prove_if_on_trust()
             self._spawn(self.prove_due())
             self._fleet.gate.reconsider()
+
+    def look_soon(self, worker: Worker) -> None:
+        """Its engine has aborted a turn, as it does when somebody pauses it. That pause may be short."""
+        self._spawn(self.freshen(worker))
 
     async def _watch_for_waking(self, worker: Worker) -> None:
         while worker.state.asleep and self._fleet.workers.get(worker.id) is worker:
@@ -284,3 +308,15 @@ class Checks:
         self._background.add(task)
         task.add_done_callback(self._background.discard)
         return task
+
+
+def _keep_names(worker: Worker, report: WorkerReport) -> None:
+    """A poll may lack the models, and an engine may name its model anew after each update of its weights."""
+    old = worker.report
+    if not report.models:
+        report.models, report.parents, report.aliases = old.models, old.parents, old.aliases
+        report.named_by_path, report.streams_lose_logprobs = old.named_by_path, old.streams_lose_logprobs
+    elif report.named_by_path and old.models and worker.same_process is not False:
+        (_, length), *adapters = report.models.items()
+        name = next(iter(old.models))
+        report.models, report.parents = {name: length, **dict(adapters)}, dict.fromkeys(report.parents, name)

@@ -1,6 +1,7 @@
 """Taking workers' fingerprints before they serve again, and acting on what those show."""
 
 import asyncio
+import contextlib
 import logging
 from array import array
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from gateway.engines.client import EngineError, GateClosed, NotANumber
-from gateway.fleet.fingerprint import Fingerprint, Witness, faults_of
+from gateway.fleet.fingerprint import MOVED, Fingerprint, Witness, faults_of
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.probes import takes_probes
 from gateway.fleet.served_model import ServedModel
@@ -88,6 +89,7 @@ class Proofs:
     async def prove(self, claims: list[Claim]) -> Findings:
         """Each claimant ends up serving at its version, or in doubt. One whose gate closes meanwhile stays due."""
         before = [_standing(claim.served) for claim in claims]
+        await asyncio.gather(*map(_learn_logprobs_mode, {claim.served.worker for claim in claims}))
         taken = await asyncio.gather(*map(self._fingerprint, claims))
         findings = Findings()
         groups: defaultdict[tuple[str | None, int], dict[Claim, Witness]] = defaultdict(dict)
@@ -112,6 +114,12 @@ class Proofs:
             log.warning("%s", warning)
         await self._accept(passed)
         return findings
+
+    async def is_unchanged(self, served: ServedModel) -> bool:
+        """Whether it is proved to hold the weights that it last served with."""
+        now = await self._fingerprint(Claim(served, served.state.weight_version))
+        earlier = served.state.fingerprints[-1:]
+        return isinstance(now, Fingerprint) and any(now.distance(each) <= MOVED for each in earlier)
 
     def _judge(
         self, witnesses: dict[Claim, Witness], serving: list[Witness], findings: Findings
@@ -195,6 +203,15 @@ class Proofs:
             for run in runs
         )
         return msgspec.structs.replace(first, noise=first.distance(second), alone=alone and _is_idle(worker))
+
+
+async def _learn_logprobs_mode(worker: Worker) -> None:
+    engine = worker.engine
+    if engine.scorer.probes_logprobs_mode and worker.probed_logprobs_mode is None:
+        with contextlib.suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(TIMEOUT_S):
+                if not await engine.weights.is_paused():
+                    worker.probed_logprobs_mode = await engine.scorer.logprobs_mode()
 
 
 def _is_idle(worker: Worker) -> bool:

@@ -1,21 +1,26 @@
 """Telling whether a worker is still the process that was given its weights."""
 
+import math
+
 from gateway.engines.protocol import WorkerReport
 from gateway.fleet.state import Event
 from gateway.fleet.worker import Worker
 
 
 def note_process(worker: Worker, report: WorkerReport) -> None:
-    """A restart shows in the engine's start time, and in a label that has gone back to unset."""
+    """A restart shows in the engine's start time, in a label that is unset again, or in a count that has fallen."""
     state, signs = worker.state, []
     if state.started_at and report.started_at:
         signs.append(report.started_at == state.started_at)
     if state.label and report.label is not None:
         signs.append(bool(report.label))
+    if not signs and (report.tokens_computed or math.inf) < (worker.report.tokens_computed or 0):
+        signs.append(False)
     worker.same_process = all(signs) if signs else None
     state.started_at = report.started_at or state.started_at
     if report.label not in (None, state.label):
         state.label, worker.label_is_new = report.label or "", bool(report.label)
+    state.label_is_known |= report.label is not None
     for served in worker.served_models() if worker.same_process is False else ():
         served.state.last_refused = None
         # At version 0 it should hold what it starts with, unless the trainer is loading others just now.

@@ -54,6 +54,8 @@ class ServedModel:
             for slot in self.slots:
                 slot.later_version = version
         self.state.weight_version = version
+        self.state.apply(Event.VERSION_ANNOUNCED)
+        self.worker.state.unexplained_pause = False
 
     def prove_if_on_trust(self) -> None:
         """For when it can be scored again, having been unable to at its last change of weights."""

@@ -33,9 +33,16 @@ class Slot:
         self.worker = worker
         self.model = model
         self.salt, self.weight_version = worker.state.salt, worker.state.weight_version
+        self.unannounced = worker.state.unannounced  # why nobody knows its version, if nobody does
+        self.label = (
+            worker.state.label or worker.engine.weights.unset_label if worker.state.label_is_known else None
+        )
         if adapter := worker.adapters.get(model or ""):
             self.salt = ".".join(filter(None, (self.salt, adapter.salt))) or None
-            self.weight_version = adapter.weight_version
+            self.weight_version, self.unannounced = (
+                adapter.weight_version,
+                self.unannounced or adapter.unannounced,
+            )
         self.later_version: int | None = None  # if the worker's changed meanwhile
         # The version that each of the engine's labels stands for, or None if a label has stood for two.
         self.version_labels: dict[str, int | None] = {}

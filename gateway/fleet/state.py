@@ -52,6 +52,11 @@ class Weights(enum.Enum):
     DOUBTED = enum.auto()  # they may not be those of the worker's version
 
 
+class Version(enum.Enum):
+    KNOWN = enum.auto()
+    UNKNOWN = enum.auto()  # somebody has changed its weights unannounced: it serves, but no turn is trainable
+
+
 class Proof(enum.Enum):
     DONE = enum.auto()
     DUE = enum.auto()  # its weights are to be fingerprinted before it serves again
@@ -88,9 +93,11 @@ class Event(enum.Enum):
     TAKEN_BACK = enum.auto()
     FELL_ASLEEP = enum.auto()
     WOKE = enum.auto()
+    CHANGED_UNANNOUNCED = enum.auto()
+    VERSION_ANNOUNCED = enum.auto()
 
 
-State = Liveness | Turns | Duty | Admission | Scheduler | Weights | Proof | ExactTokens
+State = Liveness | Turns | Duty | Admission | Scheduler | Weights | Version | Proof | ExactTokens
 
 TRANSITIONS: dict[Event, dict[State, State]] = {
     Event.CHECK_PASSED: {Liveness.DOWN: Liveness.UP},
@@ -124,6 +131,8 @@ TRANSITIONS: dict[Event, dict[State, State]] = {
     Event.TAKEN_BACK: {Turns.SICK: Turns.SOUND},
     Event.FELL_ASLEEP: {Scheduler.RUNNING: Scheduler.ASLEEP},
     Event.WOKE: {Scheduler.ASLEEP: Scheduler.RUNNING},
+    Event.CHANGED_UNANNOUNCED: {Version.KNOWN: Version.UNKNOWN},
+    Event.VERSION_ANNOUNCED: {Version.UNKNOWN: Version.KNOWN},
 }
 
 _FIELD_OF_KIND: dict[type, str] = {
@@ -133,6 +142,7 @@ _FIELD_OF_KIND: dict[type, str] = {
     Admission: "admission",
     Scheduler: "scheduler",
     Weights: "weights",
+    Version: "version",
     Proof: "proof",
     ExactTokens: "exact_tokens",
 }
@@ -157,6 +167,9 @@ class SavedState(msgspec.Struct, kw_only=True):
     doubt: str | None = None
     started_at: float | None = None
     label: str = ""
+    label_is_known: bool = False
+    unannounced: str | None = None
+    unexplained_pause: bool = False
     fingerprints: tuple[Fingerprint, ...] = ()
     adapters: dict[str, "SavedState"] = {}
     # What it served, so that no other model answers in its place while it is down.
@@ -173,6 +186,7 @@ class WorkerState:
     admission: Admission = Admission.OPEN
     scheduler: Scheduler = Scheduler.RUNNING
     weights: Weights = Weights.TRUSTED
+    version: Version = Version.KNOWN
     proof: Proof = Proof.DONE
     exact_tokens: ExactTokens = ExactTokens.UNPROVED
     # For each kind of state, the cause given with the event that led there.
@@ -183,6 +197,10 @@ class WorkerState:
     salt: str | None = None  # added to each request's cache salt, so that older weights' cache is not hit
     started_at: float | None = None  # of the engine's process
     label: str = ""  # the engine's own name for its weights; a restart empties it
+    label_is_known: bool = False  # whether the engine has ever said, so that another label is a change
+    unexplained_pause: bool = (
+        False  # somebody else has paused the engine, and no version has been announced since
+    )
     fingerprints: tuple[Fingerprint, ...] = ()  # that it served with: its first, and its latest few
     last_refused: Fingerprint | None = None
 
@@ -267,6 +285,10 @@ class WorkerState:
         return self.causes.get(Weights)
 
     @property
+    def unannounced(self) -> str | None:
+        return self.causes.get(Version)
+
+    @property
     def exact_tokens_fault(self) -> str | None:
         return self.causes.get(ExactTokens)
 
@@ -280,6 +302,9 @@ class WorkerState:
             doubt=self.doubt,
             started_at=self.started_at,
             label=self.label,
+            label_is_known=self.label_is_known,
+            unannounced=self.unannounced,
+            unexplained_pause=self.unexplained_pause,
             fingerprints=self.fingerprints,
         )
 
@@ -287,6 +312,9 @@ class WorkerState:
     def restored(cls, saved: SavedState) -> "WorkerState":
         state = cls(weight_version=saved.weight_version, salt=saved.salt, started_at=saved.started_at)
         state.label, state.fingerprints = saved.label, saved.fingerprints
+        state.label_is_known, state.unexplained_pause = saved.label_is_known, saved.unexplained_pause
+        if saved.unannounced:
+            state.apply(Event.CHANGED_UNANNOUNCED, saved.unannounced)
         if saved.pause:
             state.apply(Event.PAUSE_AFTER_ROLLOUTS if saved.pause.winding_down else Event.PAUSE)
             state.pause = msgspec.structs.replace(saved.pause, winding_down=False)

@@ -145,6 +145,7 @@ class WeightSync:
     async def relabel(self, version: int, model: str | None) -> None:
         """For a trainer that changes weights without pausing. Turns that are running become mixed."""
         async with self._changing:
+            await self._look_at(self._chosen(None))  # the turns since the load must not keep the old version
             behind = [served for served in await self._synced(None, model) if lacks(served, version)]
             claims = assign(self._fleet, behind, version, model, stated=False, new_salt=True)
             await self._fleet.save()

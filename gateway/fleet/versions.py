@@ -8,7 +8,8 @@ from gateway.fleet.worker import Worker
 
 
 def lacks(served: ServedModel, version: int | None) -> bool:
-    return version is not None and (version != served.state.weight_version or bool(served.state.doubt))
+    state = served.state
+    return version is not None and (version != state.weight_version or bool(state.doubt or state.unannounced))
 
 
 def assign(

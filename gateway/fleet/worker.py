@@ -6,14 +6,14 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import xxhash
 
 from gateway.engines.address import rank_of, split_worker_url
 from gateway.engines.protocol import WorkerReport
-from gateway.engines.registry import engine_at, headers_for
+from gateway.engines.registry import engine_at, headers_for, recognised
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Probe, Slot
@@ -26,6 +26,12 @@ from gateway.runtime.settings import LogprobsMode
 log = logging.getLogger(__name__)
 
 RunProbe = Callable[["Worker", str, bytes, float], Awaitable[bytes]]
+
+
+class EndedTurn(NamedTuple):
+    at: float
+    session_id: str
+    exchange_id: str
 
 
 class WorkerSpec(msgspec.Struct, kw_only=True):
@@ -53,6 +59,7 @@ class ListedWorker(WorkerSpec, kw_only=True, forbid_unknown_fields=True):
     healthy: bool = False
     in_service: bool = False
     fault: str | None = None
+    unannounced: str | None = None  # why its turns are untrainable until it is given a version
     paused: bool = False
     pause_mode: PauseMode | None = None
     drained: bool = False
@@ -88,16 +95,20 @@ class Worker:
         self.missed_checks = 0
         self.dropped_at = -math.inf  # when it last closed a connection early
         self.returning = asyncio.Lock()
+        self.judging = asyncio.Lock()
         self.self_test_due = False
         self.bridge_failed = False  # if its self-test fails as well, that is repeated until it passes
         self.checked_at = self.polled_at = self.reported_at = -math.inf
         self.worked_at = self.queued_at = -math.inf  # when a poll last showed new tokens, and a queue
+        self.unconfirmed: list[EndedTurn] = []  # the turns that have ended since its label was last seen
+        self.wants_room = False  # its engine refuses a `max_tokens` that does not fit beside the prompt
         self.slots: set[Slot] = set()
         self.probes: set[Probe] = set()
         self.idle_since = 0.0
         self.seated: set[LiveSession] = set()
         self.claimed_tokens = 0
         self._key, self._run_probe = key, run_probe
+        self._engine_name: str | None = None  # as the server has said
         self.set_spec(spec)
         # For the harnesses' requests.
         self.pool = Pool(self.url, headers_for(self.full_url, key, self.engine.name))
@@ -105,14 +116,26 @@ class Worker:
     def set_spec(self, spec: WorkerSpec) -> None:
         """Raises ValueError if it names no engine."""
         gate = functools.partial(self._run_probe, self)
-        self.engine = engine_at(self.full_url, self._key, api_path=spec.api_path, name=spec.engine, gate=gate)
+        name = spec.engine or self._engine_name
+        self.engine = engine_at(self.full_url, self._key, api_path=spec.api_path, name=name, gate=gate)
         self.spec = spec
         self.api_path = self.engine.client.api_path
         self.begin_epoch()
 
+    async def recognise(self) -> None:
+        """Asks the server which engine it is, unless its spec says."""
+        if self.spec.engine is None and (engine := await recognised(self.engine)).name != self.engine.name:
+            self.engine, self._engine_name = engine, engine.name
+            self.begin_epoch()
+
     def begin_epoch(self) -> None:
-        """Makes the recorder forget what it has learnt about this worker."""
+        """Makes Pane forget what it has learnt about this worker."""
+        self.probed_logprobs_mode: str | None = None
         self.ref = WorkerRef(self.id, self.full_url, self.api_path, self.engine.name, time.monotonic_ns())
+
+    @property
+    def logprobs_mode(self) -> str | None:
+        return self.probed_logprobs_mode or self.spec.logprobs_mode
 
     @property
     def healthy(self) -> bool:
@@ -166,6 +189,7 @@ class Worker:
     def forget_process(self) -> None:
         """A caller vouches for whichever process is there now, so a restart before this moment raises no doubt."""
         self.state.started_at, self.state.label, self.same_process = None, "", None
+        self.state.label_is_known, self.report.tokens_computed = False, None
 
     def saved(self) -> SavedState:
         adapters = {name: state.saved() for name, state in self.adapters.items()}
@@ -208,6 +232,7 @@ class Worker:
             healthy=self.healthy,
             in_service=self.in_service,
             fault=self.state.why_out,
+            unannounced=next(filter(None, (each.state.unannounced for each in self.served_models())), None),
             paused=self.state.pause is not None,
             pause_mode=self.state.pause and self.state.pause.mode,
             drained=self.state.drained,

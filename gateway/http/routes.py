@@ -36,6 +36,7 @@ RULES_PATH = "/route_rules"  # where the api process tells the relay its routes'
 class Options(TypedDict, total=False):
     needs_key: bool  # true by default
     flush: Flush  # the turns to commit first; by default all for the api process, and nothing for the relay
+    hands_out_turns: bool  # the workers' labels are looked at first, in case the weights changed unannounced
     long_poll: bool  # a shutdown ends it at once
     reply: Any  # for a handler that returns a Response: the type of its JSON, or else its media type
     other_statuses: Mapping[int, str]  # those besides 200 that come with the same type, and their meaning
@@ -50,6 +51,7 @@ class RouteRule(msgspec.Struct):
     needs_key: bool
     flush: Flush
     long_poll: bool
+    hands_out_turns: bool
 
     def match(self, method: str, path: str) -> re.Match[str] | None:
         return re.match(self.path_pattern, path) if method in self.methods else None
@@ -79,6 +81,7 @@ class TrainerRoute(Route):
             needs_key=options.get("needs_key", True),
             flush=options.get("flush", "all" if process == "api" else "nothing"),
             long_poll=options.get("long_poll", False),
+            hands_out_turns=options.get("hands_out_turns", False),
         )
         self._handler = handler
         self._read_body = options.get("read_body", body_of)

@@ -135,10 +135,12 @@ class SentPrompt(msgspec.Struct):
 class Prepared(Message):
     """With neither `sent` nor `declined`, the request continues no recorded turn."""
 
-    blobs = ("prompt_key",)
+    blobs = ("prompt",)
 
     sent: SentPrompt | None = None
-    prompt_key: bytes = b""  # encoded, to be spliced in
+    prompt: bytes = b""  # the encoded key that carries its ids, or for the token route their bare text
+    by_tokens: bool = False  # it must go by the engine's token route
+    unstreamed: bool = False  # the engine would stream the new reasoning as content
     declined: str | None = None
     may_pass: bool = False  # asking again may succeed
     by_choice: bool = False  # the settings ask for this break
@@ -170,6 +172,10 @@ class AttemptFacts(msgspec.Struct, omit_defaults=True, kw_only=True):
     weight_version: int
     final_version: int | None = None  # if the worker's version changed under it
     version_labels: dict[str, int | None] = {}
+    label: str | None = None  # what the engine called its weights at dispatch, if it says
+    versions_from_labels: bool = False
+    unannounced: str | None = None  # why the worker's weights may have changed without a word
+    served_model: str | None = None  # if the reply cannot be trusted to name it
     ended_frozen: bool = False
     sent_prompt: SentPrompt | None = None
     not_bridged: str | None = None
@@ -223,6 +229,14 @@ class PollWorker(Call[WorkerReport]):
     follows_others = False
 
     worker: WorkerRef
+
+
+class DoubtVersions(Call[None]):
+    """These turns may have been sampled after a change of weights that nobody announced."""
+
+    exchanges: list[tuple[str, str]]  # each one's session, and its id
+    cause: str
+    unless_labelled: bool  # a reply that names its weights is not in doubt
 
 
 class SaveFleet(Call[None]):

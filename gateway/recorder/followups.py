@@ -17,9 +17,10 @@ from gateway.exact import bridge
 from gateway.exact.self_test import Failure
 from gateway.exact.turn_boundary import Declined
 from gateway.http.body import as_strict_json
-from gateway.ipc.calls import Record, SentPrompt
+from gateway.ipc.calls import DoubtVersions, Record, SentPrompt
 from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.tree_cache import TreeCache
+from gateway.recorder.versions import mixed_versions
 from gateway.recorder.workers import KnownWorker, Workers
 from gateway.sessions.tree import Node
 from storage import writing
@@ -79,6 +80,20 @@ class Followups:
         }
         if mine:
             await asyncio.wait(mine, timeout=max(mine.values()) - now)
+
+    async def doubt_versions(self, session_id: str, exchange_ids: set[str], call: DoubtVersions) -> None:
+        def doubt(turn: Turn) -> bool:
+            is_spared = (turn.labelled and call.unless_labelled) or Problem.MIXED_VERSIONS.among(
+                turn.problems
+            )
+            if turn.exchange_id not in exchange_ids or is_spared:
+                return False
+            if turn.trainable:
+                self._metrics.count_untrainable(Problem.MIXED_VERSIONS)
+            turn.problems.append(mixed_versions(turn, f"unknown, as {call.cause}"))
+            return True
+
+        await self._amend(session_id, doubt)
 
     def _spawn(self, session_id: str, work: Coroutine[Any, Any, None]) -> bool:
         if len(self._running) >= MAX_RUNNING:

@@ -63,6 +63,13 @@ async def running_services(
             call, settings, workers.get(call.worker).proofs(call.base_model), tree, request, conversation
         )
 
+    async def doubt_versions(call: calls.DoubtVersions) -> None:
+        exchange_ids = {exchange_id for _, exchange_id in call.exchanges}
+        for session_id in {session_id for session_id, _ in call.exchanges}:
+            await sessions.catch_up(session_id)
+            await followups.doubt_versions(session_id, exchange_ids, call)
+        await writer.flush()
+
     async def locate(call: calls.Locate) -> str | None:
         await inbox.empty_all()
         return await locator.locate((await read_request("", call.body, call.overrides))[1])
@@ -81,6 +88,7 @@ async def running_services(
         calls.Record.answered_by(record),
         calls.SelfTest.answered_by(workers.self_test),
         calls.PollWorker.answered_by(workers.poll),
+        calls.DoubtVersions.answered_by(doubt_versions),
         calls.FindSession.answered_by(sessions.find),
         calls.SaveSession.answered_by(sessions.save),
         calls.SaveBudget.answered_by(sessions.save_budget),

@@ -95,7 +95,7 @@ def _facts(record: Record, request: Request, reply: Reply, index: int) -> Turn:
     if attempt := record.attempt:
         turn.http_status, turn.worker_id = attempt.http_status, attempt.worker.id
         turn.weight_version, turn.final_version = attempt.weight_version, attempt.final_version
-        turn.in_policy = attempt.in_policy
+        turn.in_policy, turn.served_model = attempt.in_policy, attempt.served_model or turn.served_model
         if attempt.logprobs_mode:
             turn.sampling["logprobs_mode"] = attempt.logprobs_mode
     if choice := reply.choices.get(index):

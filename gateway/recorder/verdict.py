@@ -6,8 +6,9 @@ from gateway.engines.protocol import Engine
 from gateway.engines.reply import Choice, Reply
 from gateway.engines.request import Request
 from gateway.ipc.calls import AttemptFacts, Record
-from storage.rows import Turn, VersionSpan
-from storage.vocabulary import Note, Problem, Status
+from gateway.recorder.versions import judge_versions
+from storage.rows import Turn
+from storage.vocabulary import TEMPERED_LOGPROBS, Note, Problem, Status
 
 _STATUS_BY_ENDING: dict[str, Status] = {
     "client_gone": "client_gone",
@@ -30,9 +31,16 @@ def judge(turn: Turn, record: Record, reply: Reply) -> None:
         turn.problems.append(Problem.CHOICE_MISSING.because(detail))
     if attempt:
         _judge_bridge(turn, attempt, choice)
-        turn.version_spans, mixed = _versions_of(attempt, choice, answered=record.ending == "answered")
-        if mixed:
-            turn.problems.append(Problem.MIXED_VERSIONS.because(f"from {attempt.weight_version} to {mixed}"))
+        judge_versions(turn, attempt, choice, answered=record.ending == "answered")
+        if attempt.logprobs_mode == TEMPERED_LOGPROBS and (
+            temperature := turn.sampling.get("temperature")
+        ) not in (0, 1):
+            used = (
+                "the server's default temperature"
+                if temperature is None
+                else f"the temperature {temperature}"
+            )
+            turn.notes.append(Note.TEMPERED.because(f"its logprobs include {used}"))
 
 
 def judge_sampling(turn: Turn, engine: Engine, request: Request, pinned: list[str], choice: Choice) -> None:
@@ -87,27 +95,3 @@ def _judge_bridge(turn: Turn, attempt: AttemptFacts, choice: Choice | None) -> N
         turn.bridged = choice.prompt_ids.digest() == attempt.sent_prompt.digest
         if not turn.bridged:
             turn.notes.append(Note.NOT_BRIDGED.because("the engine echoed other prompt ids than it was sent"))
-
-
-def _versions_of(
-    attempt: AttemptFacts, choice: Choice | None, *, answered: bool
-) -> tuple[list[VersionSpan], str | None]:
-    """Which weights sampled which tokens, if they changed under the turn. If nobody knows, what they changed to."""
-    reported = choice.label_spans if choice else []
-    if attempt.ended_frozen and answered:
-        return [], "unknown, as the engine ran on during a pause"
-    if attempt.final_version is None:
-        relabelled = len({span.label for span in reported}) > 1 and not attempt.version_labels
-        return [], "unknown, as the engine reports a change" if relabelled else None
-    spans, position = [], 0
-    for label, start, end in reported:
-        version = attempt.version_labels.get(label)
-        if version is None or start != position or end < position:
-            break
-        spans.append(VersionSpan(version, position, end))
-        position = end
-    # The change must have gone through a freeze, or the engine's labels say nothing of it.
-    labelled = {attempt.weight_version, attempt.final_version} <= set(attempt.version_labels.values())
-    if choice and spans and labelled and position == len(choice.token_ids):
-        return spans, None
-    return [], str(attempt.final_version)

@@ -97,7 +97,11 @@ class App:
         if not workers:
             raise Refusal(503, "no_healthy_worker", "No healthy worker can list its models.")
         lengths = {name: length for worker in workers for name, length in worker.report.models.items()}
-        if whole := [worker for worker in workers if worker.report.models.keys() == lengths.keys()]:
+        if whole := [
+            worker
+            for worker in workers
+            if worker.report.models.keys() == lengths.keys() and not worker.report.named_by_path
+        ]:
             worker = min(whole, key=lambda worker: (worker.state.drained, len(worker.slots)))
             await _pass_through(client, worker.pool, f"{worker.api_path}/models".encode(), to_worker=True)
         else:
@@ -163,7 +167,10 @@ class App:
 
     async def _flush_for(self, rule: RouteRule, session_id: str | None) -> None:
         if rule.flush != "nothing":
-            await self._relay.flush(session_id if rule.flush == "session" else None)
+            session_id = session_id if rule.flush == "session" else None
+            if rule.hands_out_turns:
+                await self._relay.confirm_versions(session_id)
+            await self._relay.flush(session_id)
 
 
 def _rule_for(client: Downstream, rules: Iterable[RouteRule]) -> tuple[RouteRule | None, str | None]:

@@ -3,21 +3,23 @@
 import asyncio
 import math
 import time
+from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
 
 from gateway.engines.pins import check_translatable
+from gateway.engines.protocol import Answered, Pieces, Rejected, TokenOrder, Wanted
 from gateway.engines.reply import TokenLimits
-from gateway.engines.splice import PATHS, pinned_keys, splice
+from gateway.engines.splice import NO_LIMIT, PATHS, pinned_keys, splice
 from gateway.fleet.slot import Slot
 from gateway.http.body import is_whole_object
-from gateway.http.pool import Response, Unreachable, UpstreamError
+from gateway.http.pool import Headers, Response, Unreachable, UpstreamError
 from gateway.ipc.calls import AttemptFacts, Prepared
 from gateway.relay.context import Relay
-from gateway.relay.downstream import Downstream, reply_headers
+from gateway.relay.downstream import JSON, Downstream, reply_headers
 from gateway.relay.exact_tokens import exact_prompt, refuse_if_required
 from gateway.relay.model_call import ModelCall
 from gateway.relay.reply_writer import ReplyWriter, filter_whole
-from storage.vocabulary import MAIN
+from storage.vocabulary import MAIN, Note
 
 TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
 
@@ -34,6 +36,10 @@ class Overloaded(Exception):
     """The engine answered 503, so the same request may pass later or elsewhere."""
 
 
+class _NoRoom(Exception):
+    """The engine refused the request's `max_tokens`."""
+
+
 class Order(NamedTuple):
     """What every attempt of one exchange is to do, and for whom."""
 
@@ -47,7 +53,7 @@ class Order(NamedTuple):
 
 class Attempt:
     def __init__(self, relay: Relay, order: Order, slot: Slot) -> None:
-        self._relay, self._slot, self._worker = relay, slot, slot.worker
+        self._relay, self._slot, self.worker, self._order = relay, slot, slot.worker, order
         self._call, self._client, self._writer = order.call, order.client, order.writer
         head, worker, engine = order.call.read.head, slot.worker, slot.worker.engine
         if order.call.dialect.to_chat:
@@ -60,16 +66,22 @@ class Attempt:
         self.facts = AttemptFacts(
             worker=worker.ref,
             in_policy=relay.fleet.models.in_policy(slot.model, slot.session.facts.policy),
-            logprobs_mode=worker.spec.logprobs_mode,
+            logprobs_mode=worker.logprobs_mode,
             context_length=worker.context_length(self.overrides.get("model", head.model)),
             weight_version=slot.weight_version,
+            label=slot.label,
+            versions_from_labels=relay.settings.weight_versions == "engine"
+            and slot.model not in worker.adapters,
         )
+        self._model = self.overrides.get("model", head.model)
+        if engine.echoes_any_model and self._model not in worker.report.models:
+            self.facts.served_model = worker.base_model(None)
         # An engine refuses a limit beyond its context, and there the context is the tighter limit anyway.
         if order.token_cap is not None and order.token_cap < (self.facts.context_length or math.inf):
             self.overrides |= pinned_keys({"max_tokens": order.token_cap}, order.call.route)
-        limits = TokenLimits.of(self.overrides.get("max_tokens", head.max_tokens), self.facts.context_length)
-        self._capture = engine.capture(head, order.choices, limits)
-        self._filter = self._capture.filter
+        self._limits = TokenLimits.of(
+            self.overrides.get("max_tokens", head.max_tokens), self.facts.context_length
+        )
 
         self.received, slot.streamed = slot.received, bool(head.stream)
         self.sent_at: float | None = None
@@ -88,13 +100,12 @@ class Attempt:
         try:
             try:
                 async with slot.scope:
-                    if self._relay.checks.is_stale(self._worker):
+                    if self._relay.checks.is_stale(self.worker):
                         await self._look_before_sending()
-                    self._writer.begin_attempt(slot.session.id, self._capture)
-                    await self._relay_reply(await self._send(await self._bridge()))
+                    await self._call_engine(await self._bridge())
             finally:
                 self.facts.final_version, self.facts.ended_frozen = slot.later_version, slot.frozen
-                self.facts.version_labels = slot.version_labels
+                self.facts.version_labels, self.facts.unannounced = slot.version_labels, slot.unannounced
                 self._relay.fleet.gate.release(slot)
         except TimeoutError:
             if slot.stalled:
@@ -102,11 +113,11 @@ class Attempt:
                 raise UpstreamError(slot.cut_reason) from None
             raise Cut(slot.cut_reason) from None
         except Unreachable as error:
-            self._worker.mark_down(str(error))
+            self.worker.mark_down(str(error))
             raise
         except UpstreamError as error:
-            await self._relay.checks.after_failure(self._worker)
-            if self._worker.healthy:  # a death is the health check's business
+            await self._relay.checks.after_failure(self.worker)
+            if self.worker.healthy:  # a death is the health check's business
                 self._tell_outliers(str(error))
             raise
         except Overloaded:
@@ -121,64 +132,126 @@ class Attempt:
         self._relay.checks.outliers.note(self._slot, failure)
 
     async def _look_before_sending(self) -> None:
-        await self._relay.checks.freshen(self._worker)
-        if not self._worker.state_for(self._slot.model).in_service:
-            raise Cut(f"worker {self._worker.id} is out of service")
+        await self._relay.checks.freshen(self.worker)
+        if not self.worker.state_for(self._slot.model).in_service:
+            raise Cut(f"worker {self.worker.id} is out of service")
 
-    async def _bridge(self) -> bytes:
-        """The key that carries the prompt's ids, or nothing if the engine is to render the messages."""
-        if self._worker.engine.has_own_prompt_ids(self._call.read.head):
+    async def _bridge(self) -> Prepared:
+        if self.worker.engine.has_own_prompt_ids(self._call.read.head):
             refuse_if_required(self._relay, Prepared(declined="the request brings its own prompt ids"))
         if not self._call.read.head.has_replies or self._relay.settings.exact_tokens == "off":
-            return b""
+            return Prepared()
         prepared = await exact_prompt(self._relay, self._slot, self._call.body, self.overrides)
         self.facts.sent_prompt, self.facts.not_bridged = prepared.sent, prepared.declined
         refuse_if_required(self._relay, prepared)
-        return prepared.prompt_key
+        return prepared
 
-    async def _send(self, prompt_key: bytes) -> Response:
-        call, worker = self._call, self._worker
-        body = splice(call.body, call.read.head, self.overrides | self._capture.keys, prompt_key)
-        target = self._client.with_query((worker.api_path + PATHS[call.route]).encode())
-        rank_headers = [] if worker.rank is None else worker.engine.rank_headers(worker.rank)
-        headers = self._client.forwarded_headers([name for name, _ in rank_headers])
-        self._slot.sent, self.sent_at = True, time.monotonic()
-        return await worker.pool.request(b"POST", target, headers, body)
-
-    async def _relay_reply(self, response: Response) -> None:
-        self.facts.http_status = response.status
-        self.facts.streamed = response.status == 200 and response.header(b"content-type").startswith(
-            b"text/event"
+    async def _call_engine(self, prepared: Prepared) -> None:
+        """Some engines refuse a limit that does not fit beside the prompt. Without one, they sample what fits."""
+        max_tokens, length = self._limits
+        is_panes_limit = self._call.route == "chat" and bool(
+            self._call.dialect.to_chat or "max_tokens" in self.overrides
         )
+        self._may_lift_limit = is_panes_limit and not (self.worker.wants_room and max_tokens == length)
         try:
-            await (self._relay_stream if self.facts.streamed else self._relay_whole)(response)
-        finally:
-            response.close()
+            await self._send(prepared, {} if self._may_lift_limit or not is_panes_limit else NO_LIMIT)
+        except _NoRoom:
+            self.worker.wants_room, self._may_lift_limit = True, False
+            if not Note.MAX_TOKENS_CLAMPED.among(self.notes):
+                self.notes.append(Note.MAX_TOKENS_CLAMPED.because(f"{max_tokens} to what the prompt leaves"))
+            await self._send(prepared, NO_LIMIT)
         if tokens := self._filter.context_tokens:
             if self._call.agent_headers.agent not in (None, MAIN):
                 tokens = max(tokens, self._slot.session.claim)  # the main agent's context is still wanted
             self._relay.fleet.gate.note_turn(self._slot, tokens)
 
-    async def _relay_whole(self, response: Response) -> None:
-        visible = body = await response.read_all()
-        heard_at = time.monotonic()
-        if response.status == 200:
-            visible, self._filter = await filter_whole(self._slot.session.id, self._filter, body)
+    async def _send(self, prepared: Prepared, last_keys: dict[str, Any]) -> None:
+        call, engine, head = self._call, self.worker.engine, self._call.read.head
+        capture = engine.capture(head, self._order.choices, self._limits, self._wanted(prepared))
+        self._filter, self._restreams = capture.filter, capture.unstreamed
+        if capture.unstreamed:
+            self._slot.streamed = False
+            self._writer.hold()
+        self._writer.begin_attempt(self._slot.session.id, capture)
+        body = engine.in_own_terms(call.body) if call.dialect.to_chat else call.body
+        keys = self.overrides | last_keys
+        if prepared.by_tokens:
+            await self._relay_answer(
+                await self._by_tokens(TokenOrder(head, body, keys, self._limits, prepared.prompt))
+            )
+            return
+        target = self._client.with_query((self.worker.api_path + PATHS[call.route]).encode())
+        response = await self._request(target, splice(body, head, keys | capture.keys, prepared.prompt))
+        try:
+            self.facts.http_status = response.status
+            self.facts.streamed = response.status == 200 and response.header(b"content-type").startswith(
+                b"text/event"
+            )
+            if self.facts.streamed:
+                await self._relay_stream(response)
+            else:
+                whole = await response.read_all()
+                await self._relay_answer(Answered(response.status, whole, whole), reply_headers(response))
+        finally:
+            response.close()
+
+    def _wanted(self, prepared: Prepared) -> Wanted:
+        report, settings = self.worker.report, self._relay.settings
+        loses_logprobs = report.streams_lose_logprobs and self._call.route == "chat"
+        return Wanted(
+            unstreamed=prepared.unstreamed or prepared.by_tokens or loses_logprobs,
+            version_spans=settings.stream == "whole" or self.facts.versions_from_labels,
+            adapter=self._model if self._model in report.parents else None,
+        )
+
+    async def _request(self, target: bytes, body: Pieces) -> Response:
+        worker = self.worker
+        rank_headers = [] if worker.rank is None else worker.engine.rank_headers(worker.rank)
+        headers = self._client.forwarded_headers([name for name, _ in rank_headers])
+        self._slot.sent, self.sent_at = True, self.sent_at or time.monotonic()
+        return await worker.pool.request(b"POST", target, headers, body)
+
+    async def _by_tokens(self, order: TokenOrder) -> Answered:
+        async def post(path: str, body: Pieces) -> AsyncGenerator[bytes, None]:
+            response = await self._request(path.encode(), body)
+            try:
+                if response.status != 200:
+                    raise Rejected(response.status, await response.read_all())
+                while chunk := await response.read_some():
+                    yield chunk
+            finally:
+                response.close()
+
+        try:
+            return await self.worker.engine.token_turn(order).run(post)
+        except Rejected as rejected:
+            return rejected.answer
+
+    async def _relay_answer(self, answer: Answered, headers: Headers = JSON) -> None:
+        status, visible, heard_at = answer.status, answer.body, time.monotonic()
+        self.facts.http_status = status
+        if status == 200:
+            visible, self._filter = await filter_whole(self._slot.session.id, self._filter, visible)
             if not is_whole_object(visible):
                 raise UpstreamError("the reply is not a whole JSON object")
-        elif response.status >= 500:
+        elif status >= 500:
             await self._check_it_is_alive()
-            if response.status == 503:
+            if status == 503:
                 raise Overloaded
-        elif self.facts.sent_prompt or self._call.dialect.to_chat:
-            visible = self._worker.engine.in_usual_words(body)
-        self.received.append(body)
+        elif self._may_lift_limit and self.worker.engine.limit_leaves_no_room(visible):
+            raise _NoRoom
+        else:
+            visible = self.worker.engine.in_usual_words(visible)
+        self.received.append(answer.record)
         if self._filter.aborted:
             raise Aborted
         await self._wait_for_weights()
         self._slot.finished = True
         self._note_first_byte(heard_at)
-        await self._writer.reply(response.status, reply_headers(response), visible)
+        if status == 200 and self._restreams:
+            await self._writer.restream(visible, with_usage=self._call.read.head.streams_usage)
+        else:
+            await self._writer.reply(status, headers, visible)
 
     async def _relay_stream(self, response: Response) -> None:
         slot, writer, shown, headers = self._slot, self._writer, self._filter, reply_headers(response)
@@ -225,9 +298,9 @@ class Attempt:
 
     async def _check_it_is_alive(self) -> None:
         """A dying engine answers with errors for a moment. Those of a living one are the harness's to see."""
-        await self._relay.checks.after_failure(self._worker)
-        if not self._worker.healthy:
-            raise Unreachable(self._worker.state.fault)
+        await self._relay.checks.after_failure(self.worker)
+        if not self.worker.healthy:
+            raise Unreachable(self.worker.state.fault)
 
     def _note_first_byte(self, heard_at: float) -> None:
         self.heard_at, self.first_byte_at = heard_at, time.monotonic()

@@ -48,6 +48,10 @@ class Relay:
         await self.sessions.wait_for_records(None if session_id is None else {session_id})
         await self.recorder.ask(Flush(session_id))
 
+    async def confirm_versions(self, session_id: str | None) -> None:
+        await self.sessions.wait_for_records(None if session_id is None else {session_id})
+        await self.checks.versions.confirm(session_id, self.checks.poll)
+
 
 def relay_of(request: Request) -> Relay:
     relay: Relay = request.app.state.relay

@@ -12,7 +12,7 @@ from gateway.engines.splice import pinned_keys
 from gateway.fleet.placement import Need
 from gateway.fleet.session import LiveSession
 from gateway.fleet.slot import Slot
-from gateway.fleet.worker import Worker
+from gateway.fleet.worker import EndedTurn, Worker
 from gateway.http.pool import UpstreamError
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import NO_LIMITS, Ending, Record
@@ -40,8 +40,9 @@ class Exchange:
         self._pinned = list(overrides)
         if settings.model:
             overrides["model"] = settings.model
-        keepalive_s = settings.stream_keepalive_s if head.stream and settings.stream == "whole" else None
-        self._writer = ReplyWriter(client, call.translator(), keepalive_s)
+        self._writer = ReplyWriter(client, call.translator(), settings.stream_keepalive_s)
+        if head.stream and settings.stream == "whole":
+            self._writer.hold()
         choices = count_of(overrides.get("n", head.n)) * head.prompts
         self._order = Order(call, overrides, choices, client, self._writer)
 
@@ -117,6 +118,7 @@ class Exchange:
             except Cut as cut:
                 ending, error, cost = "cut", str(cut), 1 / CUTS_PER_ATTEMPT
             except Aborted:
+                self._relay.checks.look_soon(slot.worker)
                 ending, error, cost = "cut", "the engine aborted the turn", 1
             except UpstreamError as failure:
                 ending, error, cost = "broken", f"worker {slot.worker.id} failed: {failure}", 1
@@ -170,13 +172,13 @@ class Exchange:
         )
         try:
             attempt = self._attempt = Attempt(self._relay, self._order, slot)
-            self._notes += [note for note in attempt.notes if note not in self._notes]
         except BaseException:
             self._relay.fleet.gate.release(slot)
             raise
         try:
             await attempt.run()
         finally:
+            self._notes += [note for note in attempt.notes if note not in self._notes]
             if self._own_time_s is None and attempt.sent_at:
                 self._own_time_s = attempt.sent_at - self._call.arrived - self._held_s
 
@@ -212,6 +214,8 @@ class Exchange:
             self._budget.settle(self._reservation, record)
         if not self._life.deleted and (attempt or not self._stopped):
             self._relay.recorder.tell(record)
+            if attempt:
+                attempt.worker.unconfirmed.append(EndedTurn(time.monotonic(), record.session_id, self._id))
         if attempt and attempt.recorded is not None:
             attempt.recorded.set_result(None)
 

@@ -78,6 +78,11 @@ class RelayMetrics(Metrics):
         per_worker(
             "pane_worker_sick", "Whether it is left for failing turns.", lambda w: bool(w.state.sickness)
         )
+        per_worker(
+            "pane_worker_version_unknown",
+            "Whether its weights have changed unannounced.",
+            lambda w: any(each.state.unannounced for each in w.served_models()),
+        )
         per_worker("pane_worker_paused", "Whether its gate is closed.", lambda w: bool(w.state.pause))
         per_worker("pane_worker_weight_version", "Its weight version.", lambda w: w.state.weight_version)
         per_worker("pane_worker_context_tokens", "KV claimed by its sessions.", lambda w: w.claimed_tokens)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from gateway.dialects.dialect import Translator
+from gateway.dialects.restream import as_events
 from gateway.engines.limits import LIGHT_BYTES
 from gateway.engines.protocol import Capture, ReplyFilter
 from gateway.http.connections import chunk_writer
@@ -29,16 +30,22 @@ def _filtered(shown: ReplyFilter, body: bytes) -> tuple[bytes, ReplyFilter]:
 
 
 class ReplyWriter:
-    def __init__(self, client: Downstream, translator: Translator, keepalive_s: float | None) -> None:
-        """With `keepalive_s`, a stream is held back until its turn is complete."""
-        self.holds = keepalive_s is not None
+    def __init__(self, client: Downstream, translator: Translator, keepalive_s: float) -> None:
+        self.holds = False
         self.seen = False  # whether any of the turn has gone out, after which it cannot be redone
         self.never_waits = False  # if so, what the harness is too slow for is kept until `flush`
         self._unsent: list[tuple[bytes, bool]] = []
         self._client = client
         self._translator = translator
         self._held: list[bytes] = []
-        self._keeping_alive = keepalive_s and asyncio.create_task(self._keep_alive(keepalive_s))
+        self._keepalive_s = keepalive_s
+        self._keeping_alive: asyncio.Task[None] | None = None
+
+    def hold(self) -> None:
+        """From now on the stream is held back until its turn is complete, and keep-alives go out instead."""
+        if not self.holds:
+            self.holds = True
+            self._keeping_alive = asyncio.create_task(self._keep_alive(self._keepalive_s))
 
     def begin_attempt(self, session_id: str, capture: Capture) -> None:
         self._session_id, self._capture = session_id, capture
@@ -79,6 +86,14 @@ class ReplyWriter:
             await self._client.reply(status, headers, await self._translated(body))
         else:
             await self._client.reply(status, headers, self._client.dialect.error(status, body))
+
+    async def restream(self, whole: bytes, *, with_usage: bool) -> None:
+        """For a held stream whose turn came as one reply."""
+        if len(whole) <= LIGHT_BYTES:
+            self._held = [as_events(whole, with_usage=with_usage)]
+        else:
+            self._held = [await in_helper(self._session_id, as_events, whole, with_usage=with_usage)]
+        await self.end_stream(_STREAM_HEADERS)
 
     async def refuse(self, refusal: Refusal) -> None:
         await self.reply(refusal.status, refusal.headers(), refusal.body())

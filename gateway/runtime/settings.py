@@ -21,7 +21,9 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "proc
 
 
 class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    workers: Annotated[list[str], Meta(description="URL of a vLLM server; repeat the flag for more")] = []
+    workers: Annotated[
+        list[str], Meta(description="URL of a vLLM or SGLang server; repeat the flag for more")
+    ] = []
     host: Annotated[str, Meta(description="address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="port to listen on; 0 picks a free one")] = 8090
     harness_port: Annotated[
@@ -41,8 +43,14 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         Literal["on", "off"],
         Meta(description="on: check a worker's weights before it serves again; off: take them on trust"),
     ] = "on"
+    weight_versions: Annotated[
+        Literal["trainer", "engine"],
+        Meta(
+            description="trainer: as announced to Pane; engine: the number that the engine labels its weights with"
+        ),
+    ] = "trainer"
     logprobs_mode: Annotated[
-        LogprobsMode | None, Meta(description="the workers' --logprobs-mode, recorded with each turn")
+        LogprobsMode | None, Meta(description="the vLLM workers' --logprobs-mode, recorded with each turn")
     ] = None
 
     admin_key: Annotated[Key | None, Meta(description="opens the trainer's routes")] = None

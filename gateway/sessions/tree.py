@@ -46,6 +46,7 @@ class Node:
     echo: Echo
     verbatim: int  # `Prefix.verbatim` of the messages and the reply
     echoes_differ: bool  # whether its messages hold an edited copy of a reply that its parent's tokens hold
+    holds_reasoning: bool  # whether this turn or one that it extends has any
     excerpt: str  # The end of the reply. A new conversation that quotes it may start from a summary.
     # The prompt and completion ids are the first `shared_bytes` of the base's sequence, then `own_text`.
     base: "Node | None"
@@ -170,6 +171,7 @@ class Tree:
     ) -> Node:
         context, echo = prefixes[-1], echo_of(response)
         base = self.nodes.get(turn.token_base_id or "")
+        extended = self.nodes.get(turn.extends_id or "")
         node = Node(
             turn,
             len(self.nodes),
@@ -180,6 +182,7 @@ class Tree:
             echo=echo,
             verbatim=follow(context.verbatim, verbatim_of(response, echo)),
             echoes_differ=_echoes_differ(self.nodes.get(turn.parent_id or ""), prefixes),
+            holds_reasoning=bool(echo.reasoning or (extended and extended.holds_reasoning)),
             excerpt=text_of(response)[-96:].removesuffix("</summary>").rpartition("\n\n")[2].strip(),
             base=base and base.holder_of(shared_bytes),
             shared_bytes=shared_bytes,

@@ -47,7 +47,8 @@ def cause_of(gaps: Gaps, part: Mask, limits: Limits, trainer_version: int | None
     if wild.sum() <= max(1, part.sum() // 100) and gaps.agree(part & ~wild, limits):
         return Cause("wild_tokens", f"All agree but {wild.sum()} of {part.sum()} tokens; see `worst`.")
     return (
-        _one_worker(gaps, part, limits)
+        _tempered(gaps, part, limits)
+        or _one_worker(gaps, part, limits)
         or _some_versions(gaps, part, limits, trainer_version)
         or _temperature(gaps.sampled[part], gaps.recomputed[part])
         or _steering(gaps, part, limits)
@@ -67,6 +68,19 @@ def _grammar(gaps: Gaps, part: Mask, limits: Limits) -> Cause | None:
         "constrained",
         f"All agree but {raised.sum()} tokens, which the sampler found likelier, in turns with the note "
         "`constrained`. Apply the same grammar in the trainer, or leave such turns out with `exclude_notes`.",
+    )
+
+
+def _tempered(gaps: Gaps, part: Mask, limits: Limits) -> Cause | None:
+    tempered, others = part & gaps.tempered, part & ~gaps.tempered
+    if not tempered.any() or not gaps.agree(others, limits):
+        return None
+    if others.sum() < MIN_TOKENS and not _temperature(gaps.sampled[tempered], gaps.recomputed[tempered]):
+        return None
+    return Cause(
+        "temperature",
+        "Only turns with the note `tempered` disagree. Their logprobs include the temperature, as SGLang's do, "
+        "so divide the trainer's logits by it.",
     )
 
 
@@ -124,7 +138,7 @@ def _temperature(sampled: Logprobs, recomputed: Logprobs) -> Cause | None:
     return Cause(
         "temperature",
         f"The trainer's logprobs are {'sharper' if slope > 1 else 'flatter'} (slope {slope:.2f}): one side "
-        "applies a temperature. vLLM's are raw unless it has --logprobs-mode processed_logprobs.",
+        "applies a temperature. vLLM's are raw unless it has --logprobs-mode processed_logprobs; SGLang's include it.",
     )
 
 

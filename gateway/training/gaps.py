@@ -67,6 +67,7 @@ class Gaps:
     recomputed: Logprobs  # NaN where the trainer's is not finite
     constrained: Mask  # its turn was sampled under a grammar
     steered: Mask  # something else than the model had a say in its turn's tokens
+    tempered: Mask  # its logprob includes a temperature other than 1
     worker_ids: list[str]
 
     @classmethod
@@ -86,6 +87,7 @@ class Gaps:
                     "sampled": sample.logprobs[start:end],
                     "recomputed": logprobs[start:end],
                     "constrained": Note.CONSTRAINED.among(notes),
+                    "tempered": Note.TEMPERED.among(notes),
                     "steered": Note.STEERED.among(notes) or Note.FORCED_TOKENS.among(notes),
                 }
                 for name, values in run.items():

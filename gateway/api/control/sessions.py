@@ -75,7 +75,9 @@ class Flushed(msgspec.Struct):
 
 @ROUTES.post("/sessions", "Create or update a session")
 async def create_session(request: Request, body: NewSession) -> Created:
-    check_pins(body.sampling_params or {})
+    relay = relay_of(request)
+    if body.sampling_params:
+        check_pins(body.sampling_params, {worker.engine.name for worker in relay.fleet.workers.values()})
     call = SaveSession(
         session_id=body.session_id or str(uuid.uuid4()),
         group=None if body.group is None else str(body.group),
@@ -85,7 +87,6 @@ async def create_session(request: Request, body: NewSession) -> Created:
         train=body.train,
         limits=body.limits or NO_LIMITS,
     )
-    relay = relay_of(request)
     await relay.fleet.declare_policy(call.policy or [])
     key = relay.access.key_for(await relay.sessions.create(call, exist_ok=body.exist_ok))
     path = f"/sessions/{quote(call.session_id, '/:')}/v1"

@@ -11,7 +11,7 @@ from gateway.api.shapes import Json
 from gateway.api.store import Store, store_of
 from gateway.engines.address import split_worker_url
 from gateway.engines.client import EngineError
-from gateway.engines.registry import engine_at
+from gateway.engines.registry import engine_at, recognised
 from gateway.http.routes import RouteTable
 from gateway.runtime.settings import Settings
 from storage import reading
@@ -53,7 +53,7 @@ class TokenTexts:
         return texts, None if len(texts) == len(set(ids)) else fault
 
     async def _ask(self, root: str, model: str, missing: set[int]) -> str | None:
-        engine = engine_at(root, self._settings.worker_key)
+        engine = await recognised(engine_at(root, self._settings.worker_key))
         renderer = engine.renderer(model or None)  # a worker with another model's tokenizer then refuses
 
         async def text_of(ids: list[int]) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.engines.request import RequestHead, is_true
+from gateway.engines.splice import NO_STREAM
 from gateway.engines.values import as_bool
 from gateway.engines.vllm.keys import has_grammar
 
@@ -20,7 +21,7 @@ class Asked:
     hides_reasoning: bool = False
 
 
-def capture_keys(head: RequestHead) -> tuple[dict[str, Any], Asked]:
+def capture_keys(head: RequestHead, *, unstreamed: bool) -> tuple[dict[str, Any], Asked]:
     own = head.keys
     asked = Asked(
         ids=is_true(own.get("return_token_ids")), versions=is_true(own.get("return_weight_versions"))
@@ -36,7 +37,9 @@ def capture_keys(head: RequestHead) -> tuple[dict[str, Any], Asked]:
         asked.logprobs = own.get("logprobs") is not None
         added |= {} if asked.logprobs else {"logprobs": 0}
     options = own.get("stream_options") or {}
-    if head.stream and isinstance(options, dict):
+    if unstreamed:
+        added |= NO_STREAM
+    elif head.stream and isinstance(options, dict):
         asked.usage = is_true(options.get("include_usage"))
         if not asked.usage:
             added["stream_options"] = options | {"include_usage": True, "continuous_usage_stats": False}

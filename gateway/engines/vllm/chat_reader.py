@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import msgspec
 
 from gateway.dialects.chat import ChatChoice, ChatEvent, Failure
+from gateway.engines.overflow import overflow_error, overflow_message
 from gateway.engines.reply import TokenLimits
 from gateway.engines.vllm.finish import ending_of
 
 _OVERFLOW = re.compile(rb"Input length \((\d+)\) exceeds model's maximum context length \((\d+)\)")
+_NO_ROOM = re.compile(rb"However, you requested [1-9]\d* output tokens")
 
 
 class _Choice(ChatChoice):
@@ -26,14 +28,17 @@ _decode = msgspec.json.Decoder(_Event).decode
 class VllmChatReader:
     def __init__(self, limits: TokenLimits) -> None:
         self._limits = limits
+        self._finished: list[ChatChoice] = []
 
     def read(self, payload: bytes) -> ChatEvent:
         event = _decode(payload)
         if event.failure and (reworded := _overflow_message(event.failure.message.encode())):
             event.error = Failure(reworded, 400)
-        for choice in event.choices or ():
-            if choice.finish_reason is not None:
-                self._correct_finish(choice, event)
+        finished = [choice for choice in event.choices or () if choice.finish_reason is not None]
+        self._finished += finished
+        # In a stream, the usage that shows a cut comes after the finish. The dialects read that only at the end.
+        for choice in self._finished if event.usage else finished:
+            self._correct_finish(choice, event)
         return event
 
     def _correct_finish(self, choice: ChatChoice, event: ChatEvent) -> None:
@@ -50,18 +55,15 @@ class VllmChatReader:
 
 def in_usual_words(error_body: bytes) -> bytes:
     """vLLM refuses overlong ids in other words than overlong messages, and harnesses compact only on the latter."""
-    if (reworded := _overflow_message(error_body)) is None:
-        return error_body
-    error = {"message": reworded, "type": "BadRequestError", "param": "input_tokens", "code": 400}
-    return msgspec.json.encode({"error": error})
+    reworded = _overflow_message(error_body)
+    return overflow_error(reworded) if reworded else error_body
+
+
+def limit_leaves_no_room(error_body: bytes) -> bool:
+    """Up to 0.31. Later releases lower the limit themselves."""
+    return _NO_ROOM.search(error_body) is not None
 
 
 def _overflow_message(text: bytes) -> str | None:
-    if (overflow := _OVERFLOW.search(text)) is None:
-        return None
-    limit = int(overflow[2])
-    return (
-        f"This model's maximum context length is {limit} tokens. However, your prompt contains at least "
-        f"{limit + 1} input tokens, which exceeds this limit even without any output tokens. "
-        f"Please reduce the length of the input prompt. (parameter=input_tokens, value={limit + 1})"
-    )
+    overflow = _OVERFLOW.search(text)
+    return overflow_message(int(overflow[2])) if overflow else None

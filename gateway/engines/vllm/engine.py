@@ -7,11 +7,22 @@ import xxhash
 
 from gateway.engines.client import EngineClient
 from gateway.engines.key_table import KeyTable
-from gateway.engines.protocol import Capture, Diagnosis, Json, Monitor, Renderer, TokenScorer, WeightControl
+from gateway.engines.protocol import (
+    Capture,
+    Diagnosis,
+    Json,
+    Monitor,
+    Renderer,
+    TokenOrder,
+    TokenScorer,
+    TokenTurn,
+    Wanted,
+    WeightControl,
+)
 from gateway.engines.reply import Ending, Reply, TokenLimits
 from gateway.engines.request import Request, RequestHead
 from gateway.engines.vllm.capture import capture_keys
-from gateway.engines.vllm.chat_reader import VllmChatReader, in_usual_words
+from gateway.engines.vllm.chat_reader import VllmChatReader, in_usual_words, limit_leaves_no_room
 from gateway.engines.vllm.diagnosis import DIAGNOSIS
 from gateway.engines.vllm.finish import ENDINGS
 from gateway.engines.vllm.forced import forced_ranges
@@ -21,6 +32,7 @@ from gateway.engines.vllm.reply import read_reply, read_spellings
 from gateway.engines.vllm.reply_filter import ServerId, VllmReplyFilter
 from gateway.engines.vllm.report import VllmMonitor
 from gateway.engines.vllm.scoring import VllmScorer
+from gateway.engines.vllm.token_turn import VllmTokenTurn
 from gateway.engines.vllm.weights import VllmWeights
 from gateway.http.pool import Headers
 
@@ -32,6 +44,7 @@ class Vllm:
     keys: ClassVar[KeyTable] = KEYS
     endings: ClassVar[Mapping[str, Ending]] = ENDINGS
     diagnosis: ClassVar[Diagnosis] = DIAGNOSIS
+    echoes_any_model: ClassVar[bool] = False
 
     def __init__(self, client: EngineClient) -> None:
         self.client = client
@@ -47,9 +60,18 @@ class Vllm:
     def rank_headers(rank: int) -> Headers:
         return [(b"x-data-parallel-rank", b"%d" % rank)]
 
-    def capture(self, head: RequestHead, choices: int, limits: TokenLimits) -> Capture:
-        keys, asked = capture_keys(head)
-        return Capture(keys, VllmReplyFilter(asked, choices, self._server_id), VllmChatReader(limits))
+    def capture(self, head: RequestHead, choices: int, limits: TokenLimits, wanted: Wanted) -> Capture:
+        unstreamed = head.stream and wanted.unstreamed
+        keys, asked = capture_keys(head, unstreamed=unstreamed)
+        return Capture(
+            keys, VllmReplyFilter(asked, choices, self._server_id), VllmChatReader(limits), unstreamed
+        )
+
+    def token_turn(self, order: TokenOrder) -> TokenTurn:
+        return VllmTokenTurn(self.client.api_path, order)
+
+    def in_own_terms(self, translated_body: bytes) -> bytes:
+        return translated_body
 
     def prefill_keys(self) -> Json:
         return {"continue_final_message": True, "add_generation_prompt": False}
@@ -69,6 +91,9 @@ class Vllm:
 
     def in_usual_words(self, error_body: bytes) -> bytes:
         return in_usual_words(error_body)
+
+    def limit_leaves_no_room(self, error_body: bytes) -> bool:
+        return limit_leaves_no_room(error_body)
 
     @staticmethod
     def read_reply(raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:

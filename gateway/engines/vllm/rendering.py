@@ -1,13 +1,19 @@
 """Having vLLM turn messages into token ids, and giving it ids in place of messages."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import msgspec
 
-from gateway.engines.client import EngineClient, read_answer
-from gateway.engines.protocol import Json, Rendered
-from gateway.engines.request import Request
+from gateway.engines.client import EngineClient, EngineError, read_answer
+from gateway.engines.protocol import Json, Misread, Pieces, Rejected, Rendered, TokenOrder
+from gateway.engines.reply import TokenLimits
+from gateway.engines.request import Request, RequestHead
+from gateway.engines.soundness import token_problems
+from gateway.engines.vllm.reply import read_reply
+from gateway.engines.vllm.token_turn import GENERATE_PATH, VllmTokenTurn
+from gateway.http.pool import UpstreamError
 
 CHAT_TIMEOUT_S = 120.0  # a one-token call queues like any other
 TOKENIZE_TIMEOUT_S = 30.0
@@ -24,6 +30,8 @@ _ONE_TOKEN = {
     "return_token_ids": True,
     "cache_salt": "pane-probe",
 }
+# A model that reasons has one of these pairs as two tokens.
+_THOUGHT_MARKS = ("<think></think>", "<seed:think></seed:think>", "[THINK][/THINK]")
 
 
 class _Tokenized(msgspec.Struct):
@@ -74,6 +82,60 @@ class VllmRenderer:
         body = {"messages": messages, "kv_transfer_params": {"prompt_token_ids": ids}}
         taken = await self._echoed_prompt(body) == ids
         return None if taken else "the engine ignores kv_transfer_params.prompt_token_ids"
+
+    async def why_no_token_route(self, ids: list[int], messages: list[Json]) -> str | None:
+        request = msgspec.json.encode({"messages": messages} | self._named | _ONE_TOKEN)
+        order = TokenOrder(RequestHead("chat"), request, {}, TokenLimits(1), msgspec.json.encode(ids)[1:-1])
+        try:
+            answered = await VllmTokenTurn(self._client.api_path, order).run(self._post)
+            reply = read_reply(answered.record, TokenLimits(), streamed=False)
+        except EngineError as error:
+            if not error.refused:
+                raise
+            return str(error)
+        except (Rejected, UpstreamError, ValueError):
+            return f"{GENERATE_PATH} gave no sound answer"
+        choice = reply.choices[0]
+        if token_problems(choice) or not reply.usage or reply.usage.prompt_tokens != len(ids):
+            return f"{GENERATE_PATH} gave no ids, logprobs and usage that agree"
+        return None
+
+    async def _post(self, path: str, body: Pieces) -> AsyncGenerator[bytes, None]:
+        yield await self._client.compute(path, msgspec.Raw(b"".join(body)), CHAT_TIMEOUT_S)
+
+    async def misreads_kept_reasoning(self, ids: list[int], at: int, template_arguments: Json) -> Misread:
+        """Some parsers search the prompt for the end of a thought, and then take the whole reply for content.
+
+        So the model is made to open a thought, after a prompt with an earlier thought and after one without.
+        """
+        for marks in _THOUGHT_MARKS:
+            if len(thought := await self.tokenize(marks)) == 2:
+                break
+        else:
+            return Misread()
+        kept = [*ids[:at], thought[0], ids[at], thought[1], *ids[at:]]
+        keys = template_arguments | {"allowed_token_ids": thought[:1]}
+
+        async def is_misled(streamed: bool) -> bool:
+            shows = functools.partial(self._gives_content, keys=keys | {"stream": streamed})
+            return await shows(kept) and not await shows(ids)
+
+        streamed = await is_misled(streamed=True)
+        return Misread(streamed, streamed and await is_misled(streamed=False))
+
+    async def _gives_content(self, ids: list[int], keys: Json) -> bool:
+        prompt = {
+            "messages": [{"role": "user", "content": "."}],
+            "kv_transfer_params": {"prompt_token_ids": ids},
+        }
+        path = f"{self._client.api_path}/chat/completions"
+        raw = await self._client.compute(path, prompt | self._named | _ONE_TOKEN | keys, CHAT_TIMEOUT_S)
+        try:
+            return bool(
+                read_reply(raw, TokenLimits(), streamed=keys["stream"]).choices[0].message.get("content")
+            )
+        except (ValueError, KeyError) as error:
+            raise EngineError(f"{path} gave an unexpected answer: {error!r}", 200) from error
 
     async def chat_prompt(self, body: Json) -> list[int]:
         return await self._echoed_prompt(body | {"kv_transfer_params": None})

@@ -1,21 +1,18 @@
 """Reading vLLM's raw reply, streamed or not, into one result per choice."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from gateway.dialects.chat import merge_deltas, words_of
-from gateway.engines.prompt_ids import PromptIds
+from gateway.engines.json_search import lift_prompt_ids, payloads
 from gateway.engines.reply import Choice, LabelSpan, Reply, TokenLimits, Usage
 from gateway.engines.vllm.finish import ending_of
 
 MISSING_LOGPROB = -9999.0  # what vLLM writes for a logprob that is absent or floored
 
-_PROMPT_KEY = b'"prompt_token_ids"'
-_ARRAY_OPENS = re.compile(rb"\s*:\s*\[")
+PROMPT_KEY = b'"prompt_token_ids"'
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -82,10 +79,10 @@ _read_spelled_event = msgspec.json.Decoder(_SpelledEvent).decode
 
 
 def read_reply(raw: bytes, limits: TokenLimits, *, streamed: bool, echo: bool = False) -> Reply:
-    rest, prompts = _lift_prompt_ids(raw)
+    rest, prompts = lift_prompt_ids(raw, PROMPT_KEY)
     reply = Reply()
     deltas: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
-    for payload in _payloads(rest) if streamed else [rest]:
+    for payload in payloads(rest) if streamed else [rest]:
         event = _read_event(payload)
         reply.model = event.model or reply.model
         if usage := event.usage:
@@ -104,53 +101,25 @@ def read_reply(raw: bytes, limits: TokenLimits, *, streamed: bool, echo: bool = 
             _absorb(choice, deltas[part.index], part, echo)
     prompt_tokens = (reply.usage and reply.usage.prompt_tokens) or 0
     for index, choice in reply.choices.items():
+        if deltas[index]:
+            choice.message = merge_deltas(deltas[index])
         choice.ending = ending_of(
             choice.finish_reason,
             choice.stop_reason,
             at_limit=limits.reached(prompt_tokens, len(choice.token_ids)),
-            last_arguments=_last_arguments(choice.message),
+            last_arguments=None if streamed else _last_arguments(choice.message),
         )
-        if deltas[index]:
-            choice.message = merge_deltas(deltas[index])
     return reply
 
 
 def read_spellings(raw: bytes, *, streamed: bool) -> dict[int, list[str | None]]:
     """Each choice's tokens, as its logprobs name them."""
     spellings: defaultdict[int, list[str | None]] = defaultdict(list)
-    for payload in _payloads(raw) if streamed else [raw]:
+    for payload in payloads(raw) if streamed else [raw]:
         for part in _read_spelled_event(payload).choices or ():
             if logprobs := part.logprobs:
                 spellings[part.index] += logprobs.tokens or [entry.token for entry in logprobs.content or ()]
     return spellings
-
-
-def prompt_arrays_in(data: bytes) -> Iterator[tuple[int, int]]:
-    """Where each array of prompt ids opens and closes, found without reading the numbers."""
-    position = 0
-    while (key := data.find(_PROMPT_KEY, position)) >= 0:
-        position = key + len(_PROMPT_KEY)
-        if opens := _ARRAY_OPENS.match(data, position):
-            position = data.find(b"]", opens.end()) + 1
-            if not position:
-                return
-            yield opens.end() - 1, position
-
-
-def _lift_prompt_ids(raw: bytes) -> tuple[bytes, list[PromptIds]]:
-    rest: list[bytes] = []
-    prompts: list[PromptIds] = []
-    position = 0
-    for start, end in prompt_arrays_in(raw):
-        rest += (raw[position:start], b"%d" % len(prompts))
-        prompts.append(PromptIds(raw, start + 1, end - 1))
-        position = end
-    return b"".join([*rest, raw[position:]]), prompts
-
-
-def _payloads(stream: bytes) -> list[bytes]:
-    lines = stream.split(b"\n")[:-1]  # what follows the last line end was cut short
-    return [line[5:] for line in lines if line.startswith(b"data:") and line[5:13].strip() != b"[DONE]"]
 
 
 def _absorb(choice: Choice, deltas: list[dict[str, Any]], part: _Choice, echo: bool) -> None:
@@ -174,12 +143,7 @@ def _absorb(choice: Choice, deltas: list[dict[str, Any]], part: _Choice, echo: b
     if part.finish_reason is not None:
         choice.finish_reason, choice.stop_reason = part.finish_reason, part.stop_reason
     if part.weight_versions:
-        choice.label_spans = [_label_span(span) for span in part.weight_versions]
-
-
-def _label_span(span: dict[str, Any]) -> LabelSpan:
-    start, end = (value if isinstance(value, int) else -1 for value in (span.get("start"), span.get("end")))
-    return LabelSpan(str(span.get("version")), start, end)
+        choice.label_spans = list(map(LabelSpan.of, part.weight_versions))
 
 
 def _last_arguments(message: dict[str, Any]) -> Any:

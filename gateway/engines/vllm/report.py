@@ -4,13 +4,11 @@ import asyncio
 import contextlib
 import re
 
-import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.engines.client import EngineClient, EngineError, read_answer
+from gateway.engines.client import EngineClient, EngineError
+from gateway.engines.listing import TIMEOUT_S, read_models, served_models
 from gateway.engines.protocol import WorkerReport
-
-TIMEOUT_S = 2.0
 
 _WANTED = re.compile(
     rb"\n((?:vllm:(?:num_requests_waiting|cache_config_info|generation_tokens_total|engine_sleep_state)"
@@ -18,32 +16,10 @@ _WANTED = re.compile(
 )
 
 
-class _Model(msgspec.Struct):
-    id: str
-    max_model_len: int | None = None
-    root: str | None = None  # the folder or hub name that it was loaded from
-    parent: str | None = None
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
-
-
-async def served_models(client: EngineClient) -> dict[str, int | None]:
-    return {model.id: model.max_model_len for model in await _listed(client)}
-
-
-async def _listed(client: EngineClient) -> list[_Model]:
-    path = f"{client.api_path}/models"
-    listing = read_answer(await client.fetch("GET", path, timeout_s=TIMEOUT_S), _Models, path)
-    if not listing.data:
-        raise EngineError(f"{path} lists no model", 200)
-    return listing.data
-
-
 class VllmMonitor:
     def __init__(self, client: EngineClient) -> None:
         self._client = client
+        self._asking_settings: asyncio.Task[int | None] | None = None
 
     async def check_health(self, timeout_s: float) -> None:
         await self._client.fetch("GET", "/health", timeout_s=timeout_s)
@@ -54,17 +30,26 @@ class VllmMonitor:
     async def report(self, rank: int | None) -> WorkerReport:
         report = WorkerReport()
         await asyncio.gather(self._read_models(report), self._read_metrics(rank, report))
+        if report.models and not report.kv_tokens:
+            asking = self._asking_settings or asyncio.create_task(self._kv_tokens_in_settings(rank))
+            self._asking_settings, report.kv_tokens = asking, asking.result() if asking.done() else None
         return report
 
     async def _read_models(self, report: WorkerReport) -> None:
         with contextlib.suppress(EngineError):
-            first_names: dict[str, str] = {}
-            for model in await _listed(self._client):
-                report.models[model.id] = model.max_model_len
-                if model.parent:
-                    report.parents[model.id] = model.parent
-                elif (first := first_names.setdefault(model.root or model.id, model.id)) != model.id:
-                    report.aliases[model.id] = first
+            await read_models(self._client, report)
+
+    async def _kv_tokens_in_settings(self, rank: int | None) -> int | None:
+        """For a server whose statistics are off. The answer is large and never changes, so it is asked for once."""
+        try:
+            config = (await self._client.call("GET", "/server_info?config_format=json"))["vllm_config"]
+            ranks = config["parallel_config"]["data_parallel_size"] if rank is None else 1
+            return (
+                int(_kv_tokens({name: str(value) for name, value in config["cache_config"].items()}) * ranks)
+                or None
+            )
+        except (EngineError, LookupError, TypeError, AttributeError):
+            return None
 
     async def _read_metrics(self, rank: int | None, report: WorkerReport) -> None:
         """A server that is addressed as a whole counts with all its ranks."""

@@ -24,6 +24,8 @@ class _Reply(msgspec.Struct):
 
 
 class VllmScorer:
+    probes_logprobs_mode = False
+
     def __init__(self, client: EngineClient) -> None:
         self._client = client
 
@@ -47,6 +49,9 @@ class VllmScorer:
             raise EngineError(f"it gave {len(entries)} prompt_logprobs for {len(ids)} tokens", 200)
         found = (entry.get(token) if entry else None for token, entry in zip(ids, entries, strict=True))
         return [one.logprob if one and one.logprob != MISSING_LOGPROB else None for one in found]
+
+    async def logprobs_mode(self) -> str | None:
+        return None
 
     async def _complete(self, body: Json, timeout_s: float) -> bytes:
         path = f"{self._client.api_path}/completions"

@@ -1,0 +1,1 @@
+"""SGLang. No other package knows its keys, routes or wording."""

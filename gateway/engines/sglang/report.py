@@ -1,0 +1,62 @@
+"""What SGLang says of itself: its models, its KV capacity and its queue. Any of it may be missing."""
+
+import asyncio
+import contextlib
+
+import msgspec
+
+from gateway.engines.client import EngineClient, EngineError, read_answer
+from gateway.engines.listing import TIMEOUT_S, read_models, served_models
+from gateway.engines.protocol import WorkerReport
+
+
+class _Load(msgspec.Struct):
+    dp_rank: int | None = 0
+    num_waiting_reqs: int = 0
+    max_total_num_tokens: int = 0
+    total_prefill_uncached_tokens: float | None = None
+    decode_moments: list[float] | None = None  # the first counts the steps of decoding
+
+
+class _Loads(msgspec.Struct):
+    loads: list[_Load]
+
+
+class SglangMonitor:
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+
+    async def check_health(self, timeout_s: float) -> None:
+        """Not by /health, which runs the model, and under a pause waits for 20 s and then marks the server unhealthy.
+
+        The server ends when its scheduler does, so any answer shows that it lives.
+        """
+        await self._client.fetch("GET", "/model_info", timeout_s=timeout_s)
+
+    async def models(self) -> dict[str, int | None]:
+        return await served_models(self._client)
+
+    async def report(self, rank: int | None) -> WorkerReport:
+        report = WorkerReport()
+        await asyncio.gather(self._read_models(report), self._read_loads(rank, report))
+        return report
+
+    async def _read_models(self, report: WorkerReport) -> None:
+        with contextlib.suppress(EngineError):
+            info = await self._client.call("GET", "/model_info", timeout_s=TIMEOUT_S)
+            await read_models(self._client, report)
+            report.named_by_path = info.get("model_path") in report.models
+            # Without a parser, a token that has no text, such as the one that ends the turn, gets no event.
+            report.streams_lose_logprobs = not (info.get("tool_call_parser") or info.get("reasoning_parser"))
+
+    async def _read_loads(self, rank: int | None, report: WorkerReport) -> None:
+        """A server that is addressed as a whole counts with all its ranks."""
+        with contextlib.suppress(EngineError):
+            raw = await self._client.fetch("GET", "/v1/loads", timeout_s=TIMEOUT_S)
+            for load in read_answer(raw, _Loads, "/v1/loads").loads:
+                if rank in (None, load.dp_rank or 0):
+                    report.queued += load.num_waiting_reqs
+                    report.kv_tokens = (report.kv_tokens or 0) + load.max_total_num_tokens
+                    if load.total_prefill_uncached_tokens is not None and load.decode_moments:
+                        work = load.total_prefill_uncached_tokens + load.decode_moments[0]
+                        report.tokens_computed = (report.tokens_computed or 0) + work

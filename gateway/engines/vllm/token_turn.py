@@ -1,0 +1,171 @@
+"""A chat turn by vLLM's token route, for what the chat route cannot take or give.
+
+    /v1/chat/completions/render     the request  ->  sampling parameters, and the prompt's ids unless Pane has them
+    /inference/v1/generate          those        ->  sampled ids and logprobs
+    /v1/chat/completions/derender   those ids    ->  reasoning, text and tool calls
+
+The result is written as the chat route would have written it, so the rest of Pane sees no difference. Derender can
+stream too, but each of its calls takes the whole prompt again. So the harness gets the turn when it is complete.
+"""
+
+import time
+from contextlib import aclosing
+from typing import TypeVar
+
+import msgspec
+
+from gateway.engines.overflow import overflow_error, overflow_message
+from gateway.engines.protocol import Answered, Json, Pieces, Post, Rejected, TokenOrder
+from gateway.engines.request import is_true
+from gateway.engines.splice import NO_STREAM, splice
+from gateway.engines.vllm.generated import Generated, Sampled
+from gateway.http.pool import UpstreamError
+
+T = TypeVar("T")
+
+GENERATE_PATH = "/inference/v1/generate"
+# Where only the request's other keys are needed, this spares the engine its conversation.
+_NO_CONVERSATION = {"messages": [{"role": "user", "content": "."}]}
+_HANDED_ON = ("model", "cache_salt", "priority", "reasoning_ended", "reasoning_parser_kwargs")
+_TEXT_KEYS = ("content", "reasoning")
+
+_encode = msgspec.json.encode
+
+
+class _ParsedChoice(msgspec.Struct):
+    message: Json
+    logprobs: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _Parsed(msgspec.Struct):
+    choices: tuple[_ParsedChoice]
+
+
+class _Names(msgspec.Struct):
+    model: str | None = None
+    request_id: str = ""
+
+
+class VllmTokenTurn:
+    def __init__(self, api_path: str, order: TokenOrder) -> None:
+        self._chat_path = f"{api_path}/chat/completions"
+        self._order = order
+        self._own = order.head.keys | order.keys
+        self._generated = Generated()
+
+    async def run(self, post: Post) -> Answered:
+        self._post = post
+        order = self._order
+        keys = NO_STREAM | {"mm_payload": "none"} | (_NO_CONVERSATION if order.prompt else {})
+        rendered = await self._ask("render", self._request(keys), dict[str, msgspec.Raw])
+        prompt = order.prompt or bytes(rendered["token_ids"])[1:-1]
+        self._params = self._sampling_params(msgspec.json.decode(rendered["sampling_params"]), prompt)
+        self._names = _Names(**{key: msgspec.json.decode(rendered[key]) for key in ("model", "request_id")})
+        await self._generate({key: rendered[key] for key in _HANDED_ON if key in rendered}, prompt)
+        return await self._answer(prompt)
+
+    def _request(self, keys: Json) -> list[bytes | memoryview]:
+        order = self._order
+        return splice(order.body.removeprefix(b"\xef\xbb\xbf"), order.head, order.keys | keys)
+
+    def _sampling_params(self, params: Json, prompt: bytes) -> Json:
+        max_tokens, length = self._order.limits
+        room = length and length - prompt.count(b",") - 1
+        if length and room is not None and room < 1:
+            raise Rejected(400, overflow_error(overflow_message(length)))
+        # Render leaves out a limit of 16, which is its default, and generate takes that for no limit.
+        if limits := [limit for limit in (params.get("max_tokens"), max_tokens, room) if limit]:
+            params["max_tokens"] = min(limits)
+        return params | {"logprobs": params.get("logprobs") or 0}
+
+    async def _generate(self, handed_on: Json, prompt: bytes) -> None:
+        # Streamed, since older releases count the tokens only in a stream.
+        keys = handed_on | {"sampling_params": self._params, "return_token_ids": True, "stream": True}
+        keys["stream_options"] = {"include_usage": True}
+        body = [b'{"token_ids":[', prompt, b"],", _encode(keys)[1:]]
+        async with aclosing(self._post(GENERATE_PATH, body)) as chunks:
+            async for chunk in chunks:
+                self._generated.feed(chunk)
+        choices = self._generated.choices
+        if len(choices) < self._params.get("n", 1) or not all(
+            each.finish_reason for each in choices.values()
+        ):
+            raise UpstreamError("the stream ended before the turn did")
+
+    async def _answer(self, prompt: bytes) -> Answered:
+        generated = self._generated
+        shown, recorded = [], []
+        for index, sampled in sorted(generated.choices.items()):
+            message = await self._message(sampled)
+            has_called = message.get("tool_calls") and not isinstance(self._own.get("tool_choice"), dict)
+            choice = {
+                "index": index,
+                "message": message,
+                "logprobs": None,
+                "finish_reason": "tool_calls"
+                if has_called and sampled.finish_reason == "stop"
+                else sampled.finish_reason,
+                "stop_reason": sampled.stop_reason,
+                "token_ids": sampled.token_ids,
+            }
+            recorded.append(
+                choice
+                | {"logprobs": {"content": sampled.logprobs}, "weight_versions": sampled.weight_versions}
+            )
+            if is_true(self._own.get("logprobs")) and sampled.token_ids:
+                choice["logprobs"] = await self._spelled_logprobs(sampled)
+            shown.append(choice)
+        head = {"id": self._names.request_id, "object": "chat.completion", "created": int(time.time())}
+        head["model"] = self._names.model
+        # This route runs the ids that it is given. Where it does not echo them, the usage confirms their number.
+        tail = {
+            "usage": generated.usage,
+            "prompt_token_ids": generated.echoed_prompt or msgspec.Raw(b"[%s]" % prompt),
+        }
+        return Answered(200, *(_encode(head | {"choices": choices} | tail) for choices in (shown, recorded)))
+
+    async def _message(self, sampled: Sampled) -> Json:
+        """Derender spells out every token, whereas the chat route leaves out the token or string that stopped it."""
+        ids = sampled.token_ids
+        if sampled.finish_reason == "stop":
+            if self._params.get("stop") and not isinstance(sampled.stop_reason, int):
+                message = await self._parse(ids)
+                if stop := self._cut_at_stop(message):
+                    sampled.stop_reason = stop  # older releases do not name it
+                    return message
+            ids = ids[:-1]
+        if not ids or sampled.finish_reason == "abort":
+            return {"role": "assistant", "content": ""}
+        return await self._parse(ids)
+
+    def _cut_at_stop(self, message: Json) -> str | None:
+        for key in _TEXT_KEYS:
+            text = message.get(key) or ""
+            if found := [(text.index(stop), stop) for stop in self._params["stop"] if stop in text]:
+                at, stop = min(found)
+                message[key] = text[:at] + stop * bool(self._params.get("include_stop_str_in_output"))
+                return str(stop)
+        return None
+
+    async def _parse(self, ids: list[int]) -> Json:
+        return (await self._derender({"token_ids": ids})).message
+
+    async def _spelled_logprobs(self, sampled: Sampled) -> msgspec.Raw:
+        choice = {"token_ids": sampled.token_ids, "logprobs": {"content": sampled.logprobs}}
+        return (await self._derender(choice)).logprobs
+
+    async def _derender(self, choice: Json) -> _ParsedChoice:
+        response = {"choices": [choice | {"index": 0}]}
+        opening = _encode({"model": self._names.model or "", "generate_response": response})[:-1]
+        request = self._request(NO_STREAM | _NO_CONVERSATION | {"include_reasoning": True})
+        return (await self._ask("derender", [opening, b',"chat_request":', *request, b"}"], _Parsed)).choices[
+            0
+        ]
+
+    async def _ask(self, step: str, body: Pieces, shape: type[T]) -> T:
+        async with aclosing(self._post(f"{self._chat_path}/{step}", body)) as chunks:
+            raw = b"".join([chunk async for chunk in chunks])
+        try:
+            return msgspec.json.decode(raw, type=shape)
+        except ValueError as error:
+            raise UpstreamError(f"the answer of {step} cannot be read: {error}") from error

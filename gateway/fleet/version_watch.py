@@ -1,0 +1,115 @@
+"""Noticing a change of weights that Pane was not told about.
+
+Trainers pause, put to sleep and reload their engines directly. Two signs of that reach Pane: the engine's label for its
+weights changes, or the engine is paused though Pane did not order it. After such a pause the fingerprint decides.
+
+    looks at the label    "3"          "3"          "4"
+    turns that end          a  b          c  d           e
+                          confirmed    in doubt     untrainable until the trainer announces a version
+
+A read of samples or traces first looks at the labels again, so it never hands out a turn that is still unconfirmed.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from gateway.engines.reply import version_in
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.proofs import Proofs
+from gateway.fleet.served_model import ServedModel
+from gateway.fleet.state import Event
+from gateway.fleet.worker import Worker
+from gateway.http.refusal import Refusal
+from gateway.ipc.caller import Caller
+from gateway.ipc.calls import DoubtVersions
+
+log = logging.getLogger(__name__)
+
+MAX_LABEL_CHARS = 64
+_PAUSED = "somebody else paused its engine, and nothing shows that its weights stayed the same"
+
+
+class VersionWatch:
+    def __init__(self, fleet: Fleet, proofs: Proofs, recorder: Caller, *, from_labels: bool) -> None:
+        self._fleet = fleet
+        self._proofs = proofs
+        self._recorder = recorder
+        self._from_labels = from_labels
+
+    async def note_label(self, worker: Worker, before: str | None) -> bool:
+        """`before` is the label of the last look, or None. Whether the worker has a new version to be proved."""
+        state = worker.state
+        if not state.label or state.label == before or state.pause:  # during a pause, the resume will say
+            return False
+        version = version_in(state.label)
+        if version == state.weight_version and not (self._from_labels and state.unannounced):
+            return False
+        cause = f"its engine's label changed to {state.label[:MAX_LABEL_CHARS]!r}"
+        if self._from_labels and version is not None:
+            state.salt = self._fleet.new_salt()
+            self._fleet.state_version(ServedModel(worker), version)
+            await self._doubt_ended_turns(worker, cause, unless_labelled=True)
+            return True
+        if before is not None or self._from_labels:
+            await self._flag([ServedModel(worker)], cause, unless_labelled=True)
+        return False
+
+    def note_pause(self, worker: Worker, looked_at: float) -> None:
+        """Somebody else has paused the engine. The turns that ended before that are not in doubt."""
+        self.confirm_until(worker, looked_at)
+        worker.state.unexplained_pause |= not (worker.state.pause or worker.state.proof_due)
+
+    async def judge_pause(self, worker: Worker) -> None:
+        """For when the engine runs again."""
+        if worker.state.unexplained_pause and not worker.state.pause:
+            changed = [each for each in worker.served_models() if not await self._proofs.is_unchanged(each)]
+            # Meanwhile a version may have been announced, or the engine may have been paused again.
+            if worker.state.unexplained_pause and not (changed and await worker.engine.weights.is_paused()):
+                worker.state.unexplained_pause = False
+                if changed:
+                    await self._flag(changed, _PAUSED, unless_labelled=False)
+
+    def confirm_until(self, worker: Worker, looked_at: float) -> None:
+        if worker.unconfirmed and not worker.state.unexplained_pause:
+            worker.unconfirmed = [turn for turn in worker.unconfirmed if turn.at > looked_at]
+
+    async def confirm(self, session_id: str | None, poll: Callable[[Worker], Awaitable[None]]) -> None:
+        """Settles the ended turns of this session, or of all, as far as their workers answer."""
+
+        async def look_at(worker: Worker) -> None:
+            looked_at, state = time.monotonic(), worker.state
+            label = await worker.engine.weights.version_label() if worker.report.label is not None else None
+            if state.unexplained_pause or label not in (None, state.label):
+                await poll(worker)
+            elif label is not None:
+                self.confirm_until(worker, looked_at)
+
+        await asyncio.gather(
+            *(
+                look_at(worker)
+                for worker in self._fleet.workers.values()
+                if worker.healthy
+                and any(session_id in (None, turn.session_id) for turn in worker.unconfirmed)
+            )
+        )
+
+    async def _flag(self, changed: list[ServedModel], cause: str, *, unless_labelled: bool) -> None:
+        worker = changed[0].worker
+        worker.state.salt = self._fleet.new_salt()
+        for served in changed:
+            if served.state.apply(Event.CHANGED_UNANNOUNCED, cause):
+                log.error("the turns of %s are untrainable until it is given a version: %s", served, cause)
+            for slot in served.slots:
+                slot.unannounced = cause
+        await self._doubt_ended_turns(worker, cause, unless_labelled=unless_labelled)
+
+    async def _doubt_ended_turns(self, worker: Worker, cause: str, *, unless_labelled: bool) -> None:
+        exchanges = [(turn.session_id, turn.exchange_id) for turn in worker.unconfirmed]
+        worker.unconfirmed = []
+        with contextlib.suppress(Refusal):  # the recorder is far behind, and still gets both calls
+            await asyncio.gather(
+                self._recorder.ask(DoubtVersions(exchanges, cause, unless_labelled)), self._fleet.save()
+            )
