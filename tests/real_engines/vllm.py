@@ -1,6 +1,7 @@
 """Starts real vLLM on the CPU, on loopback. `make engine` installs what it needs.
 
 By hand: `python -m tests.real_engines.vllm --port 8000 [--model tiny|full] [--long-context]`.
+PANE_TEST_VLLM_RELEASE names an older release, which scripts/install-vllm-release.sh has installed.
 """
 
 import argparse
@@ -23,6 +24,14 @@ ENGINE = ROOT / ".cache/engine"
 MODEL = "smol"
 START_TIMEOUT_S = 600
 
+RELEASE = os.environ.get("PANE_TEST_VLLM_RELEASE")
+OVERLAYS = [ROOT / f".cache/vllm-{RELEASE}"] if RELEASE else []
+
+
+def is_before(*release: int) -> bool:
+    return RELEASE is not None and tuple(map(int, RELEASE.split("."))) < release
+
+
 ENVIRONMENT = {
     # These keep vLLM from contacting other hosts or listening beyond loopback.
     "HF_HUB_OFFLINE": "1",
@@ -37,7 +46,7 @@ ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
     # The worker runs inside the engine's process, which spares a third start of Python.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": os.pathsep.join(map(str, (*OVERLAYS, ROOT))),
     # Turns on /pause, /resume and the other controls.
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
@@ -83,6 +92,8 @@ def command(port: int, model: Model) -> list[str]:
     for needed in (ENGINE / "installed", model.weights / "model.safetensors"):
         if not needed.exists():
             raise RuntimeError(f"{needed} is missing: run `make engine`")
+    if not all((overlay / "installed").exists() for overlay in OVERLAYS):
+        raise RuntimeError(f"vLLM {RELEASE} is missing: run `scripts/install-vllm-release.sh {RELEASE}`")
     return [
         *(str(ENGINE / "bin/python"), "-m", "vllm.entrypoints.cli.main", "serve", str(model.weights)),
         *("--served-model-name", MODEL, "--host", "127.0.0.1", "--port", str(port)),
@@ -92,6 +103,7 @@ def command(port: int, model: Model) -> list[str]:
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
         *("--chat-template", str(ROOT / "tests/fixtures/vllm/tools.jinja")),
         *("--worker-extension-cls", "tests.real_engines.pacing.Pacing"),
+        *(() if is_before(0, 31) else ("--enable-scale-out",)),  # earlier, the token route is always on
         *model.flags,
     ]
 
