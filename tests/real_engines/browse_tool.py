@@ -15,10 +15,11 @@ TOOLS = [
     }
 ]
 
-FORCED_CALL = {
+FORCED_CALL = {  # in vLLM's terms
     "structured_outputs": {
         "regex": r"[A-Za-z]{2,8}\.<tool_call>\n"
         r'\{"name": "browse", "arguments": \{"url": "[a-z]{3,6}", "headless": (true|false)\}\}'
         r"\n</tool_call>"
     }
 }
+FORCED_CALLS = {"vllm": FORCED_CALL, "sglang": {"regex": FORCED_CALL["structured_outputs"]["regex"]}}

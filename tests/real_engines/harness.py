@@ -5,14 +5,15 @@ import uuid
 
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.real_engines.browse_tool import FORCED_CALL, TOOLS
+from tests.real_engines.browse_tool import FORCED_CALLS, TOOLS
+from tests.real_engines.tap import USER_HEADER
 from tests.real_engines.vllm import MODEL
 
 
 def chat(gateway, session_id, stream, **request):
     """One call's choices, assembled by the SDK if they were streamed."""
     reply = gateway.openai(session_id).chat.completions.create(
-        model=MODEL, user=session_id, stream=stream, **request
+        model=MODEL, user=session_id, stream=stream, extra_headers={USER_HEADER: session_id}, **request
     )
     if not stream:
         return reply.choices
@@ -22,7 +23,7 @@ def chat(gateway, session_id, stream, **request):
     return state.current_completion_snapshot.choices
 
 
-def call_tools(gateway, session_id, stream, turns):
+def call_tools(gateway, session_id, stream, turns, engine="vllm"):
     """Runs tool turns, and returns the conversation up to the last tool result.
 
     It sends no seed: vLLM on the CPU dies when it splits the prefill of a seeded request, as a full batch does.
@@ -37,7 +38,7 @@ def call_tools(gateway, session_id, stream, turns):
             messages=messages,
             tools=TOOLS,
             max_tokens=120,
-            extra_body=FORCED_CALL | {"cache_salt": salt},
+            extra_body=FORCED_CALLS[engine] | {"cache_salt": salt},
         )
         assert choice.finish_reason == "tool_calls"
         [call] = choice.message.tool_calls

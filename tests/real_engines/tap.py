@@ -1,4 +1,4 @@
-"""An HTTP tap that stands between the gateway and vLLM and keeps what passed.
+"""An HTTP tap that stands between the gateway and an engine and keeps what passed.
 
 It shares no code with the gateway, so it can judge what the gateway stored.
 """
@@ -15,6 +15,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 HOP_HEADERS = {"connection", "content-length", "host", "transfer-encoding"}
+USER_HEADER = "x-tap-user"  # names the caller on vLLM's token route, whose requests have no `user`
+TOKEN_ROUTE = "/inference/v1/generate"
 
 
 def reply_objects(reply: bytes) -> list[dict[str, Any]]:
@@ -33,11 +35,13 @@ class Tokens:
 
 @dataclass
 class Exchange:
+    path: str
+    user: str | None
     request: dict[str, Any]
     reply: bytearray = field(default_factory=bytearray)
 
     def tokens(self) -> list[Tokens]:
-        """What vLLM sent for each choice, in the order of the choices."""
+        """What the engine sent for each choice, in the order of the choices."""
         choices: dict[int, Tokens] = defaultdict(Tokens)
         for part in reply_objects(bytes(self.reply)):
             for choice in part["choices"]:
@@ -48,6 +52,13 @@ class Exchange:
                 logprobs = choice.get("logprobs") or {}
                 tokens.logprobs += [entry["logprob"] for entry in logprobs.get("content") or []]
                 tokens.logprobs += logprobs.get("token_logprobs") or []
+            extension = part.get("sglext") or {}
+            for index, ids in enumerate(extension.get("output_ids") or []):
+                choices[index].prompt_token_ids = extension["input_ids"]
+                choices[index].completion_token_ids = ids
+        if self.path == TOKEN_ROUTE:
+            for tokens in choices.values():
+                tokens.prompt_token_ids = tokens.prompt_token_ids or self.request["token_ids"]
         if self.request.get("echo") and "prompt" in self.request:
             # An echoed prompt's logprobs come before those of the sampled tokens.
             for tokens in choices.values():
@@ -61,14 +72,16 @@ class Tap:
     exchanges: list[Exchange]
 
     def exchanges_of(self, user: str) -> list[Exchange]:
-        """The harness's calls whose `user` field holds this name, oldest first.
+        """The harness's generating calls under this name, oldest first.
 
         The gateway's audits repeat such a call for one token, and are left out.
         """
         return [
             exchange
             for exchange in self.exchanges
-            if exchange.request.get("user") == user and exchange.request.get("max_tokens") != 1
+            if exchange.user == user
+            and exchange.path.endswith(("/completions", TOKEN_ROUTE))
+            and exchange.request.get("max_tokens") != 1
         ]
 
 
@@ -81,7 +94,10 @@ def tapping(upstream_url: str) -> Iterator[Tap]:
 
         def forward(self) -> None:
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
-            exchange = Exchange(json.loads(body or b"{}"))
+            request = json.loads(body or b"{}")
+            exchange = Exchange(
+                urlsplit(self.path).path, request.get("user") or self.headers[USER_HEADER], request
+            )
             exchanges.append(exchange)
             upstream = HTTPConnection(urlsplit(upstream_url).netloc)
             try:

@@ -1,4 +1,4 @@
-"""Exact tokens on real vLLM, whose template here prints a sampled `true` as `True`."""
+"""Exact tokens on real engines, whose template here prints a sampled `true` as `True`."""
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +13,7 @@ from tests.support.gateway import Gateway
 ROLLOUTS, TURNS = 8, 12
 QUESTION = [{"role": "user", "content": "Name a colour."}]
 
+pytestmark = pytest.mark.both_engines
 streamed_and_not = pytest.mark.parametrize("run", ["plain", "streamed"])
 
 
@@ -26,23 +27,30 @@ def sessions_of(run):
     return [f"{run}-{number}" for number in range(ROLLOUTS)]
 
 
-@pytest.fixture(scope="module")
-def figures(gateway, rendering_gateway):
-    """By run. All rollouts go at once, because vLLM on a CPU gains much from a full batch."""
-    runs = {
-        "plain": gateway,
-        "streamed": gateway,
-    }
-    runs |= {f"off-{run}": rendering_gateway for run in runs}
+def roll_out(gateway, engine):
+    """The figures by run. All rollouts go at once, because an engine on a CPU gains much from a full batch."""
+    runs = ("plain", "streamed")
     with ThreadPoolExecutor(len(runs) * ROLLOUTS) as pool:
         running = [
-            pool.submit(call_tools, through, session_id, run.endswith("streamed"), TURNS)
-            for run, through in runs.items()
+            pool.submit(call_tools, gateway, session_id, run == "streamed", TURNS, engine)
+            for run in runs
             for session_id in sessions_of(run)
         ]
         for future in running:
             future.result()
-    return {run: figures_of(through, sessions_of(run)) for run, through in runs.items()}
+    return {run: figures_of(gateway, sessions_of(run)) for run in runs}
+
+
+@pytest.fixture(scope="module")
+def figures(gateway, real_engine):
+    return roll_out(gateway, real_engine.name)
+
+
+@pytest.fixture(scope="module")
+def figures_when_off(tmp_path_factory, real_engine):
+    """Not behind the tap, where its sessions would be taken for those of the same names."""
+    with Gateway(tmp_path_factory.mktemp("off"), [real_engine.url], "--exact-tokens=off") as gateway:
+        return roll_out(gateway, real_engine.name)
 
 
 def figures_of(gateway, session_ids):
@@ -56,12 +64,13 @@ def figures_of(gateway, session_ids):
         "samples": len(samples),
         "packed tokens": sum(len(sample["token_ids"]) for sample in samples),
         "prompt tokens": sum(trace["token_counts"]["prompt"] for trace in traces),
-        "cached tokens": sum(trace["cached_tokens"] for trace in traces),
+        "cached tokens": sum(trace["cached_tokens"] or 0 for trace in traces),
     }
 
 
+@pytest.mark.core
 @streamed_and_not
-def test_each_rollout_is_one_sample_of_what_vllm_saw(gateway, tap, figures, run):
+def test_each_rollout_is_one_sample_of_what_the_engine_saw(gateway, tap, figures, run):
     assert figures[run]["breaks"] == 0
     assert figures[run]["bridged"] == ROLLOUTS * (TURNS - 1)
     for session_id in sessions_of(run):
@@ -83,9 +92,10 @@ def test_a_bridge_passed_its_audit(gateway, figures):
     assert any("audited" in trace["notes"] for trace in traces)
 
 
+@pytest.mark.only_on("vllm")
 @streamed_and_not
-def test_without_exact_tokens_the_rollouts_break(figures, capsys, run):
-    exact, off = figures[run], figures[f"off-{run}"]
+def test_without_exact_tokens_the_rollouts_break(figures, figures_when_off, capsys, run):
+    exact, off = figures[run], figures_when_off[run]
     ratio = off["packed tokens"] / exact["packed tokens"]
     with capsys.disabled():
         print(f"\n{run}, auto: {exact}\n{run}, off: {off}\n{run}, ratio of packed tokens: {ratio:.2f}")
@@ -109,7 +119,8 @@ def test_a_bridged_overflow_has_the_words_of_a_rendered_one(
         answer = {"role": "assistant", "content": reply["choices"][0]["message"]["content"]}
         messages = [*QUESTION, answer, {"role": "user", "content": "red " * 9000}]
         refusal = through.chat(session_id, messages, stream=stream, **request)
-        return refusal, "kv_transfer_params" in tap.exchanges_of(session_id)[-1].request
+        sent = tap.exchanges_of(session_id)[-1].request
+        return refusal, "kv_transfer_params" in sent or "input_ids" in sent
 
     (bridged, sent_ids), (rendered, sent_ids_when_off) = overflow(gateway), overflow(rendering_gateway)
     assert (sent_ids, sent_ids_when_off) == (True, False)

@@ -1,4 +1,4 @@
-"""The openai SDK runs against real vLLM through the gateway; a tap shows what vLLM really sent."""
+"""The openai SDK runs against real engines through the gateway; a tap shows what they really sent."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +13,7 @@ QUESTION = [{"role": "user", "content": "Name a colour."}]
 PROMPTS = ["The capital of France is", "One, two,"]
 TOOL_TURNS = 2
 
+pytestmark = pytest.mark.both_engines
 streamed_and_not = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 
 
@@ -28,9 +29,9 @@ def complete(gateway, session_id, stream, **request):
     return [texts[index] for index in sorted(texts)]
 
 
-def roll_out(gateway, session_id, stream):
+def roll_out(gateway, session_id, stream, engine):
     """Runs some tool turns and a closing answer. Returns the whole conversation."""
-    messages = call_tools(gateway, session_id, stream, TOOL_TURNS)
+    messages = call_tools(gateway, session_id, stream, TOOL_TURNS, engine)
     [choice] = chat(gateway, session_id, stream, messages=messages, tools=TOOLS, max_tokens=6)
     return [*messages, {"role": "assistant", "content": choice.message.content}]
 
@@ -46,11 +47,13 @@ def assert_stored_as_sent(gateway, tap, session_id, count):
 
 
 @pytest.fixture(scope="module")
-def rollouts(gateway):
-    """Conversations by session id. They run at once, so vLLM batches them and their replies interleave."""
+def rollouts(gateway, real_engine):
+    """Conversations by session id. They run at once, so they are batched and their replies interleave."""
     with ThreadPoolExecutor(4) as pool:
         running = {
-            f"{mode}-{number}": pool.submit(roll_out, gateway, f"{mode}-{number}", mode == "streamed")
+            f"{mode}-{number}": pool.submit(
+                roll_out, gateway, f"{mode}-{number}", mode == "streamed", real_engine.name
+            )
             for mode in ("plain", "streamed")
             for number in (1, 2)
         }
@@ -59,7 +62,8 @@ def rollouts(gateway):
 
 @pytest.mark.parametrize("name", ["plain-1", "plain-2", "streamed-1", "streamed-2"])
 class TestToolRollout:
-    def test_ids_and_logprobs_are_those_vllm_sent(self, gateway, tap, rollouts, name):
+    @pytest.mark.core
+    def test_ids_and_logprobs_are_those_the_engine_sent(self, gateway, tap, rollouts, name):
         assert_stored_as_sent(gateway, tap, name, count=TOOL_TURNS + 1)
 
     def test_messages_are_those_the_sdk_saw(self, gateway, rollouts, name):
@@ -95,6 +99,7 @@ def test_each_of_several_choices_is_a_trace(gateway, tap, session_id, stream):
     assert [t["response_message"]["content"] for t in traces] == [c.message.content for c in choices]
 
 
+@pytest.mark.only_on("vllm")
 def test_several_tokens_an_event_are_recorded_like_one(gateway, tap, session_id):
     gateway.post(
         "/sessions", session_id=session_id, sampling_params={"stream_interval": 4, "ignore_eos": True}
@@ -130,6 +135,7 @@ def test_echo_returns_the_prompt_and_never_trains_on_it(gateway, tap, session_id
 
 
 @streamed_and_not
+@pytest.mark.only_on("vllm")
 def test_hidden_reasoning_is_still_recorded(gateway, tap, session_id, stream):
     hidden = {"include_reasoning": False}
     chat(gateway, session_id, stream, messages=QUESTION, max_tokens=5, seed=1, extra_body=hidden)
@@ -137,6 +143,7 @@ def test_hidden_reasoning_is_still_recorded(gateway, tap, session_id, stream):
 
 
 @streamed_and_not
+@pytest.mark.only_on("vllm")
 def test_hidden_reasoning_with_a_grammar_is_untrainable(gateway, tap, session_id, stream):
     # Here the flag also decides where the grammar starts, so overriding it would change what is sampled.
     hidden = {"include_reasoning": False, "structured_outputs": {"regex": "red|blue"}}

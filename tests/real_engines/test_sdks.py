@@ -1,4 +1,4 @@
-"""The anthropic and Agents SDKs do a tool rollout on real vLLM."""
+"""The anthropic and Agents SDKs do a tool rollout on real engines."""
 
 import contextlib
 
@@ -7,14 +7,16 @@ import anthropic
 import openai
 import pytest
 
-from tests.real_engines.browse_tool import FORCED_CALL, TOOLS
+from tests.real_engines.browse_tool import FORCED_CALLS, TOOLS
 
 TURNS = 3
 
+pytestmark = pytest.mark.both_engines
+
 
 @pytest.fixture(autouse=True)
-def forced_calls(gateway, session_id):
-    pinned = FORCED_CALL | {"user": session_id, "max_tokens": 120}
+def forced_calls(gateway, real_engine, session_id):
+    pinned = FORCED_CALLS[real_engine.name] | {"user": session_id, "max_tokens": 120}
     gateway.post("/sessions", session_id=session_id, sampling_params=pinned)
 
 

@@ -173,6 +173,20 @@ def test_a_frozen_turn_goes_on_as_the_new_weights_would_only_after_a_rebuild(run
             assert old[0] < SAME_WEIGHTS < unexplained
 
 
+@pytest.mark.core
+def test_a_rollout_crosses_one_reload_with_true_versions(live, trainer, session_id):
+    messages = []
+    for version in (0, 1):
+        live.post("/admin/pause")
+        trainer.load(version)
+        live.post("/admin/resume", weight_version=100 + version)
+        take_turn(live, session_id, bool(version), messages, LONG)
+    old, new = traces = live.traces(session_id)
+    assert [(trace["weight_version"], trace["trainable"]) for trace in traces] == [(100, True), (101, True)]
+    errors = trainer.errors(traces)
+    assert errors[new["trace_id"]].mean() < SAME_WEIGHTS < errors[old["trace_id"]].mean()
+
+
 def test_old_cache_entries_are_hit_after_reuse_and_never_after_rebuild(live, trainer, session_id):
     messages = [{"role": "user", "content": session_id + " red" * BLOCK}]
 
