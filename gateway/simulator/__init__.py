@@ -9,12 +9,19 @@
 
 Options: see the fields of `Options`. For another model's template, pass
 `Options(chat_template=text, special_tokens=special_tokens_in(text), eos_token=..., stop_tokens=(...))`.
+`scale_out=True` adds vLLM's token route, and other options give the habits of older and newer releases.
+`engine="sglang"` simulates what Pane calls of SGLang 0.5.23, with logprobs from before temperature.
 
 Replies
     Given tools, the model calls one until the conversation holds `tool_turns` assistant turns with calls,
     then answers in text. The reply depends on the prompt, `seed` and the choice index alone. `ignore_eos`
     fills `max_tokens`. A logprob depends on the weights' name, the context and the token alone.
     `thinking_token_budget` cuts a thought short. Grammars, penalties and `logit_bias` change nothing.
+    A single `allowed_token_ids` is honoured where max_tokens is 1.
+
+    At temperature 0 the reply depends on the prompt alone. Such a turn, or a scripted one, can be continued on
+    any simulator with the same options: the prompt's ids and its first sampled ids give exactly the rest.
+    The second call needs the same tools and script.
 
 Scripts
     A script is the request's top-level key "sim", or is queued with `sim.script(**keys)`.
@@ -60,7 +67,7 @@ Control
                                max_tokens, status, cancelled, running. Refused calls have no choices.
     sim.state()                running, waiting, held {name: count}, paused, healthy, weights,
                                weight_version, requests, cancelled, prompt_tokens, cached_tokens,
-                               stale_hits, kv_usage, scripts
+                               stale_hits, health_calls, kv_usage, scripts
     sim.wait(hold="a")         until `count` (1) calls are held there; or running=N, waiting=N,
                                requests=N (at least); fails after timeout_s (10)
     sim.release("a")           with no name, every hold in use

@@ -12,7 +12,7 @@ from gateway.simulator import Options, running
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m gateway.simulator", description="A simulated vLLM worker."
+        prog="python -m gateway.simulator", description="A simulated vLLM or SGLang worker."
     )
     for option in fields(Options):
         flag, default = "--" + option.name.replace("_", "-"), option.default

@@ -12,9 +12,9 @@ from gateway.simulator.policy import Scorer, Step
 from gateway.simulator.protocol import GenerationRequest, Json, Script
 from gateway.simulator.tokenizer import Tokenizer
 
-_COUNTERS = ("requests", "cancelled", "prompt_tokens", "cached_tokens", "stale_hits")
+_COUNTERS = ("requests", "cancelled", "prompt_tokens", "cached_tokens", "stale_hits", "health_calls")
 _FIXED_OPTIONS = frozenset(
-    {"port", "chat_template", "bos_token", "eos_token", "stop_tokens", "special_tokens"}
+    {"port", "engine", "chat_template", "bos_token", "eos_token", "stop_tokens", "special_tokens"}
     | {"block_size", "kv_blocks", "keep_alive_s"}
 )
 
@@ -49,6 +49,7 @@ class Generation:
     weights: str
     weight_version: str
     rank: int
+    named_model: str | None  # as the request had it
     cached_tokens: int = 0
     stale: bool = False  # whether it hit cache entries of other weights
     created_cache_tokens: int = 0
@@ -109,7 +110,7 @@ class SimulatedEngine:
 
     def reset(self) -> None:
         self.options = self._first_options
-        self._abort_all()
+        self.abort_all()
         self._released.clear()
         self.scripts.clear()
         self.counts.clear()
@@ -161,7 +162,7 @@ class SimulatedEngine:
     async def pause(self, mode: str, clear_cache: bool) -> None:
         self.pause_mode = mode
         if mode == "abort":
-            self._abort_all()
+            self.abort_all()
         self.notify()
         await self.until(lambda: not self.running or self.pause_mode in (None, "keep"))
         if clear_cache:
@@ -175,7 +176,7 @@ class SimulatedEngine:
         self.cache.clear()
         self._cache_resets += 1
 
-    def _abort_all(self) -> None:
+    def abort_all(self) -> None:
         for generation in (*self.running, *self.waiting):
             generation.aborted = True
 

@@ -14,9 +14,25 @@ from gateway.simulator.engine import Generation, SimulatedChoice, SimulatedEngin
 from gateway.simulator.policy import plan_reply
 from gateway.simulator.protocol import ApiError, GenerationRequest, Json, parse
 from gateway.simulator.replies import ChatReply, CompletionReply, SimulatedReply
+from gateway.simulator.sglang_replies import (
+    SglangChatReply,
+    SglangCompletionReply,
+    SglangNativeReply,
+    read_native,
+)
+from gateway.simulator.token_route import GENERATE_PATH, GenerateReply, read_generate
 
 ResetConnection = Callable[[Scope], Awaitable[None]]
 _ENGINE_DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
+_READERS = {GENERATE_PATH: read_generate, "/generate": read_native}
+_REPLIES: dict[tuple[str, str], type[SimulatedReply]] = {
+    ("vllm", "/v1/chat/completions"): ChatReply,
+    ("vllm", "/v1/completions"): CompletionReply,
+    ("vllm", GENERATE_PATH): GenerateReply,
+    ("sglang", "/v1/chat/completions"): SglangChatReply,
+    ("sglang", "/v1/completions"): SglangCompletionReply,
+    ("sglang", "/generate"): SglangNativeReply,
+}
 
 
 class SimulatedExchange:
@@ -74,14 +90,14 @@ class SimulatedExchange:
         self._engine.counts["requests"] += 1
         try:
             self._generation = generation = self._accept()
-            shape = ChatReply if self._chat else CompletionReply
+            shape = _REPLIES[self._engine.options.engine, self._path]
             reply = shape(self._engine, generation, self._headers.get("x-request-id"))
             if generation.call.stream and reply.fault != "reset_before_headers":
                 await self._stream(reply, scope, send)
             else:
                 await self._whole(reply, scope, send)
         except ApiError as error:
-            body = msgspec.json.encode(error.body)
+            body = msgspec.json.encode(error.body_for(self._engine.options.engine))
             await self._start(send, error.status, len(body))
             await _write(send, body, last=True)
         except asyncio.CancelledError:
@@ -95,11 +111,17 @@ class SimulatedExchange:
     def _accept(self) -> Generation:
         engine = self._engine
         options, tokenizer = engine.options, engine.tokenizer
-        call = parse(self._body, GenerationRequest)
+        read = _READERS.get(self._path)
+        call = read(self._body) if read else parse(self._body, GenerationRequest)
+        named_model = call.model
+        if options.is_sglang:
+            prompts.choose_sglang_model(options, call)
         prompts.check_call(options, call, self._chat)
         if self._chat:
             self._pretokenized = bool(prompts.given_ids(options, call))
             ids = [prompts.chat_prompt(options, tokenizer, call)]
+        elif self._path == GENERATE_PATH:
+            self._pretokenized, ids = True, [prompts.engine_prompt(options, tokenizer, call.prompt)]
         else:
             call.max_tokens = 16 if call.max_tokens is None else call.max_tokens
             ids = prompts.completion_prompts(options, tokenizer, call)
@@ -118,9 +140,11 @@ class SimulatedExchange:
             SimulatedChoice(index, prompt, plan_reply(options, tokenizer, call, script, prompt, index))
             for index, prompt in enumerate(prompt for prompt in ids for _ in range(call.n or 1))
         ]
-        call.messages = call.kv_transfer_params = None  # the tap keeps the raw body, and needs no second copy
+        call.messages = call.kv_transfer_params = call.input_ids = (
+            None  # the tap keeps the raw body, and needs no second copy
+        )
         return Generation(
-            call, script, ids, choices, options.weights, options.weight_version, self._rank or 0
+            call, script, ids, choices, options.weights, options.weight_version, self._rank or 0, named_model
         )
 
     async def _whole(self, reply: SimulatedReply, scope: Scope, send: Send) -> None:
@@ -156,8 +180,8 @@ class SimulatedExchange:
                 if sent == cut_at:
                     break
         if cut_at is None:
-            if reply.shows_usage:
-                await _write(send, _frame(reply.usage_event()))
+            for event in reply.closing_events():
+                await _write(send, _frame(event))
             await _write(send, b"data: [DONE]\n\n")
         elif script.fault != "early_end":
             return await self._reset(scope)

@@ -11,6 +11,7 @@ from starlette.types import Scope
 from gateway.simulator.engine import SimulatedEngine
 from gateway.simulator.options import Options
 from gateway.simulator.routes import Routes
+from gateway.simulator.sglang_routes import SglangRoutes
 from gateway.simulator.template import compile_template
 
 
@@ -25,7 +26,8 @@ def _abort(transport: asyncio.Transport) -> None:
 class Listener:
     def __init__(self, options: Options) -> None:
         compile_template(options.chat_template)  # a broken template fails here, not in the first request
-        self.routes = Routes(SimulatedEngine(options), self._reset_connection)
+        routes = SglangRoutes if options.is_sglang else Routes
+        self.routes = routes(SimulatedEngine(options), self._reset_connection)
         config = uvicorn.Config(
             self.routes,
             interface="asgi3",

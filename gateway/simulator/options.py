@@ -6,6 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Options:
     port: int = 0  # 0 picks a free one
+    engine: str = "vllm"  # or "sglang"
     model: str = "sim"
     max_model_len: int = 131_072
     weights: str = "base"  # the name that logprobs depend on; reload_weights replaces it with weights_path
@@ -44,7 +45,18 @@ class Options:
     tokenize: bool = True  # False answers 404 to /tokenize and /detokenize
     tap: bool = True
     accept_prompt_token_ids: bool = True  # False ignores kv_transfer_params.prompt_token_ids
-    return_weight_versions: bool = False  # True honours the request key, as vLLM 0.35 does
+    return_weight_versions: bool = False  # True honours the request key, as vLLM does from 0.33
+    scale_out: bool = False  # True serves the token route: render, generate and derender
+    limit_must_fit: bool = False  # True refuses a max_tokens that the prompt leaves no room for (to 0.31)
+    streams_hide_cuts: bool = False  # True ends a stream with "tool_calls" after a cut or an abort (to 0.30)
+    parser_scans_prompt: bool = False  # True streams reasoning as content if the prompt holds a </think>
+    tokenize_always_prompts: bool = False  # True ignores add_generation_prompt there (gpt-oss from 0.33)
+    events_name_transfer: bool = False  # True puts "kv_transfer_params":null in each token event (from 0.33)
+    parsers: bool = True  # False is an SGLang with neither a tool parser nor a reasoning parser
+
+    @property
+    def is_sglang(self) -> bool:
+        return self.engine == "sglang"
 
     def adapter_path(self, model: str | None) -> str | None:
         return _by_name(self.adapters).get(model or "")
@@ -59,6 +71,8 @@ class Options:
         for name in ("max_model_len", "block_size", "kv_blocks", "ranks", "reply_words"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1")
+        if self.engine not in ("vllm", "sglang"):
+            raise ValueError("engine must be vllm or sglang")
         if not 0 <= self.noncanonical <= 1:
             raise ValueError("noncanonical must be between 0 and 1")
         if not self.eos_token:

@@ -58,11 +58,13 @@ def _arguments_so_far(body: str) -> str:
 
 
 class StreamParser:
-    def __init__(self, call_id: Callable[[int], str] | None, in_thought: bool) -> None:
+    def __init__(
+        self, call_id: Callable[[int], str] | None, in_thought: bool, reads_thoughts: bool = True
+    ) -> None:
         """With no `call_id`, tool calls are left in the text."""
         self.calls = 0
         self._call_id = call_id
-        self._state = "thought" if in_thought else "start"
+        self._state = ("thought" if in_thought else "start") if reads_thoughts else "text"
         self._unread = ""
         self._call_body = ""
         self._named = False

@@ -11,8 +11,13 @@ from typing import Any
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from gateway.simulator.options import Options
+from gateway.simulator.prompts import checked_ids, gives_ids
 from gateway.simulator.protocol import GenerationRequest, Json, Script
+from gateway.simulator.template import turn_opening
 from gateway.simulator.tokenizer import WORDS, Tokenizer
+
+_OPENING_SLACK_TOKENS = 16  # that a template's arguments may add to the generation prompt
+_LONGEST_RAW_TURN_TOKENS = 256  # how far back a turn is looked for in a prompt that no template made
 
 
 class Scorer:
@@ -67,20 +72,19 @@ def _value(schema: Any, random: Random) -> Any:
     return random.choice(WORDS)
 
 
-def _tool_to_call(options: Options, call: GenerationRequest, random: Random) -> Json | None:
+def _tool_to_call(options: Options, call: GenerationRequest, turns: int, random: Random) -> Json | None:
     if not call.uses_tools:
         return None
     functions: list[Json] = [tool["function"] for tool in call.tools or ()]
     if isinstance(call.tool_choice, dict):
         name = call.tool_choice.get("function", {}).get("name")
         return next((function for function in functions if function["name"] == name), None)
-    turns = sum(bool(message.get("tool_calls")) for message in call.messages or ())
     return random.choice(functions) if turns < options.tool_turns or call.tool_choice == "required" else None
 
 
-def _compose(options: Options, call: GenerationRequest, random: Random) -> str:
+def _compose(options: Options, call: GenerationRequest, turns: int, random: Random) -> str:
     thought = f"<think>{_sentence(random, options.reply_words)}</think>" if options.thinking else ""
-    function = _tool_to_call(options, call, random)
+    function = _tool_to_call(options, call, turns, random)
     if function is None:
         return thought + _sentence(random, options.reply_words)
     arguments = _value({**(function.get("parameters") or {}), "type": "object"}, random)
@@ -112,6 +116,59 @@ def _within_budget(tokens: Iterator[int], tokenizer: Tokenizer, budget: int | No
                     break
 
 
+def _turns_with_calls(
+    options: Options, tokenizer: Tokenizer, call: GenerationRequest, prompt: list[int]
+) -> int:
+    if call.messages or not call.uses_tools:
+        return sum(bool(message.get("tool_calls")) for message in call.messages or ())
+    # The token route has no messages.
+    turns = tokenizer.decode(prompt).split(turn_opening(options) or options.eos_token)[1:-1]
+    return sum("<tool_call>" in turn.partition(options.eos_token)[0] for turn in turns)
+
+
+def _possible_starts(options: Options, tokenizer: Tokenizer, prompt: list[int]) -> range:
+    """Where a turn may have begun, if the prompt ends inside it."""
+    opening = array("I", tokenizer.encode(turn_opening(options)))
+    at = array("I", prompt).tobytes().rfind(opening.tobytes()) if opening else -1
+    if at < 0:
+        return range(max(len(prompt) - _LONGEST_RAW_TURN_TOKENS, 1), len(prompt))
+    start = at // opening.itemsize + len(opening)
+    return range(start, min(start + _OPENING_SLACK_TOKENS, len(prompt)))
+
+
+def _turn(
+    options: Options,
+    tokenizer: Tokenizer,
+    call: GenerationRequest,
+    script: Script,
+    prompt: list[int],
+    index: int,
+) -> Iterator[int]:
+    """The tokens that follow the prompt. If that ends in the first tokens of a greedy or scripted turn, the rest."""
+    if call.token_limit == 1 and len(call.allowed_token_ids or ()) == 1:
+        return iter(checked_ids(tokenizer, call.allowed_token_ids))
+    greedy, turns = call.temperature == 0, _turns_with_calls(options, tokenizer, call, prompt)
+    context = memoryview(array("I", prompt))
+
+    def begun_at(start: int) -> Iterator[int]:
+        draw = "None 0" if greedy else f"{call.seed} {index}"
+        random = Random(f"{xxh3_64_intdigest(context[:start])} {draw}")
+        if script.text is None:
+            text = _compose(options, call, turns, random)
+        else:
+            text = script.text if isinstance(script.text, str) else script.text[index % len(script.text)]
+        return _within_budget(
+            _tokens(options, tokenizer, text, random), tokenizer, call.thinking_token_budget
+        )
+
+    if (greedy or script.text is not None) and gives_ids(options, call):
+        for start in _possible_starts(options, tokenizer, prompt):
+            tokens = begun_at(start)
+            if all(given == next(tokens) for given in prompt[start:]):
+                return tokens
+    return begun_at(len(prompt))
+
+
 def plan_reply(
     options: Options,
     tokenizer: Tokenizer,
@@ -121,11 +178,6 @@ def plan_reply(
     index: int,
 ) -> list[Step]:
     """Every step of one choice, up to its finish reason. Logprobs are added as the steps are taken."""
-    random = Random(f"{xxh3_64_intdigest(array('I', prompt).tobytes())} {call.seed} {index}")
-    if script.text is None:
-        text = _compose(options, call, random)
-    else:
-        text = script.text if isinstance(script.text, str) else script.text[index % len(script.text)]
     room = options.max_model_len - len(prompt)
     limit = room if call.token_limit is None else min(room, max(call.token_limit, 1))
     eos = tokenizer.special_ids[options.eos_token]
@@ -137,9 +189,7 @@ def plan_reply(
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     steps: list[Step] = []
     pending = ""
-    for token in _within_budget(
-        _tokens(options, tokenizer, text, random), tokenizer, call.thinking_token_budget
-    ):
+    for token in _turn(options, tokenizer, call, script, prompt, index):
         step = Step(token, spelling=decoder.decode(tokenizer.vocabulary[token]))
         steps.append(step)
         if token in stop_ids:

@@ -1,4 +1,4 @@
-"""Turns a request into prompt ids, refusing what vLLM refuses."""
+"""Turns a request into prompt ids, refusing what the engine refuses."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from gateway.simulator.tokenizer import Tokenizer
 
 
 def check_model(options: Options, name: str | None) -> None:
-    if name and name != options.model and options.adapter_path(name) is None:
+    if name and name != options.model and not options.is_sglang and options.adapter_path(name) is None:
         message = f"The model `{name}` does not exist. Valid aliases: {options.model}."
         raise ApiError(message, 404, "NotFoundError", "model")
 
@@ -77,6 +77,8 @@ def tokenize(options: Options, tokenizer: Tokenizer, body: RenderRequest, route_
 def _check_length(options: Options, length: int, limit: int | None) -> None:
     """A prompt and `limit` that fit only apart pass: the reply is cut at the context's end."""
     most = options.max_model_len
+    if options.is_sglang:
+        return _check_sglang_length(most, length, limit or 0)
     if limit and limit > most:
         message = (
             f"max_tokens={limit} cannot be greater than max_model_len={most}. "
@@ -90,7 +92,33 @@ def _check_length(options: Options, length: int, limit: int | None) -> None:
             "Please reduce the length of the input prompt."
         )
         raise bad_parameter(message, "input_tokens", most + 1)
-    _check_engine_length(options, length)
+    if options.limit_must_fit and limit and length + limit > most:
+        least = most - limit + 1
+        message = (
+            f"This model's maximum context length is {most} tokens. However, you requested {limit} output tokens "
+            f"and your prompt contains at least {least} input tokens, for a total of at least {most + 1} tokens. "
+            "Please reduce the length of the input prompt or the number of requested output tokens."
+        )
+        raise bad_parameter(message, "input_tokens", least)
+    return _check_engine_length(options, length)
+
+
+def _check_sglang_length(most: int, length: int, limit: int) -> None:
+    if limit > most:
+        raise ApiError(
+            f"max_completion_tokens is too large: {limit}.This model supports at most {most} completion tokens."
+        )
+    if length >= most:
+        raise ApiError(
+            f"The input ({length} tokens) is longer than the model's context length ({most} tokens)."
+        )
+    if length + limit > most:
+        raise ApiError(
+            f"Requested token count exceeds the model's maximum context length of {most} tokens. You requested a "
+            f"total of {length + limit} tokens: {length} tokens from the input messages and {limit} tokens for the "
+            "completion. Please reduce the number of tokens in the input messages or the completion to fit within "
+            "the limit."
+        )
 
 
 def _check_engine_length(options: Options, length: int) -> None:
@@ -105,16 +133,43 @@ def _check_engine_length(options: Options, length: int) -> None:
 
 def given_ids(options: Options, call: GenerationRequest) -> Any:
     """The ids that replace a chat request's template, if any."""
+    if options.is_sglang:
+        return call.input_ids if options.accept_prompt_token_ids else None
     ids = (call.kv_transfer_params or {}).get("prompt_token_ids")
     ignored = not ids or not options.accept_prompt_token_ids or call.echo or has_media(call.messages or [])
     return None if ignored else ids
 
 
+def gives_ids(options: Options, call: GenerationRequest) -> bool:
+    return bool(given_ids(options, call)) if call.messages else isinstance(call.prompt, list)
+
+
+def choose_sglang_model(options: Options, call: GenerationRequest) -> None:
+    """Any name means the base model, even an adapter's. Only "base:adapter" and `lora_path` choose one."""
+    adapter = (call.model or "").partition(":")[2] or call.lora_path
+    if adapter and options.adapter_path(adapter) is None:
+        raise ApiError(f"Got LoRA adapter that has never been loaded: {adapter}")
+    call.model = adapter or options.model
+
+
+def engine_prompt(options: Options, tokenizer: Tokenizer, given: Any) -> list[int]:
+    """Ids that go straight to the engine, past the checks of a rendered prompt."""
+    ids = checked_ids(tokenizer, given)
+    _check_engine_length(options, len(ids))
+    return ids
+
+
 def chat_prompt(options: Options, tokenizer: Tokenizer, call: GenerationRequest) -> list[int]:
+    if options.is_sglang and call.stream and call.return_token_ids:
+        message = (
+            "return_token_ids is not supported with streaming on /v1/chat/completions. "
+            "Please set stream=false when using return_token_ids=true."
+        )
+        raise ApiError(message, kind="BadRequest")
     if given := given_ids(options, call):
-        ids = checked_ids(tokenizer, given)
-        _check_engine_length(options, len(ids))
-        return ids
+        if options.is_sglang:
+            _check_length(options, len(checked_ids(tokenizer, given)), call.token_limit)
+        return engine_prompt(options, tokenizer, given)
     names = ("reasoning_effort", "documents", "tool_choice", "response_format")
     arguments = {name: value for name in names if (value := getattr(call, name)) is not None}
     if call.tools:

@@ -38,6 +38,9 @@ class ApiError(Exception):
         printable = message.encode(errors="backslashreplace").decode()
         self.body = {"error": {"message": printable, "type": kind, "param": param, "code": status}}
 
+    def body_for(self, engine: str) -> Json:
+        return {"object": "error", **self.body["error"]} if engine == "sglang" else self.body
+
 
 def bad_parameter(message: str, name: str, value: object = None) -> ApiError:
     shown = "" if value is None else f", value={value}"
@@ -76,10 +79,12 @@ class StreamOptions(Struct):
 
 
 class GenerationRequest(RenderRequest, kw_only=True):
-    """The body of /v1/chat/completions or /v1/completions."""
+    """The body of /v1/chat/completions or /v1/completions. The other routes that run the model are read into it."""
 
     n: Positive | None = 1
     seed: int | None = None
+    temperature: Any = None
+    allowed_token_ids: list[Count] | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     stop: str | list[str] | None = None
@@ -106,6 +111,11 @@ class GenerationRequest(RenderRequest, kw_only=True):
     kv_transfer_params: Json | None = None
     cache_salt: str | None = None
     sim: Script | None = None
+    # Only SGLang reads these.
+    input_ids: Any = None
+    lora_path: str | None = None
+    return_input_ids_in_sglext: bool | None = False
+    return_output_ids_in_sglext: bool | None = False
 
     @property
     def token_limit(self) -> int | None:

@@ -2,12 +2,13 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from gateway.simulator.engine import Generation, SimulatedChoice, SimulatedEngine
 from gateway.simulator.parsers import StreamParser, split_reasoning, split_tool_calls, starts_in_thought
 from gateway.simulator.policy import Scorer, Step
-from gateway.simulator.protocol import Json
+from gateway.simulator.protocol import GenerationRequest, Json
 
 VERSION = "0.32.0"
 _FINGERPRINT = {"system_fingerprint": f"vllm-{VERSION}-simulated"}
@@ -15,6 +16,19 @@ _TRAILER = {"kv_transfer_params": None, "ec_transfer_params": None, "metrics": N
 _BAD_LOGPROBS = {"floored_logprob": -9999.0, "null_logprob": None, "positive_logprob": 0.5}
 
 Reported = list[tuple[Step, float | None]]
+
+
+def parsed_message(text: str, call: GenerationRequest, call_id: Callable[[int], str]) -> Json:
+    reasoning, content = split_reasoning(text)
+    content, functions = split_tool_calls(content) if content and call.uses_tools else (content, [])
+    message: Json = {"role": "assistant", "content": content}
+    message |= dict.fromkeys(("refusal", "annotations", "audio", "function_call"))
+    if functions:
+        message["tool_calls"] = [
+            {"id": call_id(at), "type": "function", "function": function}
+            for at, function in enumerate(functions)
+        ]
+    return message | {"reasoning": reasoning if call.include_reasoning else None}
 
 
 class SimulatedReply:
@@ -48,6 +62,9 @@ class SimulatedReply:
     def _events_from(self, choice: SimulatedChoice, start: int) -> list[Json]:
         raise NotImplementedError
 
+    def closing_events(self) -> list[Json]:
+        return [self.usage_event()] if self.shows_usage else []
+
     def usage_event(self) -> Json:
         return self._head(self.event_object, []) | {"usage": self._usage()} | _FINGERPRINT
 
@@ -57,9 +74,10 @@ class SimulatedReply:
         return {"id": self.id, "object": kind, "created": self.created, "model": model, "choices": choices}
 
     def _event(self, choice: SimulatedChoice, entry: Json) -> Json:
+        transfer = {"kv_transfer_params": None} if self.options.events_name_transfer else {}
         if not choice.finish_reason:
-            return self._head(self.event_object, [entry])
-        event = self._head(self.event_object, [entry | self._weight_versions(choice)])
+            return self._head(self.event_object, [entry]) | transfer
+        event = self._head(self.event_object, [entry | self._weight_versions(choice)]) | transfer
         return event if self.shows_usage else event | _FINGERPRINT
 
     def _body(self, kind: str, choices: list[Json]) -> Json:
@@ -146,28 +164,25 @@ class ChatReply(SimulatedReply):
     def _open(self, choice: SimulatedChoice) -> Json:
         in_thought = starts_in_thought("".join(step.text for step in choice.plan))
         self._parsers[choice.index] = StreamParser(
-            self._call_id if self.call.uses_tools else None, in_thought
+            self._call_id if self.call.uses_tools else None, in_thought, not self._is_misled(choice.prompt)
         )
         delta = {"role": "assistant", "content": ""}
         entry = {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
         prompt = {"prompt_token_ids": self._prompt_ids, "prompt_text": None}
         return self._head(self.event_object, [entry]) | prompt
 
+    def _is_misled(self, prompt: list[int]) -> bool:
+        if not self.options.parser_scans_prompt:
+            return False
+        text = self.tokenizer.decode(prompt)
+        return text.rfind("</think>") > text.rfind("<think>")
+
     def _whole_choice(self, choice: SimulatedChoice) -> Json:
-        reasoning, content = split_reasoning(choice.text)
-        content, functions = split_tool_calls(content) if content and self.call.uses_tools else (content, [])
-        message: Json = {"role": "assistant", "content": content}
-        message |= dict.fromkeys(("refusal", "annotations", "audio", "function_call"))
-        if functions:
-            message["tool_calls"] = [
-                {"id": self._call_id(at), "type": "function", "function": function}
-                for at, function in enumerate(functions)
-            ]
-        message["reasoning"] = reasoning if self.call.include_reasoning else None
+        message = parsed_message(choice.text, self.call, self._call_id)
         reported = self._reported(choice, 0)
         return (
             {"index": choice.index, "message": message, "logprobs": self._logprobs(reported)}
-            | self._ending(choice.steps[-1], bool(functions))
+            | self._ending(choice.steps[-1], "tool_calls" in message)
             | {"token_ids": self._ids(reported), "routed_experts": None}
             | self._weight_versions(choice)
         )
@@ -178,6 +193,7 @@ class ChatReply(SimulatedReply):
         ended = step.finish_reason == "stop" or (
             step.finish_reason in ("length", "repetition") and hides_limit
         )
+        ended |= bool(self.call.stream) and self.options.streams_hide_cuts
         by_call = called and ended and not isinstance(self.call.tool_choice, dict)
         return {
             "finish_reason": "tool_calls" if by_call else step.finish_reason,

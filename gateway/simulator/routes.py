@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway.simulator import prompts
+from gateway.simulator import prompts, token_route
 from gateway.simulator.engine import SimulatedEngine
 from gateway.simulator.exchange import ResetConnection, SimulatedExchange
 from gateway.simulator.protocol import ApiError, Json, RenderRequest, parse
@@ -18,11 +18,11 @@ from gateway.simulator.replies import VERSION
 Handler = Callable[[Request], Awaitable[ASGIApp]]
 
 
-def _json(content: Any, status: int = 200) -> Response:
+def json_response(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-async def _fields(request: Request) -> Json:
+async def fields_of(request: Request) -> Json:
     return parse(await request.body() or b"{}", Json)
 
 
@@ -39,6 +39,9 @@ class Routes:
         self._routes: dict[str, tuple[str, Handler]] = {
             "/v1/chat/completions": ("POST", self._model_call),
             "/v1/completions": ("POST", self._model_call),
+            "/v1/chat/completions/render": ("POST", self._render),
+            token_route.GENERATE_PATH: ("POST", self._model_call),
+            "/v1/chat/completions/derender": ("POST", self._derender),
             "/v1/models": ("GET", self._models),
             "/tokenize": ("POST", self._tokenize),
             "/detokenize": ("POST", self._detokenize),
@@ -60,7 +63,7 @@ class Routes:
         try:
             response = await self._route(Request(scope, receive))
         except ApiError as error:
-            response = _json(error.body, error.status)
+            response = json_response(error.body_for(self.engine.options.engine), error.status)
         except ClientDisconnect:
             return
         await response(scope, receive, send)
@@ -69,14 +72,16 @@ class Routes:
         options, path = self.engine.options, request.scope["path"]
         guarded = options.api_key and path.startswith("/v1")
         if guarded and request.headers.get("authorization") != f"Bearer {options.api_key}":
-            return _json({"error": "Unauthorized"}, 401)
+            return json_response({"error": "Unauthorized"}, 401)
         route = self._routes.get(path) or (self._dev_routes.get(path) if options.dev_mode else None)
         served = {"/metrics": options.metrics, "/tokenize": options.tokenize, "/detokenize": options.tokenize}
+        if path.endswith("render") or path == token_route.GENERATE_PATH:
+            served[path] = options.scale_out
         if route is None or not served.get(path, True):
-            return _json({"detail": "Not Found"}, 404)
-        method, handler = route
-        if request.method != method:
-            return _json({"detail": "Method Not Allowed"}, 405)
+            return json_response({"detail": "Not Found"}, 404)
+        methods, handler = route
+        if request.method not in methods.split():
+            return json_response({"detail": "Method Not Allowed"}, 405)
         return await handler(request)
 
     async def _model_call(self, request: Request) -> SimulatedExchange:
@@ -85,35 +90,55 @@ class Routes:
             self.tap.append(exchange)
         return exchange
 
+    async def _render(self, request: Request) -> Response:
+        return json_response(
+            token_route.render(self.engine.options, self.engine.tokenizer, await request.body())
+        )
+
+    async def _derender(self, request: Request) -> Response:
+        return json_response(
+            token_route.derender(self.engine.options, self.engine.tokenizer, await request.body())
+        )
+
     async def _models(self, request: Request) -> Response:
         options = self.engine.options
-        card = {"id": options.model, "object": "model", "created": int(time.time()), "owned_by": "vllm"}
+        card = {
+            "id": options.model,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": options.engine,
+        }
         card |= {"root": options.model, "parent": None, "max_model_len": options.max_model_len}
         cards = [card]
         for name, _, path in (adapter.partition("=") for adapter in options.adapters):
             cards.append(card | {"id": name, "root": path, "parent": options.model, "max_model_len": None})
-        return _json({"object": "list", "data": [card | {"permission": []} for card in cards]})
+        last_keys: Json = {} if options.is_sglang else {"permission": []}
+        return json_response({"object": "list", "data": [card | last_keys for card in cards]})
 
     async def _tokenize(self, request: Request) -> Response:
         options, tokenizer = self.engine.options, self.engine.tokenizer
         body = parse(await request.body(), RenderRequest)
         prompts.check_model(options, body.model)
+        body.add_generation_prompt |= options.tokenize_always_prompts
         ids = prompts.tokenize(options, tokenizer, body, {})
         names = [tokenizer.decode([id_]) for id_ in ids] if body.return_token_strs else None
-        return _json(
+        return json_response(
             {"count": len(ids), "max_model_len": options.max_model_len, "tokens": ids, "token_strs": names}
         )
 
     async def _detokenize(self, request: Request) -> Response:
-        fields, tokenizer = await _fields(request), self.engine.tokenizer
+        fields, tokenizer = await fields_of(request), self.engine.tokenizer
         prompts.check_model(self.engine.options, fields.get("model"))
-        return _json({"prompt": tokenizer.decode(prompts.checked_ids(tokenizer, fields.get("tokens")))})
+        return json_response(
+            {"prompt": tokenizer.decode(prompts.checked_ids(tokenizer, fields.get("tokens")))}
+        )
 
     async def _health(self, request: Request) -> Response:
+        self.engine.counts["health_calls"] += 1
         return Response(status_code=200 if self.engine.options.healthy else 503)
 
     async def _version(self, request: Request) -> Response:
-        return _json({"version": VERSION})
+        return json_response({"version": VERSION})
 
     async def _metrics(self, request: Request) -> Response:
         options = self.engine.options
@@ -150,34 +175,34 @@ class Routes:
         if mode not in ("abort", "wait", "keep"):
             raise ApiError(f"Invalid pause mode: {mode}", param="mode")
         await self.engine.pause(mode, _flag(request, "clear_cache", True))
-        return _json({"status": "paused"})
+        return json_response({"status": "paused"})
 
     async def _resume(self, request: Request) -> Response:
         self.engine.resume()
-        return _json({"status": "resumed"})
+        return json_response({"status": "resumed"})
 
     async def _is_paused(self, request: Request) -> Response:
-        return _json({"is_paused": self.engine.pause_mode is not None})
+        return json_response({"is_paused": self.engine.pause_mode is not None})
 
     async def _reset_prefix_cache(self, request: Request) -> Response:
         success = not self.engine.running or _flag(request, "reset_running_requests", False)
         if success:
             self.engine.clear_cache()
-        return _json({"success": success})
+        return json_response({"success": success})
 
     async def _collective_rpc(self, request: Request) -> Response:
-        match await _fields(request):
+        match await fields_of(request):
             case {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}:
                 self.engine.configure(weights=path)
-                return _json({"results": [None]})
+                return json_response({"results": [None]})
         raise ApiError("The simulator's only method is reload_weights, with kwargs.weights_path.")
 
     async def _update_weight_version(self, request: Request) -> Response:
-        version = (await _fields(request)).get("new_version")
+        version = (await fields_of(request)).get("new_version")
         if not isinstance(version, str):
             raise ApiError("new_version must be a string.", param="new_version")
         self.engine.configure(weight_version=version)
-        return _json({"success": True, "new_version": version})
+        return json_response({"success": True, "new_version": version})
 
     async def _weight_info(self, request: Request) -> Response:
-        return _json({"weight_version": self.engine.options.weight_version})
+        return json_response({"weight_version": self.engine.options.weight_version})

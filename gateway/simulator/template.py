@@ -67,7 +67,7 @@ def _with_parsed_arguments(call: Json) -> Json:
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
-def _prepare(message: Json) -> Json:
+def _prepare(options: Options, message: Json) -> Json:
     content = message.get("content") or ""
     prepared = {
         "role": message["role"],
@@ -75,7 +75,10 @@ def _prepare(message: Json) -> Json:
     }
     if message.get("tool_calls"):
         prepared["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
-    if (reasoning := message.get("reasoning") or message.get("reasoning_content")) is not None:
+    if options.is_sglang:
+        if (reasoning := message.get("reasoning_content")) is not None:
+            prepared["reasoning_content"] = reasoning
+    elif (reasoning := message.get("reasoning") or message.get("reasoning_content")) is not None:
         prepared["reasoning"] = prepared["reasoning_content"] = reasoning
     return prepared | {key: message[key] for key in ("tool_call_id", "name") if key in message}
 
@@ -88,7 +91,7 @@ def render(options: Options, conversation: RenderRequest, route_arguments: Json)
             | route_arguments
             | (conversation.chat_template_kwargs or {})
             | {
-                "messages": [_prepare(message) for message in conversation.messages or ()],
+                "messages": [_prepare(options, message) for message in conversation.messages or ()],
                 "tools": conversation.tools,
                 "add_generation_prompt": conversation.add_generation_prompt,
             }
@@ -98,6 +101,21 @@ def render(options: Options, conversation: RenderRequest, route_arguments: Json)
     except (TemplateError, ValueError, TypeError, AttributeError) as error:
         raise ApiError(str(error)) from error
     if conversation.continue_final_message and conversation.messages:
-        before, last, _ = text.rpartition(_prepare(conversation.messages[-1])["content"].strip() or text)
+        before, last, _ = text.rpartition(
+            _prepare(options, conversation.messages[-1])["content"].strip() or text
+        )
         return before + last
     return text
+
+
+def turn_opening(options: Options) -> str:
+    """The generation prompt, or nothing if the template does not show it apart."""
+    asked = [{"role": "user", "content": "."}]
+    try:
+        closed, opened = (
+            render(options, RenderRequest(messages=asked, add_generation_prompt=each), {})
+            for each in (False, True)
+        )
+    except ApiError:
+        return ""
+    return opened[len(closed) :] if opened.startswith(closed) else ""
