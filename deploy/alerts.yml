@@ -59,6 +59,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} could not read some exchanges. `pane db stats` gives the causes."
+      - alert: PaneVersionUnknown
+        expr: pane_worker_version_unknown > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The weights of {{ $labels.worker }} changed unannounced, so its turns are untrainable."
       - alert: PaneStalling
         expr: sum by (instance, process, kind) (increase(pane_stalls_total[10m])) > 3
         labels: {severity: warning}

@@ -65,15 +65,20 @@ def written_call(arguments, name="bash"):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
+def last_turn(sim):
+    """An audit may follow it."""
+    return [call for call in sim.requests() if call["cache_salt"] != "pane-probe"][-1]
+
+
 def last_sent(sim):
-    return json.loads(base64.b64decode(sim.requests()[-1]["body_base64"]))
+    return json.loads(base64.b64decode(last_turn(sim)["body_base64"]))
 
 
 def assert_one_exact_sample(gateway, sim, session_id, turns):
     traces = gateway.traces(session_id)
     assert [bool(trace["prefix_break"]) for trace in traces] == [False] * turns
     (sample,) = gateway.samples(session_id)
-    last = sim.requests()[-1]
+    last = last_turn(sim)
     assert sample["token_ids"] == last["prompt_token_ids"] + last["choices"][0]["token_ids"]
     assert sum(sample["loss_mask"]) == sum(len(trace["completion_token_ids"]) for trace in traces)
     return traces
