@@ -43,7 +43,7 @@ def command(port: int, model: Model) -> list[str]:
         *("--device", "cpu", "--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
         *("--dtype", "float32", "--disable-overlap-schedule", "--watchdog-timeout", "900"),
         *("--max-total-tokens", str(KV_TOKENS), "--max-running-requests", "32"),
-        *("--enable-cache-report", "--tool-call-parser", "qwen"),
+        *("--enable-cache-report", "--tool-call-parser", "qwen", "--load-snapshot-publish-interval", "1"),
         *("--chat-template", str(ROOT / "tests/fixtures/vllm/tools.jinja")),
     ]
 

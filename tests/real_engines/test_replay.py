@@ -26,7 +26,9 @@ def replay(gateway, session_id):
 
 
 def test_an_honest_sample_agrees_when_scored_again(gateway, session_id):
-    gateway.chat(session_id, [{"role": "user", "content": "Tell a story."}], max_tokens=40).raise_for_status()
+    gateway.chat(
+        session_id, [{"role": "user", "content": "Tell a story."}], max_tokens=40, temperature=1
+    ).raise_for_status()
     replayed = replay(gateway, session_id)
     assert replayed.returncode == 0, replayed.stdout + replayed.stderr
 

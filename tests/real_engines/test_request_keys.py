@@ -1,33 +1,37 @@
-"""The table of request keys against real vLLM."""
+"""The table of request keys against real engines."""
 
 import httpx
 import pytest
 
-from gateway.engines.vllm.keys import KEYS
+from gateway.engines.sglang.keys import KEYS as SGLANG_KEYS
+from gateway.engines.vllm.keys import KEYS as VLLM_KEYS
 from tests.real_engines.vllm import MODEL
 
 CHAT = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
 COMPLETION = {"model": MODEL, "prompt": "Hello", "max_tokens": 2}
+KEYS = {"vllm": VLLM_KEYS, "sglang": SGLANG_KEYS}
+
+pytestmark = pytest.mark.both_engines
 
 
 @pytest.fixture(scope="module")
-def engine(vllm_url):
-    with httpx.Client(base_url=vllm_url, trust_env=False, timeout=120) as client:
+def engine(real_engine):
+    with httpx.Client(base_url=real_engine.url, trust_env=False, timeout=120) as client:
         yield client
 
 
 @pytest.mark.parametrize("name", ["ChatCompletionRequest", "CompletionRequest"])
-def test_the_table_has_every_key_of_the_engines_schema(engine, name):
+def test_the_table_has_every_key_of_the_engines_schema(engine, real_engine, name):
     fields = engine.get("/openapi.json").json()["components"]["schemas"][name]["properties"]
     assert "temperature" in fields
-    assert fields.keys() - KEYS.keys() == set()
+    assert fields.keys() - KEYS[real_engine.name].keys() == set()
 
 
 def test_a_strict_tool_is_noted(gateway, session_id):
     parameters = {"type": "object", "properties": {}, "additionalProperties": False}
     for strict in (False, True):
         tool = {"type": "function", "function": {"name": "f", "parameters": parameters, "strict": strict}}
-        gateway.chat(session_id, **CHAT, tools=[tool]).raise_for_status()
+        gateway.chat(session_id, **CHAT, temperature=1, tools=[tool]).raise_for_status()
     plain, noted = gateway.traces(session_id)
     assert (plain["notes"], noted["trainable"]) == ([], True)
     assert noted["notes"][0].startswith("constrained")
@@ -48,6 +52,7 @@ def test_a_strict_tool_is_noted(gateway, session_id):
         (COMPLETION | {"logprob_token_ids": [5]}, 400),
     ],
 )
+@pytest.mark.only_on("vllm")
 def test_logprob_keys_work_as_in_a_direct_call(engine, gateway, session_id, body, status):
     path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     direct, relayed = (
@@ -76,11 +81,13 @@ def test_logprob_keys_work_as_in_a_direct_call(engine, gateway, session_id, body
     ],
     ids=str,
 )
+@pytest.mark.only_on("vllm")
 def test_the_table_refuses_the_values_that_the_engine_refuses(engine, name, value):
     status = engine.post("/v1/chat/completions", json=CHAT | {name: value}).status_code
-    assert status == (400 if KEYS[name].fault_in(value) else 200)
+    assert status == (400 if VLLM_KEYS[name].fault_in(value) else 200)
 
 
+@pytest.mark.only_on("vllm")
 def test_a_repeating_turn_is_truncated(gateway, session_id):
     pins = {"logit_bias": {"100": 100}, "repetition_detection": {"max_pattern_size": 1, "min_count": 3}}
     gateway.post("/sessions", session_id=session_id, sampling_params=pins | {"max_tokens": 20})

@@ -1,4 +1,4 @@
-"""Rollouts across real reloads of vLLM's weights, judged by scoring each turn again under both sets."""
+"""Rollouts across real reloads of an engine's weights, judged by scoring each turn again under both sets."""
 
 import re
 import threading
@@ -25,6 +25,8 @@ RUNS = [
     ("continue", "reuse"),
 ]
 
+pytestmark = pytest.mark.both_engines
+
 
 @dataclass
 class Run:
@@ -40,16 +42,21 @@ class Run:
 
 
 @pytest.fixture(scope="module")
-def trainer(vllm_url):
-    with training(vllm_url) as trainer:
+def trainer(real_engine):
+    with training(real_engine.url, real_engine.name) as trainer:
         yield trainer
 
 
 @pytest.fixture(scope="module")
-def live(tmp_path_factory, vllm_url):
-    """Not behind the tap, which would hide from vLLM that a turn was cut."""
-    with Gateway(tmp_path_factory.mktemp("live"), [vllm_url]) as gateway:
+def live(tmp_path_factory, real_engine):
+    """Not behind the tap, which would hide from the engine that a turn was cut."""
+    with Gateway(tmp_path_factory.mktemp("live"), [real_engine.url]) as gateway:
         yield gateway
+
+
+def has_spans(real_engine, stream):
+    """Whether a chat reply says which tokens each version sampled."""
+    return real_engine.name == "sglang" and not stream
 
 
 def take_turn(gateway, session_id, stream, messages, tokens):
@@ -80,10 +87,10 @@ def run_across_a_reload(gateway, trainer, old, mode, kv):
     with ThreadPoolExecutor(len(names) + 2) as pool:
         harnesses = [pool.submit(rollout, *pair) for pair in zip(names, STREAMED, strict=True)]
         first_turns_done.wait()
-        under_way = trainer.metric("generation_tokens_total") + len(names) * SHORT
+        under_way = trainer.generated() + len(names) * SHORT
         go_on.set()
-        eventually(lambda: trainer.metric("generation_tokens_total") >= under_way, 60)
-        assert trainer.metric("num_requests_running") == len(names)
+        eventually(lambda: trainer.generated() >= under_way, 60)
+        assert trainer.running() == len(names)
         try:
             pausing = pool.submit(gateway.post, "/admin/pause", mode=mode)
             eventually(lambda: gateway.get("/health")["paused"])
@@ -101,11 +108,11 @@ def run_across_a_reload(gateway, trainer, old, mode, kv):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, vllm_url, live, trainer):
+def runs(tmp_path_factory, real_engine, live, trainer):
     trainer.load(0)
     # A stream that the harness has begun to read cannot be rewound unseen.
     with (
-        Gateway(tmp_path_factory.mktemp("whole"), [vllm_url], "--stream=whole") as whole,
+        Gateway(tmp_path_factory.mktemp("whole"), [real_engine.url], "--stream=whole") as whole,
         trainer.slowed(seconds_per_token=0.1),
     ):
         return {
@@ -133,16 +140,17 @@ def errors(runs, trainer):
         ("continue", {"finished": 0, "cut": 0, "frozen": 2}, [0, 0, 1]),
     ],
 )
-def test_each_mode_treats_running_turns_as_it_says(runs, mode, counts, steps):
+def test_each_mode_treats_running_turns_as_it_says(runs, real_engine, mode, counts, steps):
     run = runs[mode, "rebuild"]
     assert {name: run.paused[name] for name in counts} == counts
     assert run.paused["warnings"] == run.resumed["warnings"] == []
     assert list(run.resumed["cache_reset"].values()) == [True]
     assert run.latecomer["weight_version"] == run.old + 1
-    for rollout in run.rollouts:
+    for stream, rollout in zip(STREAMED, run.rollouts, strict=True):
+        is_mixed = mode == "continue" and not has_spans(real_engine, stream)
         assert [trace["weight_version"] - run.old for trace in rollout] == steps
         assert [len(trace["logprobs"]) for trace in rollout] == [SHORT, LONG, SHORT]
-        assert [trace["trainable"] for trace in rollout] == [True, mode != "continue", True]
+        assert [trace["trainable"] for trace in rollout] == [True, not is_mixed, True]
         assert any(note.startswith("redone") for note in rollout[1]["notes"]) == (mode == "rewind")
 
 
@@ -156,14 +164,22 @@ def test_a_turn_with_one_version_came_from_those_weights(runs, errors, mode):
     assert max(own) < SAME_WEIGHTS < min(other)
 
 
-@pytest.mark.parametrize("kv", ["rebuild", "reuse"])
-def test_a_frozen_turn_goes_on_as_the_new_weights_would_only_after_a_rebuild(runs, errors, kv):
+# SGLang computes a frozen turn's KV again either way.
+@pytest.mark.parametrize("kv", ["rebuild", pytest.param("reuse", marks=pytest.mark.only_on("vllm"))])
+def test_a_frozen_turn_goes_on_as_the_new_weights_would_only_after_a_rebuild(runs, real_engine, errors, kv):
     run = runs["continue", kv]
-    for _, frozen, _ in run.rollouts:
+    for stream, (_, frozen, _) in zip(STREAMED, run.rollouts, strict=True):
         assert (frozen["weight_version"], frozen["final_version"]) == (run.old, run.old + 1)
-        assert frozen["problems"] == [f"mixed_versions: from {run.old} to {run.old + 1}"]
         old, new = errors(frozen, run.old), errors(frozen, run.old + 1)
         swap = min(range(LONG + 1), key=lambda at: old[:at].sum() + new[at:].sum())
+        if has_spans(real_engine, stream):
+            assert frozen["problems"] == []
+            assert frozen["version_spans"] == [
+                {"version": run.old, "start": 0, "end": swap},
+                {"version": run.old + 1, "start": swap, "end": LONG},
+            ]
+        else:
+            assert frozen["problems"] == [f"mixed_versions: from {run.old} to {run.old + 1}"]
         unexplained = (old[:swap].sum() + new[swap:].sum()) / LONG
         print(f"{kv}: {unexplained:.3f} from the old weights up to token {swap} and the new ones after it")
         if kv == "rebuild":
@@ -192,12 +208,14 @@ def test_old_cache_entries_are_hit_after_reuse_and_never_after_rebuild(live, tra
 
     def cached_tokens():
         reply = live.chat(session_id, messages, model=MODEL, max_tokens=1).raise_for_status().json()
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        cached = (reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        return cached // BLOCK * BLOCK  # SGLang counts single tokens
 
-    def swap(kv):
+    def swap(kv, load=True):
         version = live.get("/health")["weight_version"] + 1
         live.post("/admin/pause")
-        trainer.load(version)
+        if load:
+            trainer.load(version)
         return list(live.post("/admin/resume", weight_version=version, kv=kv)["cache_reset"].values())
 
     assert (cached_tokens(), cached_tokens()) == (0, BLOCK)
@@ -206,20 +224,22 @@ def test_old_cache_entries_are_hit_after_reuse_and_never_after_rebuild(live, tra
     assert swap("rebuild") == [True]
     assert (cached_tokens(), cached_tokens()) == (0, BLOCK)
 
-    # Somebody else's request makes vLLM refuse the reset, which leaves only the salt.
+    # Somebody else's request makes the engine refuse the reset, which leaves only the salt.
     endless = {"model": MODEL, "prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": True}
     with trainer.slowed(seconds_per_token=0.02), trainer.http.stream("POST", "/v1/completions", json=endless):
-        eventually(lambda: trainer.metric("num_requests_running"))
-        assert swap("rebuild") == [False]
+        eventually(lambda: trainer.running())
+        assert swap("rebuild", load=False) == [False]  # SGLang's load would wait for that request
     assert (cached_tokens(), cached_tokens()) == (0, BLOCK)
 
 
+@pytest.mark.only_on("vllm")
 def test_pane_reads_the_kv_capacity(live, trainer):
     blocks = int(re.search(r'\bnum_gpu_blocks="(\d+)"', trainer.http.get("/metrics").text)[1])
     assert eventually(lambda: live.get("/admin/workers")[0]["kv_capacity_tokens"]) == blocks * BLOCK
 
 
 @pytest.mark.parametrize("route", ["chat/completions", "completions"])
+@pytest.mark.only_on("vllm")
 def test_asking_for_version_spans_does_not_change_the_reply(gateway, tap, trainer, session_id, route):
     prompt = {"prompt": "Hi"} if route == "completions" else {"messages": [{"role": "user", "content": "Hi"}]}
     request = {"model": MODEL, "user": session_id, "max_tokens": 2, "temperature": 0} | prompt

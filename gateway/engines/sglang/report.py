@@ -57,6 +57,6 @@ class SglangMonitor:
                 if rank in (None, load.dp_rank or 0):
                     report.queued += load.num_waiting_reqs
                     report.kv_tokens = (report.kv_tokens or 0) + load.max_total_num_tokens
-                    if load.total_prefill_uncached_tokens is not None and load.decode_moments:
-                        work = load.total_prefill_uncached_tokens + load.decode_moments[0]
+                    if load.total_prefill_uncached_tokens is not None:
+                        work = load.total_prefill_uncached_tokens + (load.decode_moments or [0])[0]
                         report.tokens_computed = (report.tokens_computed or 0) + work
