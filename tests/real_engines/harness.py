@@ -1,6 +1,7 @@
 """An agent loop on the openai SDK."""
 
 import json
+import math
 import uuid
 
 from openai.lib.streaming.chat import ChatCompletionStreamState
@@ -18,7 +19,8 @@ def chat(gateway, session_id, stream, **request):
     if not stream:
         return reply.choices
     state = ChatCompletionStreamState()
-    for chunk in reply:
+    # The SDK needs the choices to begin in order, and SGLang's need not.
+    for chunk in sorted(reply, key=lambda chunk: chunk.choices[0].index if chunk.choices else math.inf):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot.choices
 

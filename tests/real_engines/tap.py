@@ -60,9 +60,10 @@ class Exchange:
             for tokens in choices.values():
                 tokens.prompt_token_ids = tokens.prompt_token_ids or self.request["token_ids"]
         if self.request.get("echo") and "prompt" in self.request:
-            # An echoed prompt's logprobs come before those of the sampled tokens.
+            # An echoed prompt's logprobs come first. SGLang leaves them out for `logprobs: 0`.
             for tokens in choices.values():
-                del tokens.logprobs[: len(tokens.prompt_token_ids)]
+                if len(tokens.logprobs) > len(tokens.completion_token_ids):
+                    del tokens.logprobs[: len(tokens.prompt_token_ids)]
         return [choices[index] for index in sorted(choices)]
 
 

@@ -73,7 +73,11 @@ class TestToolRollout:
             assert trace["messages"] == conversation[:position]
             stored, seen = trace["response_message"], conversation[position]
             assert (stored.get("content") or "") == (seen["content"] or "")
-            assert (stored.get("tool_calls") or []) == seen.get("tool_calls", [])
+            # SGLang numbers its calls, which the harness does not send back.
+            calls = [
+                {key: call[key] for key in call.keys() - {"index"}} for call in stored.get("tool_calls") or []
+            ]
+            assert calls == seen.get("tool_calls", [])
 
     def test_samples_unmask_each_sampled_token_once_in_its_true_context(self, gateway, tap, rollouts, name):
         sent = [

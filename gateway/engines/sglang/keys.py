@@ -94,7 +94,8 @@ KEYS: KeyTable = {
     ),
     **dict.fromkeys(
         """return_prompt_token_ids return_cached_tokens_details return_spec_tokens_details separate_reasoning
-        return_flat_raw_output_top_logprobs stream_reasoning no_stop_trim skip_special_tokens""".split(),
+        return_flat_raw_top_logprobs_b64 return_flat_raw_output_top_logprobs stream_reasoning no_stop_trim
+        skip_special_tokens""".split(),
         harmless(bool, nullable=False),
     ),
     **dict.fromkeys(

@@ -79,8 +79,8 @@ class SglangReplyFilter(Progress):
             return document
         if not self._asked.output_ids:
             extension.pop("output_ids", None)
-        if extension := {name: value for name, value in extension.items() if value is not None}:
-            last_keys["sglext"] = extension
+        if any(extension.values()):  # with several choices, an empty list comes along unasked
+            last_keys["sglext"] = {name: value for name, value in extension.items() if value is not None}
         return document[:start] + b"," * bool(last_keys) + msgspec.json.encode(last_keys)[1:]
 
     def _was_added(self, line: bytes) -> bool:
