@@ -176,6 +176,8 @@ class Attempt:
         body = engine.in_own_terms(call.body) if call.dialect.to_chat else call.body
         keys = self.overrides | last_keys
         if prepared.by_tokens:
+            if not self._model:  # unlike the chat route, the token route would then name none in its answer
+                keys["model"] = self.worker.base_model(None)
             await self._relay_answer(
                 await self._by_tokens(TokenOrder(head, body, keys, self._limits, prepared.prompt))
             )
