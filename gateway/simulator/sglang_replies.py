@@ -71,7 +71,7 @@ class SglangChatReply(SglangReply):
         return {"sglext": ids} if ids and self.fault != "no_ids" else {}
 
     def _whole_choice(self, choice: SimulatedChoice) -> Json:
-        parsed = (
+        parsed: Json = (
             parsed_message(choice.text, self.call, _call_id)
             if self.options.parsers
             else {"content": choice.text}

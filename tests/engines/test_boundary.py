@@ -3,24 +3,36 @@
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
-VLLM_WORDS = re.compile(
-    r"return_token_ids|return_weight_versions|kv_transfer_params|include_reasoning|cache_salt|structured_outputs"
-    r"|continue_final_message|add_generation_prompt|prompt_logprobs|data-parallel-rank|vllm:|-9999"
-    r"|/(?:de)?tokenize|/reset_prefix_cache|/is_paused|/weight_info|/update_weight_version|/server_info"
-)
+WORDS = {
+    (
+        "vllm",
+    ): r"return_weight_versions|kv_transfer_params|include_reasoning|structured_outputs|prompt_logprobs"
+    r"|vllm:|-9999|/reset_prefix_cache|/is_paused|/weight_info|/server_info|/inference/v1|derender\W*\"",
+    (
+        "sglang",
+    ): r"sglext|matched_stop|lora_path|logprob_start_len|meta_info|/model_info|/v1/loads|/flush_cache"
+    r"|/pause_generation|/continue_generation|/update_weights_from_disk",
+    ("vllm", "sglang"): r"return_token_ids|cache_salt|continue_final_message|add_generation_prompt"
+    r"|data-parallel-rank|/(?:de)?tokenize|/update_weight_version",
+}
 
 
-def test_no_other_package_names_vllms_keys_or_routes():
-    own = (ROOT / "gateway/engines/vllm", ROOT / "gateway/simulator")
+@pytest.mark.parametrize("engines", WORDS, ids="+".join)
+def test_no_other_package_names_an_engines_keys_or_routes(engines):
+    packages = [ROOT / "gateway/engines" / name for name in engines]
+    own = (*packages, ROOT / "gateway/simulator")
     sources = [
         path
         for top in ("gateway", "storage")
         for path in (ROOT / top).rglob("*")
         if path.suffix in (".py", ".js")
     ]
-    found = {path: set(VLLM_WORDS.findall(path.read_text())) for path in sources}
-    assert any(words for path, words in found.items() if path.is_relative_to(own[0]))
+    found = {path: set(re.findall(WORDS[engines], path.read_text())) for path in sources}
+    for package in packages:
+        assert any(words for path, words in found.items() if path.is_relative_to(package))
     assert {
         path: words for path, words in found.items() if words and not any(map(path.is_relative_to, own))
     } == {}
