@@ -189,6 +189,21 @@ def test_a_frozen_turn_goes_on_as_the_new_weights_would_only_after_a_rebuild(run
             assert old[0] < SAME_WEIGHTS < unexplained
 
 
+@pytest.mark.only_on("sglang")
+def test_a_frozen_stream_has_spans_if_it_is_sent_whole(tmp_path, real_engine, trainer):
+    trainer.load(0)
+    with (
+        Gateway(tmp_path, [real_engine.url], "--stream=whole") as whole,
+        trainer.slowed(seconds_per_token=0.1),
+    ):
+        run = run_across_a_reload(whole, trainer, 0, "continue", "rebuild")
+    for _, frozen, _ in run.rollouts:
+        old, new = frozen["version_spans"]
+        assert (old["version"], new["version"], frozen["trainable"]) == (0, 1, True)
+        errors = trainer.errors([frozen])[frozen["trace_id"]]
+        assert errors[new["start"] :].max() < SAME_WEIGHTS < errors[: old["end"]].mean()
+
+
 @pytest.mark.core
 def test_a_rollout_crosses_one_reload_with_true_versions(live, trainer, session_id):
     messages = []
