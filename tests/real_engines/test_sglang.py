@@ -126,7 +126,7 @@ async def test_the_count_of_work_never_falls(gateway, sglang_url, trainer, sessi
     assert 0 < counts[0] < counts[-1]
 
 
-def test_the_model_keeps_its_name_after_an_update(gateway, trainer, session_id):
+def test_the_model_keeps_its_name_after_an_update(tmp_path, gateway, sglang_url, trainer, session_id):
     gateway.post("/admin/pause")
     trainer.load(11)
     assert gateway.post("/admin/resume", weight_version=11)["warnings"] == []
@@ -134,6 +134,18 @@ def test_the_model_keeps_its_name_after_an_update(gateway, trainer, session_id):
     assert [model["id"] for model in gateway.get("/v1/models")["data"]] == [MODEL]
     trace = ask(gateway, session_id, model=MODEL)
     assert (trace["weight_version"], trace["trainable"]) == (11, True)
+    with Gateway(tmp_path, [sglang_url]) as latecomer:
+        assert [model["id"] for model in latecomer.get("/v1/models")["data"]] == [MODEL]
+
+
+def test_an_unannounced_update_makes_turns_untrainable_until_a_version_is_given(gateway, trainer, session_id):
+    assert ask(gateway, f"{session_id}-before")["trainable"]
+    trainer.load(0, weight_version="step-80", flush_cache=True)
+    for stream in (True, False):
+        assert ask(gateway, session_id, stream=stream)["problems"][0].startswith("mixed_versions")
+    gateway.post("/admin/weight_version", weight_version=80)
+    trace = ask(gateway, session_id)
+    assert (trace["weight_version"], trace["trainable"]) == (80, True)
 
 
 def test_after_somebody_elses_pause_the_fingerprint_decides(tmp_path, sglang_url, trainer):
@@ -148,16 +160,6 @@ def test_after_somebody_elses_pause_the_fingerprint_decides(tmp_path, sglang_url
             finally:
                 trainer.post("/continue_generation")
             assert ask(gateway, f"after-{weights}")["trainable"] == (weights == 0)
-
-
-def test_an_unannounced_update_makes_turns_untrainable_until_a_version_is_given(gateway, trainer, session_id):
-    assert ask(gateway, f"{session_id}-before")["trainable"]
-    trainer.load(0, weight_version="step-80", flush_cache=True)
-    for stream in (True, False):
-        assert ask(gateway, session_id, stream=stream)["problems"][0].startswith("mixed_versions")
-    gateway.post("/admin/weight_version", weight_version=80)
-    trace = ask(gateway, session_id)
-    assert (trace["weight_version"], trace["trainable"]) == (80, True)
 
 
 def test_versions_can_come_from_the_replies(tmp_path, sglang_url, trainer):

@@ -25,6 +25,7 @@ class _Loads(msgspec.Struct):
 class SglangMonitor:
     def __init__(self, client: EngineClient) -> None:
         self._client = client
+        self._launch_names: dict[str, str] = {}  # by the path that the model is listed under
 
     async def check_health(self, timeout_s: float) -> None:
         """Not by /health, which runs the model, and under a pause waits for 20 s and then marks the server unhealthy.
@@ -34,7 +35,8 @@ class SglangMonitor:
         await self._client.fetch("GET", "/model_info", timeout_s=timeout_s)
 
     async def models(self) -> dict[str, int | None]:
-        return await served_models(self._client)
+        models = await served_models(self._client)
+        return {self._launch_names.get(name, name): length for name, length in models.items()}
 
     async def report(self, rank: int | None) -> WorkerReport:
         report = WorkerReport()
@@ -48,6 +50,19 @@ class SglangMonitor:
             report.named_by_path = info.get("model_path") in report.models
             # Without a parser, a token that has no text, such as the one that ends the turn, gets no event.
             report.streams_lose_logprobs = not (info.get("tool_call_parser") or info.get("reasoning_parser"))
+            if report.named_by_path:
+                await self._restore_name(report, info["model_path"])
+            else:
+                self._launch_names = {}
+
+    async def _restore_name(self, report: WorkerReport, path: str) -> None:
+        """An update from disk renames the model after its folder. Only the large /server_info keeps the first name."""
+        if path not in self._launch_names:
+            settings = await self._client.call("GET", "/server_info", timeout_s=TIMEOUT_S)
+            self._launch_names = {path: str(settings.get("served_model_name") or path)}
+        names = self._launch_names
+        report.models = {names.get(name, name): length for name, length in report.models.items()}
+        report.parents = {name: names.get(parent, parent) for name, parent in report.parents.items()}
 
     async def _read_loads(self, rank: int | None, report: WorkerReport) -> None:
         """A server that is addressed as a whole counts with all its ranks."""
