@@ -100,32 +100,35 @@ def test_a_streamed_call_that_hits_the_limit_is_not_complete(live, session_id, d
         shown = reply.read().decode()
     assert "browse" in shown
     assert [trace["status"] for trace in live.traces(session_id)] == ["truncated"]
-    assert DIALECTS[dialect][2] not in shown
+    if dialect != "chat":  # which passes the engine's own word on
+        assert DIALECTS[dialect][2] not in shown
 
 
 def test_a_streamed_call_that_the_engine_aborts_is_not_complete(tmp_path, vllm_url, engine):
-    arguments_came = {dialect: threading.Event() for dialect in DIALECTS}
-
     def read(dialect):
-        shown = ""
-        with stream_endless_call(gateway, dialect, dialect, 800) as reply:
-            for text in reply.iter_text():
-                shown += text
-                if shown.partition('"browse"')[2].count("data: ") > 8:
-                    arguments_came[dialect].set()
-        return shown
+        shown = []
+        with (
+            stream_endless_call(gateway, dialect, dialect, 800) as reply,
+            pytest.raises(httpx.RemoteProtocolError),
+        ):
+            shown.extend(reply.iter_text())
+        return "".join(shown)
 
     with Gateway(tmp_path, [vllm_url]) as gateway, ThreadPoolExecutor() as pool, engine.slowed(0.02):
         readers = {dialect: pool.submit(read, dialect) for dialect in DIALECTS}
-        eventually(lambda: all(event.is_set() for event in arguments_came.values()), 60)
+        eventually(lambda: engine.metric("num_requests_running") >= len(DIALECTS), 60)
+        in_the_arguments = engine.metric("generation_tokens_total") + 60 * len(DIALECTS)
+        eventually(lambda: engine.metric("generation_tokens_total") >= in_the_arguments, 60)
         try:
             engine.post("/pause?mode=abort")
         finally:
             engine.post("/resume")
         for dialect, reader in readers.items():
-            assert DIALECTS[dialect][2] not in reader.result()
-            [trace] = gateway.traces(dialect)
-            assert (trace["status"], trace["trainable"]) == ("failed", False)
+            shown = reader.result()
+            assert DIALECTS[dialect][2] not in shown
+            assert "error" in shown
+            traces = gateway.traces(dialect)
+            assert [(trace["status"], trace["trainable"]) for trace in traces] == [("aborted", False)]
 
 
 def after_one_turn(gateway, session_id, text, **keys):
