@@ -17,7 +17,7 @@ ENDINGS: dict[str, Ending] = {
 def ending_of(
     finish_reason: str | None, stop_reason: object, *, at_limit: bool, last_arguments: str | None = None
 ) -> Ending:
-    """`last_arguments` are those of the last tool call, in a reply that was not streamed.
+    """`last_arguments` are those of the last tool call.
 
     Only the record is judged by them. A harness sees for itself that they are malformed.
     """
@@ -33,7 +33,9 @@ def ending_of(
 
 
 def _is_cut(arguments: str | None) -> bool:
-    """This is all that shows a limit that Pane does not know, such as the server's own."""
+    """This is all that shows a limit that Pane does not know, such as the server's own, and up to 0.30
+    an abort that came in one event with a token.
+    """
     try:
         json.loads(arguments or "{}")
     except (ValueError, TypeError, RecursionError):

@@ -107,7 +107,7 @@ def read_reply(raw: bytes, limits: TokenLimits, *, streamed: bool, echo: bool = 
             choice.finish_reason,
             choice.stop_reason,
             at_limit=limits.reached(prompt_tokens, len(choice.token_ids)),
-            last_arguments=None if streamed else _last_arguments(choice.message),
+            last_arguments=_last_arguments(choice.message),
         )
     return reply
 
