@@ -210,7 +210,9 @@ class Checks:
             if await self.versions.note_label(worker, label_seen):
                 self._spawn(self.prove_due())
             await self._note_sleep(worker, report.paused and not was_frozen, looked_at)
-            self.versions.confirm_until(worker, looked_at)
+            # An engine that is loading weights may be too busy to give its label.
+            if report.label is not None or not state.label_is_known:
+                self.versions.confirm_until(worker, looked_at)
         if has_other_models or (state.started_at, state.label) != known:
             with contextlib.suppress(Refusal):
                 await self._fleet.save()

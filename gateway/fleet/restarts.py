@@ -20,7 +20,10 @@ def note_process(worker: Worker, report: WorkerReport) -> None:
     state.started_at = report.started_at or state.started_at
     if report.label not in (None, state.label):
         state.label, worker.label_is_new = report.label or "", bool(report.label)
-    state.label_is_known |= report.label is not None
+    # A new process may have been started without the route that gives the label.
+    state.label_is_known = report.label is not None or (
+        state.label_is_known and worker.same_process is not False
+    )
     for served in worker.served_models() if worker.same_process is False else ():
         served.state.last_refused = None
         # At version 0 it should hold what it starts with, unless the trainer is loading others just now.

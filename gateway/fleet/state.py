@@ -256,6 +256,11 @@ class WorkerState:
         return self.pause is not None and self.pause.of_model
 
     @property
+    def sealed(self) -> bool:
+        """Whether a pause is complete. Until then turns still run, so the weights must not change."""
+        return self.admission is Admission.CLOSED
+
+    @property
     def winding_down(self) -> bool:
         return self.admission is Admission.WINDING_DOWN
 

@@ -97,6 +97,11 @@ class WeightSync:
                 slot.cut("the weights are being changed")
         await until(at_rest)
         await self._checks.let_audits_finish()
+        # From here on a new label is taken for the trainer's load, so an earlier one must be found now.
+        in_question = [worker for worker in whole if worker.unconfirmed or worker.slots]
+        await asyncio.gather(
+            *(self._checks.versions.look_at(each, self._checks.poll) for each in in_question)
+        )
         check_still_paused()
         await seal(whole)
         if mode == "rollout":

@@ -7,7 +7,7 @@ weights changes, or the engine is paused though Pane did not order it. After suc
     turns that end          a  b          c  d           e
                           confirmed    in doubt     untrainable until the trainer announces a version
 
-A read of samples or traces first looks at the labels again, so it never hands out a turn that is still unconfirmed.
+A read of samples or traces first looks at the labels again, and so does a pause before it lets the trainer load.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from collections.abc import Awaitable, Callable
 
 from gateway.engines.reply import version_in
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.probes import takes_probes
 from gateway.fleet.proofs import Proofs
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.state import Event
@@ -42,11 +43,14 @@ class VersionWatch:
     async def note_label(self, worker: Worker, before: str | None) -> bool:
         """`before` is the label of the last look, or None. Whether the worker has a new version to be proved."""
         state = worker.state
-        if not state.label or state.label == before or state.pause:  # during a pause, the resume will say
+        if not state.label or state.label == before or state.sealed:  # the resume will say
             return False
         version = version_in(state.label)
         if version == state.weight_version and not (self._from_labels and state.unannounced):
-            return False
+            # A trainer's labels may run one behind its versions, so the same number can stand for new weights.
+            is_explained = self._from_labels or before is None or state.proof_due or not takes_probes(worker)
+            if is_explained or await self._proofs.is_unchanged(ServedModel(worker)):
+                return False
         cause = f"its engine's label changed to {state.label[:MAX_LABEL_CHARS]!r}"
         if self._from_labels and version is not None:
             state.salt = self._fleet.new_salt()
@@ -54,17 +58,18 @@ class VersionWatch:
             await self._doubt_ended_turns(worker, cause, unless_labelled=True)
             return True
         if before is not None or self._from_labels:
-            await self._flag([ServedModel(worker)], cause, unless_labelled=True)
+            # A reply that names the worker's own version has passed as being of that version.
+            await self._flag([ServedModel(worker)], cause, unless_labelled=version != state.weight_version)
         return False
 
     def note_pause(self, worker: Worker, looked_at: float) -> None:
         """Somebody else has paused the engine. The turns that ended before that are not in doubt."""
         self.confirm_until(worker, looked_at)
-        worker.state.unexplained_pause |= not (worker.state.pause or worker.state.proof_due)
+        worker.state.unexplained_pause |= not (worker.state.sealed or worker.state.proof_due)
 
     async def judge_pause(self, worker: Worker) -> None:
         """For when the engine runs again."""
-        if worker.state.unexplained_pause and not worker.state.pause:
+        if worker.state.unexplained_pause and not worker.state.sealed:
             changed = [each for each in worker.served_models() if not await self._proofs.is_unchanged(each)]
             # Meanwhile a version may have been announced, or the engine may have been paused again.
             if worker.state.unexplained_pause and not (changed and await worker.engine.weights.is_paused()):
@@ -78,23 +83,24 @@ class VersionWatch:
 
     async def confirm(self, session_id: str | None, poll: Callable[[Worker], Awaitable[None]]) -> None:
         """Settles the ended turns of this session, or of all, as far as their workers answer."""
-
-        async def look_at(worker: Worker) -> None:
-            looked_at, state = time.monotonic(), worker.state
-            label = await worker.engine.weights.version_label() if worker.report.label is not None else None
-            if state.unexplained_pause or label not in (None, state.label):
-                await poll(worker)
-            elif label is not None:
-                self.confirm_until(worker, looked_at)
-
         await asyncio.gather(
             *(
-                look_at(worker)
+                self.look_at(worker, poll)
                 for worker in self._fleet.workers.values()
-                if worker.healthy
-                and any(session_id in (None, turn.session_id) for turn in worker.unconfirmed)
+                if any(session_id in (None, turn.session_id) for turn in worker.unconfirmed)
             )
         )
+
+    async def look_at(self, worker: Worker, poll: Callable[[Worker], Awaitable[None]]) -> None:
+        """Reads the label alone, and polls only if there is something to judge."""
+        if not worker.healthy:
+            return
+        looked_at, state = time.monotonic(), worker.state
+        label = await worker.engine.weights.version_label() if state.label_is_known else None
+        if state.unexplained_pause or label not in (None, state.label):
+            await poll(worker)
+        elif label is not None:
+            self.confirm_until(worker, looked_at)
 
     async def _flag(self, changed: list[ServedModel], cause: str, *, unless_labelled: bool) -> None:
         worker = changed[0].worker

@@ -57,6 +57,36 @@ def test_turns_between_a_load_and_its_announcement_lose_the_old_version(cluster,
     assert_sampled_by(cluster.turn(), 1)
 
 
+def test_a_pause_does_not_excuse_a_load_that_came_before_it(cluster, session_id):
+    cluster.add("a").configure(weights="v1", weight_version="1")
+    cluster.start(session_id).result()
+    cluster.pause()
+    cluster.resume(1)
+    assert_unknown(cluster.gateway.traces(session_id)[0], "label changed")
+    assert_sampled_by(cluster.turn(), 1)
+
+
+def test_a_load_while_a_pause_still_waits_for_a_turn_is_noticed(cluster, session_id):
+    sim = cluster.add("a")
+    running = cluster.start_running(sim, session_id)
+    pausing = cluster.pool.submit(cluster.pause)
+    eventually(lambda: cluster.worker("a")["paused"])
+    sim.configure(weights="v1", weight_version="1")
+    sim.release(session_id)
+    pausing.result()
+    cluster.resume(1)
+    assert_unknown(cluster.trace_of(session_id, running), "label changed")
+    assert_sampled_by(cluster.turn(), 1)
+
+
+@pytest.mark.parametrize("weights", ["v4", "v5"])
+def test_a_label_that_catches_up_with_the_version_is_judged_by_the_fingerprint(cluster, weights):
+    sim = cluster.add("a", 4, weight_version="3", return_weight_versions=True)
+    assert_sampled_by(cluster.turn(), 4)
+    sim.configure(weights=weights, weight_version="4")
+    assert cluster.turn()["trainable"] == (weights == "v4")
+
+
 def test_a_label_that_was_there_first_or_is_set_during_a_pause_is_no_surprise(cluster):
     sim = cluster.add("a", weight_version="base")
     assert_sampled_by(cluster.turn(), 0)
