@@ -70,7 +70,8 @@ class VersionWatch:
     async def judge_pause(self, worker: Worker) -> None:
         """For when the engine runs again."""
         if worker.state.unexplained_pause and not worker.state.sealed:
-            changed = [each for each in worker.served_models() if not await self._proofs.is_unchanged(each)]
+            watched = [ServedModel(worker), *self._fleet.models.adapters_on(worker)]
+            changed = [each for each in watched if not await self._proofs.is_unchanged(each)]
             # Meanwhile a version may have been announced, or the engine may have been paused again.
             if worker.state.unexplained_pause and not (changed and await worker.engine.weights.is_paused()):
                 worker.state.unexplained_pause = False

@@ -118,6 +118,18 @@ def test_a_pause_with_new_weights_and_no_label_is_noticed(cluster, session_id):
     assert_sampled_by(cluster.turn(), 2)
 
 
+def test_a_pause_with_a_new_adapter_is_noticed_before_its_first_sync(tmp_path, session_id):
+    with Gateway(tmp_path, [], "--health-interval-s=0.2") as gateway, cluster_on(gateway) as cluster:
+        sim = cluster.add("a", adapters=("red=/red",))
+        gateway.post("/sessions", session_id=session_id, policy="red")
+        fall_asleep(cluster, sim)
+        sim.configure(adapter_contents=("/red=new",))
+        directly(sim, "/resume")
+        assert_unknown(cluster.turn(session_id, model="red"), "paused its engine")
+        gateway.post("/admin/weight_version", weight_version=1, model="red")
+        assert cluster.turn(model="red")["problems"] == []
+
+
 def test_a_sleep_that_ends_in_an_announced_sync_is_explained(cluster):
     sim = cluster.add("a")
     fall_asleep(cluster, sim)
