@@ -29,7 +29,8 @@ class AsyncReader:
     async def stored_bytes(self, session_id: str) -> int:
         """Of the session's turns, and of its exchanges that were set aside."""
         query = """SELECT
-            (SELECT total(length(facts) + length(tokens) + length(text)) FROM turns WHERE session_id = ?1) +
+            (SELECT total(length(facts) + length(tokens) + length(text) + ifnull(length(signals), 0))
+             FROM turns WHERE session_id = ?1) +
             (SELECT total(length(request) + length(reply)) FROM set_aside WHERE session_id = ?1)"""
         [(size,)] = await self._rows(query, session_id)
         return int(size)

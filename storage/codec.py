@@ -1,7 +1,7 @@
 """Turns to blobs and back.
 
 A turn's token blob is, before compression: three counts (new prompt ids, completion ids, logprobs), then all
-the ids, then the logprobs.
+the ids, then the logprobs. Its signals blob is MessagePack: each array's name, with its type, shape and bytes.
 """
 
 import math
@@ -16,7 +16,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from gateway.columns import COLUMNS
-from storage.rows import Text, Tokens, Turn
+from storage.rows import Signals, Text, Tokens, Turn
 
 _COUNTS = struct.Struct("<III")
 _ID = np.dtype(COLUMNS["token_ids"].dtype).newbyteorder("<")
@@ -42,6 +42,11 @@ class EncodedTurn(NamedTuple):
     facts: str
     tokens: bytes
     text: bytes
+    signals: bytes | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.facts) + len(self.tokens) + len(self.text) + len(self.signals or b"")
 
 
 class NewTokens(NamedTuple):
@@ -58,6 +63,19 @@ def encode_turn(turn: Turn, tokens: NewTokens, text: Text, continuation: int | N
     numbers = _COUNTS.pack(*map(len, tokens)) + _to_planes(ids, _ID) + _to_planes(logprobs, _LOGPROB)
     return EncodedTurn(
         turn, continuation, to_json(turn), _zstd.compress(numbers), _zstd.compress(msgspec.json.encode(text))
+    )
+
+
+def encode_signals(signals: Signals) -> bytes:
+    arrays = {name: array for name, array in msgspec.structs.asdict(signals).items() if array is not None}
+    described = {name: (array.dtype.str, array.shape, array.tobytes()) for name, array in arrays.items()}
+    return _zstd.compress(msgspec.msgpack.encode(described))
+
+
+def decode_signals(blob: bytes) -> Signals:
+    described = msgspec.msgpack.decode(_decompress(blob), type=dict[str, tuple[str, list[int], memoryview]])
+    return Signals(
+        **{name: np.frombuffer(data, kind).reshape(shape) for name, (kind, shape, data) in described.items()}
     )
 
 

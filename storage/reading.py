@@ -83,6 +83,7 @@ def session_from(row: tuple[Any, ...]) -> StoredSession:
     session.turn_rewards = msgspec.json.decode(str(session.turn_rewards))
     session.policy = msgspec.json.decode(str(session.policy))
     session.limits = msgspec.json.decode(str(session.limits))
+    session.record = msgspec.json.decode(str(session.record or "null"))
     session.cancelled = bool(session.cancelled)
     session.train = bool(session.train)
     session.may_lack_turns = bool(session.may_lack_turns)

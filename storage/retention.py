@@ -34,7 +34,8 @@ def removable(db: Connection, unused_since: float, limit: int) -> list[str]:
 def first_batch(db: Connection, session_ids: Sequence[str], enough_bytes: int = BATCH_BYTES) -> list[str]:
     """The leading sessions that one short transaction can delete; at least one."""
     query = """SELECT
-        (SELECT total(length(facts) + length(tokens) + length(text)) FROM turns WHERE session_id = ?1)
+        (SELECT total(length(facts) + length(tokens) + length(text) + ifnull(length(signals), 0))
+             FROM turns WHERE session_id = ?1)
         + (SELECT total(length(request) + length(reply)) FROM set_aside WHERE session_id = ?1)
         + (SELECT total(length(metadata)) FROM sessions WHERE session_id = ?1)"""
     batch, left = [], min(enough_bytes, BATCH_BYTES)

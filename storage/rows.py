@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from storage.vocabulary import ASIDE, BreakKind, EndedBy, Problem, Route, Status, cause_of
+from storage.vocabulary import ASIDE, BreakKind, EndedBy, Problem, Route, Signal, Status, cause_of
 
 Ids = NDArray[np.int32]
 Logprobs = NDArray[np.float64]
@@ -34,6 +34,15 @@ class VersionSpan(msgspec.Struct):
     version: int
     start: int
     end: int
+
+
+class Media(msgspec.Struct, frozen=True):
+    """An image, or another part of a prompt that is not text."""
+
+    sha256: str | None  # None if Pane does not have its bytes
+    mime: str  # such as "image/png", or "audio/*" if only its kind is known
+    offset: int | None = None  # its tokens, if the engine has said where they lie
+    length: int | None = None
 
 
 class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -89,6 +98,7 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     after_finish: bool | None = None
     # The start and end of each range of completion tokens that the engine put in without sampling them.
     forced: list[tuple[int, int]] = []
+    signals: list[Signal] = []  # those that are stored for it
 
     # Content is stored as a delta: the first so many tokens and messages are another turn's.
     token_base_id: str | None = None
@@ -96,6 +106,10 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     message_base_id: str | None = None
     shared_messages: int = 0
     preamble_base_id: str | None = None
+    experts_base_id: str | None = None  # that turn has the rows of routed experts before `experts_start`
+    experts_start: int = 0
+    media_base_id: str | None = None  # its prompt has all of that turn's media, and then `new_media`
+    new_media: list[Media] = []
 
     @property
     def trainable(self) -> bool:
@@ -125,6 +139,11 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
         return min((v for v in (self.weight_version, self.final_version) if v is not None), default=0)
 
     @property
+    def expert_rows(self) -> int:
+        """With those of its base."""
+        return self.total_tokens - 1 if "routed_experts" in self.signals else 0
+
+    @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
@@ -133,6 +152,18 @@ class Tokens(msgspec.Struct):
     new_prompt_ids: Ids
     completion_ids: Ids
     logprobs: Logprobs  # as received, so perhaps of another length; NaN stands for a null
+
+
+class Signals(msgspec.Struct):
+    """What is kept of a turn's sampling beyond ids and logprobs."""
+
+    # (rows, layers, k). The row of a position has the experts that its token went through. The rows run from the
+    # turn's `experts_start` to its last token but one, since the last was never fed to the model.
+    routed_experts: NDArray[np.unsignedinteger[Any]] | None = None
+    top_token_ids: Ids | None = None  # (completion tokens, K), the likeliest first
+    top_logprobs: NDArray[np.float32] | None = None
+    mask_ids: Ids | None = None  # the ids that the sampler kept, token after token
+    mask_sizes: Ids | None = None  # how many of those belong to each completion token
 
 
 class Text(msgspec.Struct, omit_defaults=True):
@@ -151,6 +182,7 @@ class StoredSession(msgspec.Struct, kw_only=True):
     sampling_params: dict[str, Any] = {}
     policy: list[str] = []  # the models that it trains, in place of the gateway's `--policy`
     train: bool = True
+    record: list[str] | None = None  # its signals, in place of the gateway's `--record`
     limits: dict[str, float] = {}
     spent_turns: int = 0  # these two count only while it has limits
     spent_tokens: int = 0

@@ -9,6 +9,7 @@ from typing import Literal
 
 Route = Literal["chat", "completions"]
 Status = Literal["complete", "truncated", "aborted", "failed", "client_gone"]
+Signal = Literal["routed_experts", "sampling_mask", "top_logprobs"]  # kept beyond ids and logprobs
 EndedBy = Literal["cancelled", "max_turns", "max_completion_tokens", "max_seconds"]  # of a rollout
 BreakKind = Literal[
     "template",
@@ -22,6 +23,8 @@ BreakKind = Literal[
 ]
 
 TEMPERED_LOGPROBS = "tempered_logprobs"  # a logprobs mode: after temperature, and before top-k and top-p
+# In a stored message, this and an image's SHA-256 stand in place of the image's base64.
+IMAGE_MARK = "pane-sha256-"
 MAIN = "main"  # the name of a rollout's main agent
 ASIDE = "aside"  # the kind of a call that is recorded and never trained on
 
@@ -63,6 +66,7 @@ class Problem(Cause):
     NOT_LOGPROBS = "not_logprobs"
     STEERED = "steered"
     MODEL_UNKNOWN = "model_unknown"
+    SIGNAL_MISSING = "signal_missing"
 
     MIXED_VERSIONS = "mixed_versions"  # the one problem that leaves tokens and logprobs beyond doubt
 
@@ -78,10 +82,12 @@ class Note(Cause):
     FORCED_TOKENS = "forced_tokens"
     LEFT_OUT = "left_out"
     MAX_TOKENS_CLAMPED = "max_tokens_clamped"
+    MEDIA_NOT_STORED = "media_not_stored"
     MODEL_MAPPED = "model_mapped"
     NOT_BRIDGED = "not_bridged"
     PROMPT_OVERRIDDEN = "prompt_overridden"
     REDONE = "redone"
+    SIGNAL_PARTIAL = "signal_partial"
     STEERED = "steered"
     TEMPERED = "tempered"
     UNKNOWN_FINISH = "unknown_finish"

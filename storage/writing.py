@@ -31,11 +31,12 @@ def save_session(db: Connection, new: StoredSession, train: bool | None = None) 
         )
     db.execute(
         """INSERT INTO sessions
-               (session_id, created_at, group_id, metadata, sampling_params, key_nonce, policy, train, limits, live)
-           VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, 1)
+               (session_id, created_at, group_id, metadata, sampling_params, key_nonce, policy, train, limits, record,
+                live)
+           VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, 1)
            ON CONFLICT (session_id) DO UPDATE SET
                group_id = ?3, metadata = ?4, sampling_params = ?5, key_nonce = ?6, policy = ?7, train = ?8,
-               limits = ?9, live = 1""",
+               limits = ?9, record = ?10, live = 1""",
         (
             new.session_id,
             new.created_at,
@@ -46,6 +47,7 @@ def save_session(db: Connection, new: StoredSession, train: bool | None = None) 
             to_json(new.policy or old.policy),
             old.train if train is None else train,
             to_json(new.limits or old.limits),
+            to_json(old.record if new.record is None else new.record),
         ),
     )
 
@@ -154,9 +156,9 @@ def add_turn(db: Connection, row: EncodedTurn) -> None:
         if not db.execute("SELECT 1 FROM turns WHERE trace_id = ?", (base,)).fetchall():
             raise LookupError(f"the turn {base}, on which this one leans, is not stored")
     added = db.execute(
-        """INSERT OR IGNORE INTO turns (trace_id, session_id, continuation, facts, tokens, text)
-           VALUES (?, ?, ?, ?, ?, ?)""",
-        (turn.trace_id, turn.session_id, row.continuation, row.facts, row.tokens, row.text),
+        """INSERT OR IGNORE INTO turns (trace_id, session_id, continuation, facts, tokens, text, signals)
+           VALUES (?, ?, ?, ?, ?, ?, ?)""",
+        (turn.trace_id, turn.session_id, row.continuation, row.facts, row.tokens, row.text, row.signals),
     ).rowcount
     if added:
         _create_if_missing(db, turn.session_id, turn.timestamp)

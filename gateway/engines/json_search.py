@@ -39,6 +39,16 @@ def without_ids(data: bytes, key: bytes) -> bytes:
     return b"null".join([*kept, data[position:]]) if kept else data
 
 
+def without_base64(data: bytes, key: bytes) -> bytes:
+    """With null in place of each such string. Base64 has no escapes, so the next quote ends it."""
+    kept, position = [], 0
+    while (found := data.find(key + b':"', position)) >= 0:
+        start = found + len(key) + 1
+        kept.append(data[position:start])
+        position = data.find(b'"', start + 1) + 1 or len(data)
+    return b"null".join([*kept, data[position:]]) if kept else data
+
+
 def lift_prompt_ids(raw: bytes, key: bytes) -> tuple[bytes, list[PromptIds]]:
     """Takes each such array out, and leaves its index in its place."""
     rest: list[bytes] = []

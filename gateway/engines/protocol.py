@@ -10,6 +10,7 @@ from gateway.engines.client import EngineClient
 from gateway.engines.key_table import KeyTable
 from gateway.engines.reply import Ending, Reply, TokenLimits
 from gateway.engines.request import Request, RequestHead
+from gateway.engines.signals import NOTHING, Recording
 from gateway.http.pool import Headers
 
 Json = dict[str, Any]
@@ -47,6 +48,8 @@ class Wanted(NamedTuple):
     unstreamed: bool = False  # a stream would be wrong or incomplete
     version_spans: bool = False  # even if the engine gives them only unstreamed
     adapter: str | None = None  # the request's model, if that is an adapter
+    recording: Recording = NOTHING
+    experts_from: int = 0  # Pane has the rows before this one
 
 
 class Capture(NamedTuple):
@@ -56,6 +59,7 @@ class Capture(NamedTuple):
     filter: ReplyFilter  # takes what those keys added out of the reply
     reader: ChatReader  # reads what is left, for a dialect that translates it
     unstreamed: bool = False  # the keys turn the harness's stream off, so it gets its events at the end
+    experts_from: int = 0  # the first row that the engine will give
 
 
 class Answered(NamedTuple):
@@ -77,6 +81,18 @@ class Rejected(Exception):
 Post = Callable[[str, Pieces], AsyncGenerator[bytes, None]]
 
 
+class Unfit(Exception):
+    """The token route cannot be shown to give the model the right prompt, so the turn must go by the chat route."""
+
+
+class ImagePlan(msgspec.Struct):
+    """How a prompt's images go by the token route."""
+
+    token: int  # the id that stands for an image until the engine expands it
+    urls: list[str]  # of every image, in order
+    ranges: list[tuple[int, int]] = []  # the offset and length of each in the exact prompt, if there is one
+
+
 class TokenOrder(NamedTuple):
     """A chat request that is to go by a route that takes and gives token ids."""
 
@@ -85,16 +101,22 @@ class TokenOrder(NamedTuple):
     keys: Json  # laid over the body
     limits: TokenLimits
     prompt: bytes = b""  # its exact ids, as "1,2,3". If there are none, the engine renders the messages.
+    wanted: Wanted = Wanted()
+    images: ImagePlan | None = None
+    with_images: Callable[[Pieces], Pieces] = (
+        list  # puts the images' bytes back where the body only names them
+    )
 
 
 class TokenTurn(Protocol):
     async def run(self, post: Post) -> Answered:
-        """Raises Rejected, or UpstreamError if a reply breaks off."""
+        """Raises Rejected, Unfit, or UpstreamError if a reply breaks off."""
 
 
 class Rendered(NamedTuple):
     ids: list[int]
     context_length: int | None
+    image_ranges: Sequence[tuple[int, int]] = ()  # the offset and length of each, from `render_with_images`
 
 
 class WorkerReport(msgspec.Struct):
@@ -173,6 +195,14 @@ class Renderer(Protocol):
         generation_prompt: bool = True,
     ) -> Rendered:
         """Applies the served chat template, without running the model."""
+
+    async def image_token(self) -> int | None:
+        """The id that the token route expands to an image's tokens, if a trial proves one. Runs the model."""
+
+    async def render_with_images(
+        self, messages: Sequence[Any], template_arguments: Json, tools: Any
+    ) -> Rendered:
+        """Only if there is such an id."""
 
     async def chat_prompt(self, body: Json) -> list[int]:
         """The prompt that the chat route really builds from this request's messages. Runs the model."""
@@ -257,6 +287,9 @@ class Engine(Protocol):
 
     def capture(self, head: RequestHead, choices: int, limits: TokenLimits, wanted: Wanted) -> Capture: ...
 
+    def needs_token_route(self, head: RequestHead, recording: Recording) -> bool:
+        """For these signals. Raises ValueError, naming the cause, if this engine cannot give them at all."""
+
     def token_turn(self, order: TokenOrder) -> TokenTurn:
         """Only for a worker whose renderer has shown that it has such a route."""
 
@@ -284,5 +317,7 @@ class Engine(Protocol):
     # A turn, in the recorder.
 
     @staticmethod  # a helper process may run it
-    def read_reply(raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:
+    def read_reply(
+        raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool, with_signals: bool = False
+    ) -> Reply:
         """Raises ValueError if the bytes are not a reply. A stream may stop anywhere."""

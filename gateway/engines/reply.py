@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from numpy.typing import NDArray
+
 from gateway.engines.prompt_ids import PromptIds
 from gateway.engines.values import as_int
 
@@ -63,6 +65,10 @@ class Choice:
     finish_reason: str | None = None  # in the engine's own word
     stop_reason: int | str | None = None  # the stop token or string that the request named
     label_spans: list[LabelSpan] = field(default_factory=list)
+    routed_experts: NDArray[Any] | None = None  # (rows, layers, k), or flat if the engine gives no shape
+    candidates: list[list[tuple[int, float]]] | None = None  # each token's top ids and logprobs, in any order
+    sampling_mask: list[list[int]] | None = None
+    masked_logprobs: list[float | None] | None = None  # among the mask's tokens, if `logprobs` are not
     forced: list[tuple[int, int]] | None = (
         None  # the ranges of tokens that were not sampled, if they are known
     )
@@ -74,6 +80,7 @@ class Reply:
     choices: dict[int, Choice] = field(default_factory=dict)
     usage: Usage | None = None
     error: str | None = None
+    image_ranges: list[tuple[int, int]] | None = None  # the offset and length of each image in the prompt
 
 
 def version_in(label: str) -> int | None:

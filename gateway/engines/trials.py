@@ -98,7 +98,10 @@ async def _chat(engine: Engine, request: dict[str, Any]) -> tuple[Choice, Usage]
     """Asks as the relay would."""
     path, body = f"{engine.client.api_path}/chat/completions", msgspec.json.encode(request)
     keys = engine.capture(skim(body, "chat"), 1, TokenLimits(), Wanted()).keys
-    keys |= engine.salt_keys("pane-probe", None) | {"temperature": 0}
+    keys |= engine.salt_keys("pane-probe", None) | {
+        "temperature": 1,
+        "top_k": 1,
+    }  # a server that records masks takes no other greed
     raw = await engine.client.compute(path, request | keys, TIMEOUT_S)
     try:
         reply = engine.read_reply(

@@ -1,6 +1,6 @@
 """The tokens that lead from a sampled turn to the next one, and the audit that checks them afterwards."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,9 @@ from gateway.exact import probe_messages
 from gateway.exact.self_test import Shape, TemplateProofs
 from gateway.exact.turn_boundary import Declined
 from gateway.http.body import canonical
+
+# Puts back the images that a piece of JSON only names.
+WithImages = Callable[[bytes], Awaitable[bytes]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +32,18 @@ class Bridge(NamedTuple):
     tail: list[int]  # all that followed the probe turn's words, for the audit
     shape: Shape
     keeps_reasoning: bool
+    image_ranges: list[tuple[int, int]]  # the offset and length of each among `ids`
 
 
-async def build(proofs: TemplateProofs, request: Request, position: int, sampled: Sampled) -> Bridge:
+async def build(
+    proofs: TemplateProofs,
+    request: Request,
+    position: int,
+    sampled: Sampled,
+    with_images: WithImages,
+    *,
+    has_images: bool,
+) -> Bridge:
     """The bridge over the messages after `position`. Raises Declined, or EngineError if the worker is silent."""
     new = request.messages[position + 1 :]
     if not new:
@@ -41,9 +53,11 @@ async def build(proofs: TemplateProofs, request: Request, position: int, sampled
     shape = _shape_of(request, new, sampled)
     boundary, marker = await proofs.boundary(shape), await proofs.marker()
     tools = request.tools if boundary.needs_tools else None
-    messages = [probe_messages.OPENING, probe_messages.assistant(sampled.calls), *new]
+    whole = [msgspec.Raw(await with_images(bytes(message))) for message in new]
+    messages = [probe_messages.OPENING, probe_messages.assistant(sampled.calls), *whole]
+    render = proofs.renderer.render_with_images if has_images else proofs.renderer.render
     try:
-        rendered = await proofs.renderer.render(messages, request.template_arguments, tools)
+        rendered = await render(messages, request.template_arguments, tools)
     except EngineError as error:
         if error.refused:  # without its words, which may quote the prompt
             raise Declined(
@@ -62,7 +76,11 @@ async def build(proofs: TemplateProofs, request: Request, position: int, sampled
     ids = tail[boundary.cut(tail, sampled.last_id, sampled.stopped_itself) :]
     if not ids:
         raise Declined("the template renders nothing after the assistant's turn")
-    return Bridge(ids, tail, shape, boundary.keeps_reasoning)
+    start = len(rendered.ids) - len(ids)
+    if any(offset < start for offset, _ in rendered.image_ranges):
+        raise Declined("the template moves an image ahead of the new messages")
+    ranges = [(offset - start, length) for offset, length in rendered.image_ranges]
+    return Bridge(ids, tail, shape, boundary.keeps_reasoning, ranges)
 
 
 def _shape_of(request: Request, new: Sequence[msgspec.Raw], sampled: Sampled) -> Shape:

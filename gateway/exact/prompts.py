@@ -1,12 +1,13 @@
 """Building the exact prompt for a request that continues a recorded turn."""
 
+import functools
 import random
 import time
 
 from xxhash import xxh3_128_digest
 
 from gateway.engines.client import EngineError, GateClosed
-from gateway.engines.protocol import Misread
+from gateway.engines.protocol import ImagePlan, Misread
 from gateway.engines.request import Request
 from gateway.exact import bridge
 from gateway.exact.self_test import MAX_SHAPES, TemplateProofs
@@ -15,6 +16,7 @@ from gateway.ipc import calls
 from gateway.runtime.settings import Settings
 from gateway.sessions import id_text, lineage
 from gateway.sessions.conversation import Conversation, echo_of
+from gateway.sessions.media import parts_in
 from gateway.sessions.tree import Node, Tree
 from storage.vocabulary import Problem, cause_of
 
@@ -44,26 +46,85 @@ async def prepare(
     tree: Tree,
     request: Request,
     conversation: Conversation,
+    with_images: bridge.WithImages,
 ) -> calls.Prepared:
-    match = lineage.match_messages(tree, conversation)
-    if match is None:
-        return calls.Prepared()
+    """Also chooses the route. A prompt with images goes by the token route where it can, bridged or not."""
+    match = None if settings.exact_tokens == "off" else lineage.match_messages(tree, conversation)
+    prepared = calls.Prepared()
+    if match:
+        prepared = await _bridged(call, settings, proofs, tree, request, conversation, match, with_images)
+    if prepared.by_tokens or not (call.wants_token_route or conversation.whole.has_media):
+        return prepared
+    try:
+        if conversation.whole.has_media:
+            prepared.images = await _plan_images(proofs, conversation, None)
+        elif fault := await proofs.why_no_token_route():
+            raise Declined(fault)
+        prepared.by_tokens = True
+    except Declined as error:
+        prepared.no_token_route = str(error) if call.wants_token_route else None
+    except EngineError as error:
+        prepared.declined, prepared.may_pass = f"the worker did not answer: {error}", True
+    return prepared
+
+
+async def _plan_images(proofs: TemplateProofs, conversation: Conversation, parent: Node | None) -> ImagePlan:
+    """With the ranges of the parent's images."""
+    urls = [part.image_url for part in parts_in(conversation)]
+    if None in urls:
+        raise Declined("the conversation holds other media than images")
+    ranges = [
+        (each.offset, each.length)
+        for each in (parent.media if parent else ())
+        if each.offset is not None and each.length
+    ]
+    if parent and len(ranges) < len(parent.media):
+        raise Declined("the engine has not said where the earlier images lie")
+    return ImagePlan(await proofs.image_token(), list(filter(None, urls)), ranges)
+
+
+async def _bridged(
+    call: calls.Prepare,
+    settings: Settings,
+    proofs: TemplateProofs,
+    tree: Tree,
+    request: Request,
+    conversation: Conversation,
+    match: lineage.Match,
+    with_images: bridge.WithImages,
+) -> calls.Prepared:
     parent = match.candidates[-1]
     try:
-        _check(proofs, request, conversation, match)
+        _check(proofs, request, match)
+        images = await _plan_images(proofs, conversation, parent) if conversation.whole.has_media else None
+        has_new_images = bool(images and len(images.urls) > len(images.ranges))
+        build = functools.partial(
+            bridge.build,
+            proofs,
+            request,
+            match.position,
+            _ending_of(parent),
+            with_images,
+            has_images=has_new_images,
+        )
         try:
-            built = await bridge.build(proofs, request, match.position, _ending_of(parent))
+            built = await build()
         except GateClosed:  # it shared a self-test that was refused just before this turn was let in
-            built = await bridge.build(proofs, request, match.position, _ending_of(parent))
+            built = await build()
+        if images:
+            images.ranges += [
+                (parent.turn.total_tokens + offset, length) for offset, length in built.image_ranges
+            ]
         shape = _request_shape(built, request)
         if failure := proofs.failed_shapes.get(shape):
             raise Declined(f"for a request of this shape, {failure.cause}")
         if settings.old_reasoning == "template":
             _check_reasoning(tree, parent, conversation, match.position, built)
-        by_tokens = await proofs.needs_token_route()
-        misread = (
-            await proofs.misread(built.shape.template_arguments) if parent.holds_reasoning else Misread()
-        )
+        if call.wants_token_route and (fault := await proofs.why_no_token_route()):
+            raise Declined(fault)
+        by_tokens = bool(images) or call.wants_token_route or await proofs.needs_token_route()
+        is_parsed_with_prompt = parent.holds_reasoning and not by_tokens
+        misread = await proofs.misread(built.shape.template_arguments) if is_parsed_with_prompt else Misread()
         if misread.unstreamed:
             raise Declined("the engine's parser would take the new reasoning for content after the kept one")
     except Declined as error:
@@ -76,10 +137,12 @@ async def prepare(
     else:
         prompt, ids = proofs.renderer.prompt_key(request, pieces)
     digest = xxh3_128_digest(memoryview(prompt)[ids])
-    sent = calls.SentPrompt(parent.turn.trace_id, match.position, digest, shape, call.base_model)
+    sent = calls.SentPrompt(
+        parent.turn.trace_id, match.position, digest, shape, call.base_model, parent.turn.expert_rows
+    )
     if _wants_audit(proofs, settings.audit_rate, sent.shape, parent.turn.total_tokens):
         sent.audit_tail = built.tail
-    return calls.Prepared(sent, prompt, by_tokens=by_tokens, unstreamed=misread.streamed)
+    return calls.Prepared(sent, prompt, by_tokens=by_tokens, images=images, unstreamed=misread.streamed)
 
 
 def _request_shape(built: bridge.Bridge, request: Request) -> int:
@@ -99,14 +162,10 @@ def _wants_audit(proofs: TemplateProofs, rate: float, shape: int, tokens: int) -
     return random.random() < rate * min(1, AUDIT_FULL_RATE_TOKENS / tokens)
 
 
-def _check(
-    proofs: TemplateProofs, request: Request, conversation: Conversation, match: lineage.Match
-) -> None:
+def _check(proofs: TemplateProofs, request: Request, match: lineage.Match) -> None:
     turn = match.candidates[-1].turn
     if len(match.candidates) > 1:
         raise Declined("several recorded turns fit, with different tokens")
-    if conversation.whole.has_media:
-        raise Declined("the conversation holds media")
     if reason := proofs.renderer.why_ids_do_not_apply(request):
         raise Declined(reason)
     if turn.status not in ("complete", "truncated") or any(

@@ -93,6 +93,12 @@ class TemplateProofs:
     async def why_no_token_route(self) -> str | None:
         return await self._once("token route", self._why_no_token_route)
 
+    async def image_token(self) -> int:
+        token = await self._once("image token", self.renderer.image_token)
+        if token is None:
+            raise Declined("the engine has no route that takes both ids and images")
+        return token
+
     async def misread(self, template_arguments: bytes) -> Misread:
         """Whether the reasoning that exact tokens keep in the prompt would mislead the engine's parser."""
         prove = functools.partial(self._prove_misread, msgspec.json.decode(template_arguments))

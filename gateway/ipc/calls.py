@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from gateway.engines.protocol import WorkerReport
+from gateway.engines.protocol import ImagePlan, WorkerReport
 from gateway.engines.request import RequestHead
+from gateway.engines.signals import NOTHING, Recording
 from gateway.ipc.messages import Call, Message
 from storage.vocabulary import EndedBy, Route
 
@@ -43,6 +44,7 @@ class SessionFacts(msgspec.Struct, omit_defaults=True):
     group: str | None = None
     sampling_params: dict[str, Any] = {}
     policy: list[str] = []
+    record: list[str] | None = None
     limits: Limits = NO_LIMITS
     spent_turns: int = 0
     spent_tokens: int = 0
@@ -129,6 +131,7 @@ class SentPrompt(msgspec.Struct):
     digest: bytes  # of the ids' text
     shape: int  # a hash of the shape of the request
     base_model: str | None
+    experts_held: int = 0  # the rows of routed experts that the store has for this prompt already
     audit_tail: list[int] = []  # empty unless this bridge is to be audited
 
 
@@ -140,6 +143,8 @@ class Prepared(Message):
     sent: SentPrompt | None = None
     prompt: bytes = b""  # the encoded key that carries its ids, or for the token route their bare text
     by_tokens: bool = False  # it must go by the engine's token route
+    no_token_route: str | None = None  # why not, if the call asked for it
+    images: ImagePlan | None = None
     unstreamed: bool = False  # the engine would stream the new reasoning as content
     declined: str | None = None
     may_pass: bool = False  # asking again may succeed
@@ -155,6 +160,7 @@ class Prepare(Call[Prepared]):
     session_id: str
     worker: WorkerRef
     base_model: str | None  # whose template and tokenizer the request's model uses
+    wants_token_route: bool = False
     overrides: dict[str, Any] = {}
     body: bytes = b""
 
@@ -175,6 +181,8 @@ class AttemptFacts(msgspec.Struct, omit_defaults=True, kw_only=True):
     label: str | None = None  # what the engine called its weights at dispatch, if it says
     versions_from_labels: bool = False
     unannounced: str | None = None  # why the worker's weights may have changed without a word
+    recording: Recording = NOTHING
+    experts_from: int = 0  # the first row that the engine was asked for
     served_model: str | None = None  # if the reply cannot be trusted to name it
     ended_frozen: bool = False
     sent_prompt: SentPrompt | None = None
@@ -257,6 +265,7 @@ class SaveSession(Call[None]):
     sampling_params: dict[str, Any] = {}
     policy: list[str] = []
     train: bool | None = None  # None keeps what the session has
+    record: list[str] | None = None  # likewise
     limits: Limits = NO_LIMITS
     key_nonce: str | None = None
 

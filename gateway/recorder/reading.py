@@ -45,8 +45,16 @@ async def read_reply(record: Record, request: Request, engine: Engine | None) ->
         return Reply(error=error_message(raw) if raw else None)
     limits = TokenLimits.of(request.sampling.get("max_tokens"), attempt.context_length)
     if len(raw) <= LIGHT_REPLY_BYTES:
-        return engine.read_reply(raw, request, limits, streamed=attempt.streamed)
+        return engine.read_reply(
+            raw, request, limits, streamed=attempt.streamed, with_signals=bool(attempt.recording)
+        )
     request = dataclasses.replace(request, messages=request.messages[-1:])  # the others are not needed
     return await in_helper(
-        record.session_id, engine.read_reply, raw, request, limits, streamed=attempt.streamed
+        record.session_id,
+        engine.read_reply,
+        raw,
+        request,
+        limits,
+        streamed=attempt.streamed,
+        with_signals=bool(attempt.recording),
     )

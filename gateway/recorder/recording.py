@@ -87,7 +87,7 @@ class Recording:
                 record.session_id
             )  # nothing is awaited from here until it is submitted
             for node, row in add_exchange(tree, exchange, engine, request, conversation, reply):
-                tree.stored_bytes += len(row.facts) + len(row.tokens) + len(row.text)
+                tree.stored_bytes += row.size_bytes
                 nodes.append(node)
                 rows.append(row)
                 extended = tree.nodes.get(node.turn.extends_id or "")

@@ -12,6 +12,7 @@ from gateway.ipc.messages import Handler
 from gateway.ipc.relay_calls import SessionFull
 from gateway.ipc.suspects import Suspects
 from gateway.recorder.followups import Followups
+from gateway.recorder.images import ImageStore
 from gateway.recorder.inbox import Inbox
 from gateway.recorder.locator import Locator
 from gateway.recorder.metrics import RecorderMetrics
@@ -39,6 +40,7 @@ async def running_services(
     metrics = RecorderMetrics(lambda: trees.size_bytes)
     writer.on_checkpoint = metrics.checkpoints.observe
     trees.on_reload = metrics.tree_reloads.inc
+    images = ImageStore()
     followups = Followups(trees, writer, workers, metrics)
     locator = Locator(reader, trees)
 
@@ -60,7 +62,13 @@ async def running_services(
         await sessions.catch_up(call.session_id)
         tree, request, conversation = await read_in_session(trees, call.session_id, call.body, call.overrides)
         return await prompts.prepare(
-            call, settings, workers.get(call.worker).proofs(call.base_model), tree, request, conversation
+            call,
+            settings,
+            workers.get(call.worker).proofs(call.base_model),
+            tree,
+            request,
+            conversation,
+            images.put_back,
         )
 
     async def doubt_versions(call: calls.DoubtVersions) -> None:

@@ -12,6 +12,7 @@ from gateway.engines.soundness import token_problems
 from gateway.http.body import canonical
 from gateway.ipc.calls import Record
 from gateway.recorder import verdict
+from gateway.recorder.signals import signals_of, use_masked_logprobs
 from gateway.sessions import deltas, id_text, parents
 from gateway.sessions.conversation import (
     Conversation,
@@ -19,6 +20,7 @@ from gateway.sessions.conversation import (
     conversation_of,
     pieces_of,
 )
+from gateway.sessions.media import place_media
 from gateway.sessions.tree import Node, Tree, text_mark
 from storage.codec import EncodedTurn, NewTokens, encode_turn
 from storage.rows import Text, Turn
@@ -34,6 +36,7 @@ class _Draft:
     choice: Choice
     conversation: Conversation
     prompt_text: str | None
+    signals: bytes | None = None
 
 
 def add_exchange(
@@ -60,11 +63,20 @@ def add_exchange(
         if prompt_text is not None:
             conversation = conversation_of(request, pieces_of(prompt_text))
         draft = _Draft(turn, reply.choices.get(index) or Choice(), conversation, prompt_text)
+        if record.attempt:
+            use_masked_logprobs(turn, record.attempt, draft.choice)
         tokens, text, shared_bytes = _place(tree, draft, request)
+        extended = tree.nodes.get(turn.extends_id or "")
+        if conversation.whole.has_media:
+            place_media(turn, conversation, extended, reply.image_ranges)
         if turn.status in ("complete", "truncated"):
             if usage_problems is None:
                 usage_problems = verdict.usage_problems(reply, _prompt_tokens(turn, reply, per_prompt))
             turn.problems += token_problems(draft.choice) + usage_problems
+            if record.attempt and record.attempt.recording:
+                draft.signals = signals_of(
+                    turn, record.attempt, draft.choice, extended.turn if extended else None
+                )
         yield _add_to_tree(tree, draft, tokens, text, shared_bytes)
 
 
@@ -140,7 +152,7 @@ def _add_to_tree(
     key = None
     if turn.route == "chat" and choice.message:
         key = continuation_key(conversation.setting, conversation.whole.meaning, choice.message)
-    row = encode_turn(turn, tokens, text, key)
+    row = encode_turn(turn, tokens, text, key)._replace(signals=draft.signals)
     sampled = id_text.to_text(choice.token_ids)
     own_text = choice.prompt_ids[shared_bytes:] + sampled
     node = tree.add(turn, conversation.setting, conversation.prefixes, choice.message, shared_bytes, own_text)

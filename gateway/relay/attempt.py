@@ -7,19 +7,21 @@ from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple
 
 from gateway.engines.pins import check_translatable
-from gateway.engines.protocol import Answered, Pieces, Rejected, TokenOrder, Wanted
+from gateway.engines.protocol import Answered, Pieces, Rejected, TokenOrder, Unfit, Wanted
 from gateway.engines.reply import TokenLimits
+from gateway.engines.signals import recording_of, why_no_mask
 from gateway.engines.splice import NO_LIMIT, PATHS, pinned_keys, splice
 from gateway.fleet.slot import Slot
 from gateway.http.body import is_whole_object
 from gateway.http.pool import Headers, Response, Unreachable, UpstreamError
+from gateway.http.refusal import Refusal
 from gateway.ipc.calls import AttemptFacts, Prepared
 from gateway.relay.context import Relay
 from gateway.relay.downstream import JSON, Downstream, reply_headers
 from gateway.relay.exact_tokens import exact_prompt, refuse_if_required
 from gateway.relay.model_call import ModelCall
 from gateway.relay.reply_writer import ReplyWriter, filter_whole
-from storage.vocabulary import MAIN, Note
+from storage.vocabulary import ASIDE, MAIN, Note
 
 TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
 
@@ -73,6 +75,7 @@ class Attempt:
             versions_from_labels=relay.settings.weight_versions == "engine"
             and slot.model not in worker.adapters,
         )
+        self._wants_token_route = self._choose_signals(order)
         self._model = self.overrides.get("model", head.model)
         if engine.echoes_any_model and self._model not in worker.report.models:
             self.facts.served_model = worker.base_model(None)
@@ -128,6 +131,20 @@ class Attempt:
         elif self.facts.http_status == 200:
             self._tell_outliers(None)
 
+    def _choose_signals(self, order: Order) -> bool:
+        """Whether they need the token route. A call that is never trained on is asked for none."""
+        session, head = self._slot.session.facts, order.call.read.head
+        entries = self._relay.settings.record if session.record is None else session.record
+        if not entries or self.facts.in_policy is False or order.call.agent_headers.kind == ASIDE:
+            return False
+        recording = self.facts.recording = recording_of(entries)
+        try:
+            if recording.sampling_mask and (fault := why_no_mask(head.keys | self.overrides)):
+                raise ValueError(fault)
+            return self.worker.engine.needs_token_route(head, recording)
+        except ValueError as error:
+            raise _cannot_record(str(error)) from error
+
     def _tell_outliers(self, failure: str | None) -> None:
         self._relay.checks.outliers.note(self._slot, failure)
 
@@ -139,9 +156,16 @@ class Attempt:
     async def _bridge(self) -> Prepared:
         if self.worker.engine.has_own_prompt_ids(self._call.read.head):
             refuse_if_required(self._relay, Prepared(declined="the request brings its own prompt ids"))
-        if not self._call.read.head.has_replies or self._relay.settings.exact_tokens == "off":
+        call = self._call
+        # Only the token route says where an image lies in the prompt, which the next turn's bridge must know.
+        may_matter = call.read.head.has_replies or (call.route == "chat" and b'"image_url"' in call.body)
+        if not (self._wants_token_route or (may_matter and self._relay.settings.exact_tokens != "off")):
             return Prepared()
-        prepared = await exact_prompt(self._relay, self._slot, self._call.body, self.overrides)
+        prepared = await exact_prompt(
+            self._relay, self._slot, call.body, self.overrides, wants_token_route=self._wants_token_route
+        )
+        if prepared.no_token_route:
+            raise _cannot_record(prepared.no_token_route)
         self.facts.sent_prompt, self.facts.not_bridged = prepared.sent, prepared.declined
         refuse_if_required(self._relay, prepared)
         return prepared
@@ -160,6 +184,11 @@ class Attempt:
             if not Note.MAX_TOKENS_CLAMPED.among(self.notes):
                 self.notes.append(Note.MAX_TOKENS_CLAMPED.because(f"{max_tokens} to what the prompt leaves"))
             await self._send(prepared, NO_LIMIT)
+        except Unfit as unfit:
+            if self.facts.sent_prompt:
+                self.facts.sent_prompt, self.facts.not_bridged = None, str(unfit)
+                refuse_if_required(self._relay, Prepared(declined=str(unfit)))
+            await self._call_engine(Prepared())
         if tokens := self._filter.context_tokens:
             if self._call.agent_headers.agent not in (None, MAIN):
                 tokens = max(tokens, self._slot.session.claim)  # the main agent's context is still wanted
@@ -167,7 +196,9 @@ class Attempt:
 
     async def _send(self, prepared: Prepared, last_keys: dict[str, Any]) -> None:
         call, engine, head = self._call, self.worker.engine, self._call.read.head
-        capture = engine.capture(head, self._order.choices, self._limits, self._wanted(prepared))
+        wanted = self._wanted(prepared)
+        capture = engine.capture(head, self._order.choices, self._limits, wanted)
+        self.facts.experts_from = capture.experts_from
         self._filter, self._restreams = capture.filter, capture.unstreamed
         if capture.unstreamed:
             self._slot.streamed = False
@@ -179,7 +210,17 @@ class Attempt:
             if not self._model:  # unlike the chat route, the token route would then name none in its answer
                 keys["model"] = self.worker.base_model(None)
             await self._relay_answer(
-                await self._by_tokens(TokenOrder(head, body, keys, self._limits, prepared.prompt))
+                await self._by_tokens(
+                    TokenOrder(
+                        head,
+                        body,
+                        keys,
+                        self._limits,
+                        prepared.prompt,
+                        wanted._replace(experts_from=capture.experts_from),
+                        prepared.images,
+                    )
+                )
             )
             return
         target = self._client.with_query((self.worker.api_path + PATHS[call.route]).encode())
@@ -204,6 +245,8 @@ class Attempt:
             unstreamed=prepared.unstreamed or prepared.by_tokens or loses_logprobs,
             version_spans=settings.stream == "whole" or self.facts.versions_from_labels,
             adapter=self._model if self._model in report.parents else None,
+            recording=self.facts.recording,
+            experts_from=prepared.sent.experts_held if prepared.sent else 0,
         )
 
     async def _request(self, target: bytes, body: Pieces) -> Response:
@@ -307,6 +350,10 @@ class Attempt:
     def _note_first_byte(self, heard_at: float) -> None:
         self.heard_at, self.first_byte_at = heard_at, time.monotonic()
         self._relay.metrics.first_byte.observe(self.first_byte_at - self._call.arrived)
+
+
+def _cannot_record(cause: str) -> Refusal:
+    return Refusal(400, "signal_unavailable", f"This turn cannot be recorded as `record` asks: {cause}.")
 
 
 async def _read_tail(response: Response) -> bytes:

@@ -32,13 +32,17 @@ async def session_of_unnamed(relay: Relay, call: ModelCall) -> str:
     return found or f"auto-{os.urandom(12).hex()}"
 
 
-async def exact_prompt(relay: Relay, slot: Slot, body: bytes, overrides: dict[str, Any]) -> Prepared:
+async def exact_prompt(
+    relay: Relay, slot: Slot, body: bytes, overrides: dict[str, Any], *, wants_token_route: bool
+) -> Prepared:
     worker, session_id = slot.worker, slot.session.id
     try:
         async with asyncio.timeout(relay.settings.bridge_timeout_s):
             await relay.sessions.wait_for_records({session_id})
             prepared = await relay.recorder.ask(
-                Prepare(session_id, worker.ref, worker.base_model(slot.model), overrides, body)
+                Prepare(
+                    session_id, worker.ref, worker.base_model(slot.model), wants_token_route, overrides, body
+                )
             )
     except TimeoutError:
         return Prepared(declined="no bridge was ready within bridge_timeout_s", may_pass=True)

@@ -162,6 +162,7 @@ class Sessions:
         facts.group = facts.group if call.group is None else call.group
         facts.sampling_params = call.sampling_params or facts.sampling_params
         facts.policy = call.policy or facts.policy
+        facts.record = facts.record if call.record is None else call.record
         if call.limits != NO_LIMITS:
             budget.limits = call.limits
         return SessionKey(call.session_id, call.key_nonce)

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from gateway.engines.address import split_worker_url
+from gateway.engines.signals import recording_of
 from gateway.runtime.errors import UsageError
 
 MIB = 1 << 20
@@ -43,6 +44,12 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         Literal["on", "off"],
         Meta(description="on: check a worker's weights before it serves again; off: take them on trust"),
     ] = "on"
+    record: Annotated[
+        list[str],
+        Meta(
+            description="also keep routed_experts, sampling_mask or top_logprobs=K; repeat the flag for more"
+        ),
+    ] = []
     weight_versions: Annotated[
         Literal["trainer", "engine"],
         Meta(
@@ -170,8 +177,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             continue
         if name == "workers":
             parser.add_argument("--worker", dest=name, action="extend", nargs="+", metavar="URL", help=text)
-        elif name == "policy":
-            parser.add_argument("--policy", action="extend", nargs="+", metavar="NAME", help=text)
+        elif name in ("policy", "record"):
+            parser.add_argument(flag_of(name), action="extend", nargs="+", metavar="NAME", help=text)
         elif kind is bool:
             parser.add_argument(flag_of(name), action="store_const", const=True, help=text)
         else:
@@ -231,7 +238,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 
 def _checked(name: str, value: Any, source: str) -> Any:
-    if name in ("workers", "policy") and isinstance(value, str):
+    if name in ("workers", "policy", "record") and isinstance(value, str):
         value = value.replace(",", " ").split()
     try:
         checked = msgspec.convert(value, _FIELDS[name].type, strict=False)
@@ -240,6 +247,8 @@ def _checked(name: str, value: Any, source: str) -> Any:
         if name == "workers":
             for url in checked:
                 split_worker_url(url)
+        if name == "record":
+            recording_of(checked)
     except ValueError as error:
         shown = "" if name == "workers" or is_key(name) else f" ({value!r})"
         raise UsageError(f"bad value for {source}{shown}: {error}") from error

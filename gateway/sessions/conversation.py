@@ -22,6 +22,7 @@ from gateway.http.body import canonical
 
 PIECE_CHARS = 2048  # a text prompt is cut into pieces, so that it is stored as a delta like messages are
 MAX_PARSED_ARGUMENT_CHARS = 1 << 20  # longer tool arguments are compared as text
+TEXT_PARTS = ("text", "input_text", "output_text")
 _CACHE_ENTRIES = 250_000
 
 
@@ -244,6 +245,6 @@ def _content(message: dict[str, Any]) -> Any:
 def _part(part: Any) -> Any:
     if not isinstance(part, dict):
         return part
-    if part.get("type") in ("text", "input_text", "output_text"):
+    if part.get("type") in TEXT_PARTS:
         return part.get("text")
     return {key: value for key, value in part.items() if key != "cache_control"}

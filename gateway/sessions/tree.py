@@ -29,7 +29,7 @@ from gateway.sessions.conversation import (
     verbatim_of,
 )
 from gateway.sessions.rereading import LastRead
-from storage.rows import Turn
+from storage.rows import Media, Turn
 
 _NODE_OVERHEAD_BYTES = 2500
 _ENDING_BYTES = 32
@@ -46,6 +46,7 @@ class Node:
     echo: Echo
     verbatim: int  # `Prefix.verbatim` of the messages and the reply
     echoes_differ: bool  # whether its messages hold an edited copy of a reply that its parent's tokens hold
+    media: tuple[Media, ...]  # of its whole prompt
     holds_reasoning: bool  # whether this turn or one that it extends has any
     excerpt: str  # The end of the reply. A new conversation that quotes it may start from a summary.
     # The prompt and completion ids are the first `shared_bytes` of the base's sequence, then `own_text`.
@@ -182,6 +183,9 @@ class Tree:
             echo=echo,
             verbatim=follow(context.verbatim, verbatim_of(response, echo)),
             echoes_differ=_echoes_differ(self.nodes.get(turn.parent_id or ""), prefixes),
+            media=(*self.nodes[turn.media_base_id].media, *turn.new_media)
+            if turn.media_base_id
+            else tuple(turn.new_media),
             holds_reasoning=bool(echo.reasoning or (extended and extended.holds_reasoning)),
             excerpt=text_of(response)[-96:].removesuffix("</summary>").rpartition("\n\n")[2].strip(),
             base=base and base.holder_of(shared_bytes),

@@ -8,7 +8,9 @@ import msgspec
 from starlette.requests import Request
 
 from gateway.engines.pins import check_pins
+from gateway.engines.signals import recording_of, why_no_mask
 from gateway.http.bounds import MAX_IDS
+from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteTable
 from gateway.ipc.calls import NO_LIMITS, FinishSession, Limits, Reclaim, Reclaimed, SaveSession
 from gateway.relay.context import relay_of
@@ -31,6 +33,7 @@ class NewSession(msgspec.Struct, forbid_unknown_fields=True):
     policy: ModelName | ModelNames | None = None
     train: bool | None = None
     limits: Limits | None = None
+    record: str | list[str] | None = None
 
 
 class SessionIds(msgspec.Struct, forbid_unknown_fields=True):
@@ -86,11 +89,22 @@ async def create_session(request: Request, body: NewSession) -> Created:
         policy=[body.policy] if isinstance(body.policy, str) else body.policy or [],
         train=body.train,
         limits=body.limits or NO_LIMITS,
+        record=[body.record] if isinstance(body.record, str) else body.record,
     )
+    _check_record(relay.settings.record if call.record is None else call.record, call.sampling_params)
     await relay.fleet.declare_policy(call.policy or [])
     key = relay.access.key_for(await relay.sessions.create(call, exist_ok=body.exist_ok))
     path = f"/sessions/{quote(call.session_id, '/:')}/v1"
     return Created(call.session_id, path, key, _harness_url(request, path))
+
+
+def _check_record(entries: list[str], pins: dict[str, Any]) -> None:
+    """Without a pinned `top_k`, each request must bring its own."""
+    try:
+        if recording_of(entries).sampling_mask and (fault := why_no_mask({"top_k": 1} | pins)):
+            raise ValueError(fault)
+    except ValueError as error:
+        raise Refusal(400, "bad_request", f"Bad value for record: {error}.") from error
 
 
 def _harness_url(request: Request, path: str) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gateway.engines.protocol import Json, Wanted
 from gateway.engines.request import RequestHead, is_true
 from gateway.engines.splice import NO_STREAM
+from gateway.engines.values import as_int
 
 
 @dataclass(slots=True)
@@ -16,6 +17,10 @@ class Asked:
     input_ids: bool  # these two in `sglext`
     output_ids: bool
     choice_ids: bool  # in each choice
+    # These three say what to take out of an unstreamed reply that was asked for signals.
+    hides_meta_info: bool = False
+    hides_experts: bool = False
+    top_logprobs: int | None = None  # how many of them to leave
 
 
 def capture_keys(head: RequestHead, wanted: Wanted, *, unstreamed: bool) -> tuple[Json, Asked]:
@@ -42,3 +47,21 @@ def capture_keys(head: RequestHead, wanted: Wanted, *, unstreamed: bool) -> tupl
     elif head.stream and isinstance(options, dict) and not asked.usage:
         added["stream_options"] = options | {"include_usage": True, "continuous_usage_stats": False}
     return added, asked
+
+
+def add_signal_keys(added: Json, asked: Asked, head: RequestHead, wanted: Wanted) -> int:
+    """Returns the first row of routed experts that the engine will give."""
+    own, recording = head.keys, wanted.recording
+    if head.route == "chat":  # only there does each choice have its own, and each candidate its id
+        added["return_meta_info"], asked.hides_meta_info = True, not is_true(own.get("return_meta_info"))
+    if recording.sampling_mask:
+        added["return_sampling_mask"] = True
+    if recording.top_logprobs > (own_count := as_int(own.get("top_logprobs")) or 0):
+        added["top_logprobs"], asked.top_logprobs = recording.top_logprobs, own_count
+    if not recording.routed_experts:
+        return 0
+    if is_true(own.get("return_routed_experts")):
+        return as_int(own.get("routed_experts_start_len")) or 0
+    added |= {"return_routed_experts": True, "routed_experts_start_len": wanted.experts_from}
+    asked.hides_experts = True
+    return wanted.experts_from

@@ -21,7 +21,7 @@ from gateway.engines.protocol import (
 )
 from gateway.engines.reply import Ending, Reply, TokenLimits
 from gateway.engines.request import Request, RequestHead
-from gateway.engines.sglang.capture import capture_keys
+from gateway.engines.sglang.capture import add_signal_keys, capture_keys
 from gateway.engines.sglang.chat_reader import SglangChatReader, in_usual_words, limit_leaves_no_room
 from gateway.engines.sglang.diagnosis import DIAGNOSIS
 from gateway.engines.sglang.keys import KEYS
@@ -30,7 +30,9 @@ from gateway.engines.sglang.reply import ENDINGS, read_reply
 from gateway.engines.sglang.reply_filter import SglangReplyFilter
 from gateway.engines.sglang.report import SglangMonitor
 from gateway.engines.sglang.scoring import SglangScorer
+from gateway.engines.sglang.signals import read_signals
 from gateway.engines.sglang.weights import SglangWeights
+from gateway.engines.signals import Recording
 from gateway.http.pool import Headers
 
 _REASONING, _REASONING_CONTENT = b',"reasoning":"', b',"reasoning_content":"'
@@ -57,9 +59,19 @@ class Sglang:
         return [(b"x-data-parallel-rank", b"%d" % rank)]
 
     def capture(self, head: RequestHead, choices: int, limits: TokenLimits, wanted: Wanted) -> Capture:
-        unstreamed = head.stream and (wanted.unstreamed or wanted.version_spans)
+        unstreamed = head.stream and (wanted.unstreamed or wanted.version_spans or bool(wanted.recording))
         keys, asked = capture_keys(head, wanted, unstreamed=unstreamed)
-        return Capture(keys, SglangReplyFilter(asked, choices), SglangChatReader(), unstreamed)
+        experts_from = add_signal_keys(keys, asked, head, wanted) if wanted.recording else 0
+        return Capture(keys, SglangReplyFilter(asked, choices), SglangChatReader(), unstreamed, experts_from)
+
+    def needs_token_route(self, head: RequestHead, recording: Recording) -> bool:
+        if head.route != "chat" and (recording.sampling_mask or recording.top_logprobs):
+            raise ValueError("SGLang gives masks, and top logprobs by id, only on the chat route")
+        if recording.routed_experts and not recording.experts_per_token:
+            raise ValueError(
+                "SGLang does not say how many experts a token goes through, so record routed_experts=K"
+            )
+        return False
 
     def token_turn(self, order: TokenOrder) -> TokenTurn:
         raise NotImplementedError
@@ -93,8 +105,12 @@ class Sglang:
         return limit_leaves_no_room(error_body)
 
     @staticmethod
-    def read_reply(raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:
+    def read_reply(
+        raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool, with_signals: bool = False
+    ) -> Reply:
         is_chat = bool(request.messages)
-        return read_reply(
-            raw, is_chat=is_chat, streamed=streamed, echo=not is_chat and bool(request.options.get("echo"))
-        )
+        echo = not is_chat and bool(request.options.get("echo"))
+        reply = read_reply(raw, is_chat=is_chat, streamed=streamed, echo=echo)
+        if with_signals and not streamed:
+            read_signals(reply, raw)
+        return reply

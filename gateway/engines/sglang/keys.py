@@ -86,6 +86,7 @@ KEYS: KeyTable = {
     "logprobs": harmless(bool | Count, skim_as=Any),
     "top_logprobs": harmless(Count, skim_as=Any),
     "cache_salt": harmless(str, skim_as=Any),
+    "routed_experts_start_len": harmless(Count, nullable=False, skim_as=Any),
     "sampling_logprobs_mode": harmless(Literal["selected", "support"]),
     **dict.fromkeys(
         """return_token_ids return_input_ids_in_sglext return_output_ids_in_sglext return_meta_info
@@ -99,7 +100,7 @@ KEYS: KeyTable = {
         harmless(bool, nullable=False),
     ),
     **dict.fromkeys(
-        """return_hidden_states routed_experts_start_len best_of user session_id rid extra_key priority custom_labels
+        """return_hidden_states best_of user session_id rid extra_key priority custom_labels
         data_parallel_rank routed_dp_rank disagg_prefill_dp_rank bootstrap_host bootstrap_port bootstrap_room
         """.split(),
         harmless(),

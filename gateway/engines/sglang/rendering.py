@@ -74,6 +74,14 @@ class SglangRenderer:
             Misread()
         )  # its parsers go by the request's keys, and never search the prompt for a thought's end
 
+    async def image_token(self) -> int | None:
+        return None  # given ids, its chat route ignores the messages' images
+
+    async def render_with_images(
+        self, messages: Sequence[Any], template_arguments: Json, tools: Any
+    ) -> Rendered:
+        raise NotImplementedError
+
     async def chat_prompt(self, body: Json) -> list[int]:
         return await self._echoed_prompt(body | {"input_ids": None})
 

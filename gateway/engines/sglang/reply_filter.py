@@ -28,8 +28,22 @@ class SglangReplyFilter(Progress):
 
     def whole(self, body: bytes) -> bytes:
         visible = self._hide(self._with_own_extension(body))
+        if self._asked.hides_meta_info or self._asked.top_logprobs is not None:
+            visible = self._without_signals(visible)
         self._watch(visible)
         return visible
+
+    def _without_signals(self, body: bytes) -> bytes:
+        try:
+            reply = msgspec.json.decode(body)
+        except ValueError:
+            return body
+        for choice in reply.get("choices") or ():
+            if self._asked.hides_meta_info:
+                choice.pop("meta_info", None)
+            for entry in (choice.get("logprobs") or {}).get("content") or ():
+                entry["top_logprobs"] = entry["top_logprobs"][: self._asked.top_logprobs]
+        return msgspec.json.encode(reply)
 
     def plain_event(self, chunk: bytes) -> bytes | None:
         if not self._is_one_event(chunk):
@@ -77,6 +91,8 @@ class SglangReplyFilter(Progress):
             extension = last_keys.pop("sglext") or {}
         except ValueError:  # it was cut short, which the caller finds out
             return document
+        if self._asked.hides_experts:
+            extension.pop("routed_experts", None)
         if not self._asked.output_ids:
             extension.pop("output_ids", None)
         if any(extension.values()):  # with several choices, an empty list comes along unasked

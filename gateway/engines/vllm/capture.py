@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.engines.protocol import Wanted
 from gateway.engines.request import RequestHead, is_true
 from gateway.engines.splice import NO_STREAM
-from gateway.engines.values import as_bool
+from gateway.engines.values import as_bool, as_int
 from gateway.engines.vllm.keys import has_grammar
 
 
@@ -19,6 +20,7 @@ class Asked:
     usage: bool = False
     versions: bool = False
     hides_reasoning: bool = False
+    hides_experts: bool = False
 
 
 def capture_keys(head: RequestHead, *, unstreamed: bool) -> tuple[dict[str, Any], Asked]:
@@ -46,6 +48,24 @@ def capture_keys(head: RequestHead, *, unstreamed: bool) -> tuple[dict[str, Any]
     for name in _refused_keys(head):
         added.pop(name, None)
     return added, asked
+
+
+def add_signal_keys(added: dict[str, Any], asked: Asked, head: RequestHead, wanted: Wanted) -> int:
+    """Returns the first row of routed experts that the engine will give."""
+    if (count := wanted.recording.top_logprobs) and not asked.logprobs:
+        added["top_logprobs" if head.route == "chat" else "logprobs"] = candidates_to_ask(count)
+        added["return_tokens_as_token_ids"] = True
+    if not wanted.recording.routed_experts:
+        return 0
+    if (own_start := as_int(head.keys.get("routed_experts_prompt_start"))) is not None:
+        return own_start
+    asked.hides_experts, added["routed_experts_prompt_start"] = True, wanted.experts_from
+    return wanted.experts_from
+
+
+def candidates_to_ask(count: int) -> int:
+    """vLLM lists the sampled token first, however unlikely it is, and that takes up one of the places."""
+    return count + 1
 
 
 def _refused_keys(head: RequestHead) -> Iterator[str]:

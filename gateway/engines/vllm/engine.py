@@ -20,8 +20,9 @@ from gateway.engines.protocol import (
     WeightControl,
 )
 from gateway.engines.reply import Ending, Reply, TokenLimits
-from gateway.engines.request import Request, RequestHead
-from gateway.engines.vllm.capture import capture_keys
+from gateway.engines.request import Request, RequestHead, is_true
+from gateway.engines.signals import Recording
+from gateway.engines.vllm.capture import add_signal_keys, capture_keys
 from gateway.engines.vllm.chat_reader import VllmChatReader, in_usual_words, limit_leaves_no_room
 from gateway.engines.vllm.diagnosis import DIAGNOSIS
 from gateway.engines.vllm.finish import ENDINGS
@@ -32,6 +33,7 @@ from gateway.engines.vllm.reply import read_reply, read_spellings
 from gateway.engines.vllm.reply_filter import ServerId, VllmReplyFilter
 from gateway.engines.vllm.report import VllmMonitor
 from gateway.engines.vllm.scoring import VllmScorer
+from gateway.engines.vllm.signals import read_signals
 from gateway.engines.vllm.token_turn import VllmTokenTurn
 from gateway.engines.vllm.weights import VllmWeights
 from gateway.http.pool import Headers
@@ -61,11 +63,22 @@ class Vllm:
         return [(b"x-data-parallel-rank", b"%d" % rank)]
 
     def capture(self, head: RequestHead, choices: int, limits: TokenLimits, wanted: Wanted) -> Capture:
-        unstreamed = head.stream and wanted.unstreamed
+        unstreamed = head.stream and (wanted.unstreamed or wanted.recording.routed_experts)
         keys, asked = capture_keys(head, unstreamed=unstreamed)
-        return Capture(
-            keys, VllmReplyFilter(asked, choices, self._server_id), VllmChatReader(limits), unstreamed
-        )
+        experts_from = add_signal_keys(keys, asked, head, wanted) if wanted.recording else 0
+        shown = VllmReplyFilter(asked, choices, self._server_id)
+        return Capture(keys, shown, VllmChatReader(limits), unstreamed, experts_from)
+
+    def needs_token_route(self, head: RequestHead, recording: Recording) -> bool:
+        # The chat route names top logprobs by id only if it names every token so, which this harness would see.
+        own_logprobs = head.keys.get("logprobs")
+        shows_logprobs = is_true(own_logprobs) if head.route == "chat" else own_logprobs is not None
+        is_needed = recording.sampling_mask or bool(recording.top_logprobs and shows_logprobs)
+        if is_needed and head.route != "chat":
+            raise ValueError(
+                "vLLM gives no masks on the completions route, nor top logprobs beside the harness's own"
+            )
+        return is_needed
 
     def token_turn(self, order: TokenOrder) -> TokenTurn:
         return VllmTokenTurn(self.client.api_path, order)
@@ -96,9 +109,13 @@ class Vllm:
         return limit_leaves_no_room(error_body)
 
     @staticmethod
-    def read_reply(raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool) -> Reply:
+    def read_reply(
+        raw: bytes, request: Request, limits: TokenLimits, *, streamed: bool, with_signals: bool = False
+    ) -> Reply:
         echo = not request.messages and bool(request.options.get("echo"))
         reply = read_reply(raw, limits, streamed=streamed, echo=echo)
+        if with_signals:
+            read_signals(reply, raw, streamed=streamed)
         budget = request.options.get("thinking_token_budget")
         if isinstance(budget, int) and budget >= 0:
             for index, spellings in read_spellings(raw, streamed=streamed).items():

@@ -23,6 +23,8 @@ class _Part(msgspec.Struct, gc=False):
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     weight_versions: list[Json] | None = None
+    routed_experts: str | None = None
+    sampling_mask: list[list[int]] | None = None
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -44,6 +46,8 @@ class Sampled:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     weight_versions: list[Json] | None = None
+    routed_experts: str | None = None  # these come whole, with the last token
+    sampling_mask: list[list[int]] = field(default_factory=list)
 
 
 class Generated:
@@ -77,5 +81,7 @@ class Generated:
             choice.token_ids += part.token_ids or ()
             choice.logprobs += (part.logprobs and part.logprobs.content) or ()
             choice.weight_versions = part.weight_versions or choice.weight_versions
+            choice.routed_experts = part.routed_experts or choice.routed_experts
+            choice.sampling_mask += part.sampling_mask or ()
             if part.finish_reason:
                 choice.finish_reason, choice.stop_reason = part.finish_reason, part.stop_reason

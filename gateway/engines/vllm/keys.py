@@ -54,9 +54,9 @@ def has_own_prompt_ids(keys: Mapping[str, Any]) -> bool:
 
 
 KEYS: KeyTable = {
-    "temperature": sampling(Annotated[float, Meta(ge=0, le=2)]),
+    "temperature": sampling(Annotated[float, Meta(ge=0, le=2)], skim_as=Any),
     "top_p": sampling(Annotated[float, Meta(gt=0, le=1)]),
-    "top_k": sampling(CountOrAll),
+    "top_k": sampling(CountOrAll, skim_as=Any),
     "min_p": sampling(Annotated[float, Meta(ge=0, le=1)]),
     "seed": sampling(Int64),
     "n": sampling(Annotated[int, Meta(ge=1, le=16_384)], neutral=(1,), translatable=False),
@@ -132,7 +132,7 @@ KEYS: KeyTable = {
     "return_prompt_text": harmless(bool),
     "return_mm_kwargs": harmless(bool),
     "mm_payload": harmless(Literal["tensors", "none"]),
-    "routed_experts_prompt_start": harmless(Count, nullable=False),
+    "routed_experts_prompt_start": harmless(Count, nullable=False, skim_as=Any),
     "include_stop_str_in_output": harmless(bool, nullable=False, stored=True),
     "skip_special_tokens": harmless(bool, nullable=False),
     "spaces_between_special_tokens": harmless(bool, nullable=False),

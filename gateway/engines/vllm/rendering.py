@@ -1,22 +1,25 @@
 """Having vLLM turn messages into token ids, and giving it ids in place of messages."""
 
 import functools
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import msgspec
 
 from gateway.engines.client import EngineClient, EngineError, read_answer
-from gateway.engines.protocol import Json, Misread, Pieces, Rejected, Rendered, TokenOrder
+from gateway.engines.protocol import ImagePlan, Json, Misread, Pieces, Rejected, Rendered, TokenOrder, Unfit
 from gateway.engines.reply import TokenLimits
 from gateway.engines.request import Request, RequestHead
 from gateway.engines.soundness import token_problems
+from gateway.engines.vllm.images import image_ranges, probe_image_url
 from gateway.engines.vllm.reply import read_reply
 from gateway.engines.vllm.token_turn import GENERATE_PATH, VllmTokenTurn
 from gateway.http.pool import UpstreamError
 
 CHAT_TIMEOUT_S = 120.0  # a one-token call queues like any other
 TOKENIZE_TIMEOUT_S = 30.0
+_MAX_IMAGE_TOKENS_TRIED = 4
 
 # Pane's own calls share no cache entries with rollouts, whichever weights they meet.
 _ONE_TOKEN = {
@@ -24,6 +27,8 @@ _ONE_TOKEN = {
     "max_completion_tokens": 1,
     "min_tokens": 0,
     "n": 1,
+    "temperature": 1,  # a server that records sampling masks refuses a call without these two
+    "top_k": 1,
     "stream": False,
     "stream_options": None,
     "include_reasoning": True,
@@ -37,6 +42,11 @@ _THOUGHT_MARKS = ("<think></think>", "<seed:think></seed:think>", "[THINK][/THIN
 class _Tokenized(msgspec.Struct):
     tokens: list[int]
     max_model_len: int | None = None
+
+
+class _Rendered(msgspec.Struct):
+    token_ids: list[int]
+    features: msgspec.Raw = msgspec.Raw(b"null")
 
 
 class _Echoed(msgspec.Struct):
@@ -99,6 +109,44 @@ class VllmRenderer:
         if token_problems(choice) or not reply.usage or reply.usage.prompt_tokens != len(ids):
             return f"{GENERATE_PATH} gave no ids, logprobs and usage that agree"
         return None
+
+    async def image_token(self) -> int | None:
+        """Which id of an image's range the engine looks for depends on the model, so the likeliest are tried."""
+        url = probe_image_url()
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        ids, _, ranges = await self.render_with_images(messages, {}, None)
+        if len(ranges) != 1:
+            return None
+        [(offset, length)] = ranges
+        request = msgspec.json.encode({"messages": messages} | self._named | _ONE_TOKEN)
+        order = TokenOrder(RequestHead("chat"), request, {}, TokenLimits(1), msgspec.json.encode(ids)[1:-1])
+        for token, _ in Counter(ids[offset : offset + length]).most_common(_MAX_IMAGE_TOKENS_TRIED):
+            planned = order._replace(images=ImagePlan(token, [url], [(offset, length)]))
+            try:
+                await VllmTokenTurn(self._client.api_path, planned).run(self._post)
+            except EngineError as error:
+                if error.status is None:
+                    raise
+            except (Unfit, Rejected, UpstreamError):
+                continue
+            else:
+                return token
+        return None
+
+    async def render_with_images(
+        self, messages: Sequence[Any], template_arguments: Json, tools: Any
+    ) -> Rendered:
+        """/tokenize gives the same ids, but not where the images lie among them."""
+        path = f"{self._client.api_path}/chat/completions/render"
+        body = template_arguments | self._named | _ONE_TOKEN | {"messages": messages, "mm_payload": "none"}
+        body |= {} if tools is None else {"tools": tools}
+        rendered = read_answer(
+            await self._client.fetch("POST", path, body, TOKENIZE_TIMEOUT_S), _Rendered, path
+        )
+        try:
+            return Rendered(rendered.token_ids, None, image_ranges(rendered.features))
+        except (Unfit, ValueError) as error:
+            raise EngineError(f"{path} gave an unexpected answer: {error}", 200) from error
 
     async def _post(self, path: str, body: Pieces) -> AsyncGenerator[bytes, None]:
         yield await self._client.compute(path, msgspec.Raw(b"".join(body)), CHAT_TIMEOUT_S)

@@ -53,6 +53,7 @@ class _Event(msgspec.Struct, gc=False):
     usage: _Usage | None = None
     prompt_token_ids: int | None = None
     error: Any = None
+    image_ranges: list[tuple[int, int]] | None = None  # in a token turn's record
 
 
 # Few turns need their tokens' spellings, so those are read apart.
@@ -84,7 +85,7 @@ def read_reply(raw: bytes, limits: TokenLimits, *, streamed: bool, echo: bool = 
     deltas: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
     for payload in payloads(rest) if streamed else [rest]:
         event = _read_event(payload)
-        reply.model = event.model or reply.model
+        reply.model, reply.image_ranges = event.model or reply.model, event.image_ranges
         if usage := event.usage:
             cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
             reply.usage = Usage(usage.prompt_tokens, usage.completion_tokens, cached)

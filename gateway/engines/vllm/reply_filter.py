@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from gateway.engines.json_search import STRING, without_ids, without_logprobs
+from gateway.engines.json_search import STRING, without_base64, without_ids, without_logprobs
 from gateway.engines.progress import FINISH, USAGE, Progress
 from gateway.engines.vllm.capture import Asked
 from gateway.engines.vllm.reply import PROMPT_KEY
@@ -40,7 +40,7 @@ class VllmReplyFilter(Progress):
         self._text_only = not (asked.ids or asked.logprobs or asked.hides_reasoning)
 
     def whole(self, body: bytes) -> bytes:
-        visible = self._hide(body)
+        visible = self._hide(without_base64(body, b'"routed_experts"') if self._asked.hides_experts else body)
         self._follow(visible)
         return self._without_versions(visible)
 

@@ -55,4 +55,7 @@ class VllmScorer:
 
     async def _complete(self, body: Json, timeout_s: float) -> bytes:
         path = f"{self._client.api_path}/completions"
-        return await self._client.compute(path, body | {"max_tokens": 1}, timeout_s)
+        # A server that records sampling masks refuses a call without a temperature and a top_k.
+        return await self._client.compute(
+            path, body | {"max_tokens": 1, "temperature": 1, "top_k": 1}, timeout_s
+        )

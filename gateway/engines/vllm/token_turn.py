@@ -15,10 +15,13 @@ from typing import TypeVar
 import msgspec
 
 from gateway.engines.overflow import overflow_error, overflow_message
-from gateway.engines.protocol import Answered, Json, Pieces, Post, Rejected, TokenOrder
+from gateway.engines.protocol import Answered, ImagePlan, Json, Pieces, Post, Rejected, TokenOrder, Unfit
 from gateway.engines.request import is_true
 from gateway.engines.splice import NO_STREAM, splice
+from gateway.engines.values import as_int
+from gateway.engines.vllm.capture import candidates_to_ask
 from gateway.engines.vllm.generated import Generated, Sampled
+from gateway.engines.vllm.images import collapsed, image_ranges
 from gateway.http.pool import UpstreamError
 
 T = TypeVar("T")
@@ -34,7 +37,7 @@ _encode = msgspec.json.encode
 
 class _ParsedChoice(msgspec.Struct):
     message: Json
-    logprobs: msgspec.Raw = msgspec.Raw(b"null")
+    logprobs: Json | None = None
 
 
 class _Parsed(msgspec.Struct):
@@ -57,8 +60,13 @@ class VllmTokenTurn:
         self._post = post
         order = self._order
         keys = NO_STREAM | {"mm_payload": "none"} | (_NO_CONVERSATION if order.prompt else {})
-        rendered = await self._ask("render", self._request(keys), dict[str, msgspec.Raw])
+        request = self._request(keys) if order.prompt else order.with_images(self._request(keys))
+        rendered = await self._ask("render", request, dict[str, msgspec.Raw])
         prompt = order.prompt or bytes(rendered["token_ids"])[1:-1]
+        planned = order.images or ImagePlan(0, [])
+        self._ranges = planned.ranges if order.prompt else image_ranges(rendered.get("features"))
+        if len(self._ranges) != len(planned.urls):  # without its image, the model would answer blind
+            raise Unfit(f"the prompt has {len(self._ranges)} images, and the messages {len(planned.urls)}")
         self._params = self._sampling_params(msgspec.json.decode(rendered["sampling_params"]), prompt)
         self._names = _Names(**{key: msgspec.json.decode(rendered[key]) for key in ("model", "request_id")})
         await self._generate({key: rendered[key] for key in _HANDED_ON if key in rendered}, prompt)
@@ -76,16 +84,30 @@ class VllmTokenTurn:
         # Render leaves out a limit of 16, which is its default, and generate takes that for no limit.
         if limits := [limit for limit in (params.get("max_tokens"), max_tokens, room) if limit]:
             params["max_tokens"] = min(limits)
-        return params | {"logprobs": params.get("logprobs") or 0}
+        wanted = self._order.wanted
+        candidates = wanted.recording.top_logprobs and candidates_to_ask(wanted.recording.top_logprobs)
+        if params.get("logprobs") != -1:  # which asks for all
+            params["logprobs"] = max(params.get("logprobs") or 0, candidates)
+        if wanted.recording.routed_experts:
+            params["routed_experts_prompt_start"] = wanted.experts_from
+        return params
 
     async def _generate(self, handed_on: Json, prompt: bytes) -> None:
         # Streamed, since older releases count the tokens only in a stream.
         keys = handed_on | {"sampling_params": self._params, "return_token_ids": True, "stream": True}
         keys["stream_options"] = {"include_usage": True}
-        body = [b'{"token_ids":[', prompt, b"],", _encode(keys)[1:]]
+        images, generated = self._order.images, self._generated
+        if images:
+            keys["content_parts"] = [{"type": "image_url", "url": url} for url in images.urls]
+        ids = collapsed(prompt, self._ranges, images.token) if images else prompt
+        body = [b'{"token_ids":[', ids, b"],", *self._order.with_images([_encode(keys)[1:]])]
+        is_proved = not images
         async with aclosing(self._post(GENERATE_PATH, body)) as chunks:
             async for chunk in chunks:
-                self._generated.feed(chunk)
+                generated.feed(chunk)
+                if not is_proved and generated.choices:
+                    if not (is_proved := bytes(generated.echoed_prompt or b"")[1:-1] == prompt):
+                        raise Unfit("the engine expanded the images to other ids than it had rendered")
         choices = self._generated.choices
         if len(choices) < self._params.get("n", 1) or not all(
             each.finish_reason for each in choices.values()
@@ -111,9 +133,12 @@ class VllmTokenTurn:
             recorded.append(
                 choice
                 | {"logprobs": {"content": sampled.logprobs}, "weight_versions": sampled.weight_versions}
+                | {"routed_experts": sampled.routed_experts, "sampling_mask": sampled.sampling_mask or None}
             )
             if is_true(self._own.get("logprobs")) and sampled.token_ids:
                 choice["logprobs"] = await self._spelled_logprobs(sampled)
+            if self._own.get("routed_experts_prompt_start") is not None:
+                choice["routed_experts"] = sampled.routed_experts
             shown.append(choice)
         head = {"id": self._names.request_id, "object": "chat.completion", "created": int(time.time())}
         head["model"] = self._names.model
@@ -122,7 +147,8 @@ class VllmTokenTurn:
             "usage": generated.usage,
             "prompt_token_ids": generated.echoed_prompt or msgspec.Raw(b"[%s]" % prompt),
         }
-        return Answered(200, *(_encode(head | {"choices": choices} | tail) for choices in (shown, recorded)))
+        record = head | {"choices": recorded, "image_ranges": self._ranges} | tail
+        return Answered(200, _encode(head | {"choices": shown} | tail), _encode(record))
 
     async def _message(self, sampled: Sampled) -> Json:
         """Derender spells out every token, whereas the chat route leaves out the token or string that stopped it."""
@@ -150,9 +176,12 @@ class VllmTokenTurn:
     async def _parse(self, ids: list[int]) -> Json:
         return (await self._derender({"token_ids": ids})).message
 
-    async def _spelled_logprobs(self, sampled: Sampled) -> msgspec.Raw:
+    async def _spelled_logprobs(self, sampled: Sampled) -> Json | None:
         choice = {"token_ids": sampled.token_ids, "logprobs": {"content": sampled.logprobs}}
-        return (await self._derender(choice)).logprobs
+        logprobs, count = (await self._derender(choice)).logprobs, as_int(self._own.get("top_logprobs")) or 0
+        for entry in logprobs["content"] if logprobs and count >= 0 else ():
+            entry["top_logprobs"] = entry["top_logprobs"][:count]
+        return logprobs
 
     async def _derender(self, choice: Json) -> _ParsedChoice:
         response = {"choices": [choice | {"index": 0}]}
