@@ -66,7 +66,7 @@ def _traces(store: Store, session_ids: list[str], page: Page) -> Iterator[dict[s
         yield from trace_views(history, reading.find_session(store.db, session_id), turns[: page.limit])
 
 
-@ROUTES.get("/traces/{trace_id}", "Get a turn", reply=Trace)
+@ROUTES.get("/traces/{trace_id}", "Get a turn", hands_out_turns=True, reply=Trace)
 def get_trace(request: Request, trace_id: str) -> Response:
     db = store_of(request).db
     session_id = reading.session_of_trace(db, trace_id) or ""

@@ -38,7 +38,12 @@ def _no_snapshot(name: str) -> Refusal:
     return Refusal(404, "snapshot_not_found", f"No snapshot has the id {name!r}.")
 
 
-@ROUTES.get("/samples/{sample_id}", "Get a sample, from its snapshot if it has one", reply=ScoredSample)
+@ROUTES.get(
+    "/samples/{sample_id}",
+    "Get a sample, from its snapshot if it has one",
+    hands_out_turns=True,
+    reply=ScoredSample,
+)
 def get_sample(request: Request, sample_id: str) -> Response:
     store = store_of(request)
     if document := snapshots.find(store.db, sample_id):

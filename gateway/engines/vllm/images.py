@@ -37,7 +37,8 @@ def image_ranges(features: msgspec.Raw | None) -> list[tuple[int, int]]:
 def collapsed(prompt: bytes, ranges: Sequence[tuple[int, int]], token: int) -> bytes:
     """`prompt` is the ids' text."""
     commas = np.flatnonzero(np.frombuffer(prompt, np.uint8) == ord(","))
-    pieces, position = [], 0
+    pieces: list[bytes] = []
+    position = 0
     for offset, length in ranges:
         pieces += (prompt[position : commas[offset - 1] + 1 if offset else 0], b"%d" % token)
         position = int(commas[offset + length - 1]) if offset + length <= len(commas) else len(prompt)

@@ -1,4 +1,4 @@
-"""Reading routed experts, sampling masks and top logprobs from vLLM's reply. Few turns have any, so they are read apart."""
+"""Reading experts, masks and top logprobs from vLLM's reply. Few turns have any, so they are read apart."""
 
 import base64
 import contextlib

@@ -44,6 +44,10 @@ class _Parsed(msgspec.Struct):
     choices: tuple[_ParsedChoice]
 
 
+class _Transfer(msgspec.Struct):
+    kv_transfer_params: Json | None = None
+
+
 class _Names(msgspec.Struct):
     model: str | None = None
     request_id: str = ""
@@ -96,6 +100,10 @@ class VllmTokenTurn:
         # Streamed, since older releases count the tokens only in a stream.
         keys = handed_on | {"sampling_params": self._params, "return_token_ids": True, "stream": True}
         keys["stream_options"] = {"include_usage": True}
+        if isinstance(self._own.get("kv_transfer_params"), dict):  # render does not hand it on
+            keys["kv_transfer_params"] = msgspec.json.decode(
+                self._order.body, type=_Transfer
+            ).kv_transfer_params
         images, generated = self._order.images, self._generated
         if images:
             keys["content_parts"] = [{"type": "image_url", "url": url} for url in images.urls]
@@ -106,7 +114,8 @@ class VllmTokenTurn:
             async for chunk in chunks:
                 generated.feed(chunk)
                 if not is_proved and generated.choices:
-                    if not (is_proved := bytes(generated.echoed_prompt or b"")[1:-1] == prompt):
+                    is_proved = bytes(generated.echoed_prompt or b"")[1:-1] == prompt
+                    if not is_proved:
                         raise Unfit("the engine expanded the images to other ids than it had rendered")
         choices = self._generated.choices
         if len(choices) < self._params.get("n", 1) or not all(
