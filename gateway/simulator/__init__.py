@@ -23,6 +23,11 @@ Replies
     any simulator with the same options: the prompt's ids and its first sampled ids give exactly the rest.
     The second call needs the same tools and script.
 
+Signals and images
+    `expert_layers` gives routed experts, which `signals.routed_experts` computes again. `sampling_masks` keeps
+    `top_k` tokens and gives the logprobs among them; SGLang does so when a request asks. With `vision`,
+    logprobs and experts depend on each image's bytes: `images.with_pixels` gives the context to score.
+
 Scripts
     A script is the request's top-level key "sim", or is queued with `sim.script(**keys)`.
     A call takes the first queued script that fits; one with max_tokens=1 takes none.
@@ -62,7 +67,8 @@ Faults
 Control
     sim.requests()             each model call that reached the engine or a fault: path, headers,
                                body_base64, prompt_token_ids (the first prompt), pretokenized,
-                               choices [{index, prompt_token_ids, token_ids, logprobs, text, finish_reason}],
+                               choices [{index, prompt_token_ids, token_ids, logprobs, candidates, masks,
+                               text, finish_reason}],
                                model, weights, weight_version, cached_tokens, cache_salt, data_parallel_rank,
                                max_tokens, status, cancelled, running. Refused calls have no choices.
     sim.state()                running, waiting, held {name: count}, paused, healthy, weights,

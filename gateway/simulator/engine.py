@@ -7,15 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gateway.simulator.cache import PrefixCache
+from gateway.simulator.images import IMAGE_TOKENS, with_pixels
 from gateway.simulator.options import Options
 from gateway.simulator.policy import Scorer, Step
 from gateway.simulator.protocol import GenerationRequest, Json, Script
+from gateway.simulator.signals import renormalised, rivals_of
 from gateway.simulator.tokenizer import Tokenizer
 
 _COUNTERS = ("requests", "cancelled", "prompt_tokens", "cached_tokens", "stale_hits", "health_calls")
 _FIXED_OPTIONS = frozenset(
     {"port", "engine", "chat_template", "bos_token", "eos_token", "stop_tokens", "special_tokens"}
-    | {"block_size", "kv_blocks", "keep_alive_s"}
+    | {"block_size", "kv_blocks", "keep_alive_s", "vision"}
 )
 
 
@@ -30,6 +32,11 @@ class SimulatedChoice:
     @property
     def token_ids(self) -> list[int]:
         return [step.token for step in self.steps if step.token is not None]
+
+    @property
+    def context(self) -> list[int]:
+        """All that the model has been fed."""
+        return with_pixels(self.prompt) + self.token_ids[:-1]
 
     @property
     def text(self) -> str:
@@ -63,6 +70,7 @@ class SimulatedEngine:
         self.options = self._first_options = options
         self.tokenizer = Tokenizer(
             (*options.special_tokens, *options.stop_tokens, options.bos_token, options.eos_token)
+            + (IMAGE_TOKENS if options.vision else ())
         )
         self.cache = PrefixCache(options.block_size, options.kv_blocks)
         self.counts: Counter[str] = Counter()
@@ -183,7 +191,7 @@ class SimulatedEngine:
     async def generate(self, generation: Generation) -> AsyncGenerator[SimulatedChoice, None]:
         """Takes one step of each unfinished choice in turn. Closing it frees the generation's place."""
         script = generation.script
-        scorers = [Scorer(choice.prompt) for choice in generation.choices]
+        scorers = [Scorer(with_pixels(choice.prompt)) for choice in generation.choices]
         length = max(len(choice.plan) for choice in generation.choices)
         delay_s = self.options.token_delay_s if script.token_delay_s is None else script.token_delay_s
         try:
@@ -213,7 +221,9 @@ class SimulatedEngine:
             self._finish(generation)
 
     async def _prefill(self, generation: Generation) -> None:
-        prompts = [self.cache.blocks(ids, self._cache_key(generation)) for ids in generation.prompts]
+        prompts = [
+            self.cache.blocks(with_pixels(ids), self._cache_key(generation)) for ids in generation.prompts
+        ]
 
         def its_turn() -> bool:
             return (
@@ -281,15 +291,31 @@ class SimulatedEngine:
         step.logprob = scorer.score(step.token, self.options.weights_of(generation.call.model))
         if generation.stale and self.options.stale_cache_spoils:
             step.logprob -= 1
+        self._add_candidates(generation.call, step, step.token)
         if not choice.weight_versions or choice.weight_versions[-1]["version"] != version:
             choice.weight_versions.append({"version": version, "start": position})
         choice.weight_versions[-1]["end"] = position + 1
         return step
 
+    def _add_candidates(self, call: GenerationRequest, step: Step, token: int) -> None:
+        is_sglang = self.options.is_sglang
+        kept = (
+            (call.top_k or 0)
+            if (call.return_sampling_mask if is_sglang else self.options.sampling_masks)
+            else 0
+        )
+        if count := max(kept, call.top_count, 0):
+            step.candidates = [(token, step.logprob), *rivals_of(token, step.logprob, count)]
+        if kept > 0:
+            processed = renormalised(step.candidates, kept)
+            step.mask = processed[:kept]
+            if not is_sglang:
+                step.candidates, step.logprob = processed, processed[0][1]
+
     def _finish(self, generation: Generation) -> None:
         if generation.pinned and generation.cache_resets == self._cache_resets:
             for choice in generation.choices:
-                blocks = self.cache.blocks(choice.prompt + choice.token_ids[:-1], self._cache_key(generation))
+                blocks = self.cache.blocks(choice.context, self._cache_key(generation))
                 sampled = blocks[len(choice.prompt) // self.cache.block_size :]
                 self.cache.pin(sampled, generation.weights)
                 self.cache.unpin(sampled)

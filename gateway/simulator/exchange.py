@@ -121,10 +121,11 @@ class SimulatedExchange:
             self._pretokenized = bool(prompts.given_ids(options, call))
             ids = [prompts.chat_prompt(options, tokenizer, call)]
         elif self._path == GENERATE_PATH:
-            self._pretokenized, ids = True, [prompts.engine_prompt(options, tokenizer, call.prompt)]
+            self._pretokenized, ids = True, [prompts.generate_prompt(options, tokenizer, call)]
         else:
             call.max_tokens = 16 if call.max_tokens is None else call.max_tokens
             ids = prompts.completion_prompts(options, tokenizer, call)
+        prompts.check_signals(options, call, len(ids[0]))
         if options.failing or not options.healthy:
             raise ApiError(_ENGINE_DEAD, 500, "InternalServerError")
         if options.nan_logprobs and call.prompt_logprobs is not None:
@@ -140,7 +141,7 @@ class SimulatedExchange:
             SimulatedChoice(index, prompt, plan_reply(options, tokenizer, call, script, prompt, index))
             for index, prompt in enumerate(prompt for prompt in ids for _ in range(call.n or 1))
         ]
-        call.messages = call.kv_transfer_params = call.input_ids = (
+        call.messages = call.content_parts = call.kv_transfer_params = call.input_ids = (
             None  # the tap keeps the raw body, and needs no second copy
         )
         return Generation(
@@ -216,6 +217,8 @@ def _tapped_choice(choice: SimulatedChoice) -> Json:
         "prompt_token_ids": choice.prompt,
         "token_ids": choice.token_ids,
         "logprobs": [step.logprob for step in choice.steps if step.token is not None],
+        "candidates": [step.candidates for step in choice.steps],
+        "masks": [step.mask for step in choice.steps],
         "text": choice.text,
         "finish_reason": choice.finish_reason,
     }

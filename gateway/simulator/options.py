@@ -28,6 +28,12 @@ class Options:
     thinking: bool = False  # replies start with <think>...</think>
     noncanonical: float = 0.0  # chance that a token is sampled as two smaller ones
 
+    expert_layers: int = 0  # above 0, it is a mixture of experts that returns its routing
+    experts_per_token: int = 2
+    sampling_masks: bool = False  # True is vLLM's --return-sampling-mask, with processed logprobs
+    vision: bool = False  # True expands each image to a range of tokens
+    surplus_image_tokens: int = 0  # by which the token route expands an image further than the chat route
+
     block_size: int = 16
     kv_blocks: int = 65_536
     stale_cache_spoils: bool = False  # True lowers the logprobs of a call that hits other weights' cache
@@ -68,7 +74,7 @@ class Options:
         return f"{self.weights}+{_by_name(self.adapter_contents).get(path, path)}"
 
     def __post_init__(self) -> None:
-        for name in ("max_model_len", "block_size", "kv_blocks", "ranks", "reply_words"):
+        for name in ("max_model_len", "block_size", "kv_blocks", "ranks", "reply_words", "experts_per_token"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} must be at least 1")
         if self.engine not in ("vllm", "sglang"):

@@ -4,7 +4,7 @@ import codecs
 import json
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
@@ -13,6 +13,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from gateway.simulator.options import Options
 from gateway.simulator.prompts import checked_ids, gives_ids
 from gateway.simulator.protocol import GenerationRequest, Json, Script
+from gateway.simulator.signals import Candidate
 from gateway.simulator.template import turn_opening
 from gateway.simulator.tokenizer import WORDS, Tokenizer
 
@@ -42,6 +43,8 @@ class Step:
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     logprob: float = 0.0
+    candidates: list[Candidate] = field(default_factory=list)  # itself first, if the call needs any
+    mask: list[Candidate] = field(default_factory=list)  # with the logprobs among these tokens
 
 
 def _sentence(random: Random, words: int) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.simulator.images import expanded, urls_in
 from gateway.simulator.options import Options
 from gateway.simulator.protocol import (
     ApiError,
@@ -49,6 +50,19 @@ def check_call(options: Options, call: GenerationRequest, chat: bool) -> None:
         raise bad_parameter(f"max_tokens must be at least 1, got {limit}.", "max_tokens", limit)
 
 
+def check_signals(options: Options, call: GenerationRequest, length: int) -> None:
+    """What only the engine behind the routes refuses."""
+    if options.is_sglang:
+        return
+    if options.sampling_masks and ((call.top_k or 0) < 1 or call.temperature == 0):
+        raise ApiError("", 500, "InternalServerError")
+    if (start := call.routed_experts_prompt_start) > length:
+        message = (
+            f"routed_experts_prompt_start must be between 0 and the prompt length ({length}), inclusive."
+        )
+        raise bad_parameter(message, "routed_experts_prompt_start", start)
+
+
 def checked_ids(tokenizer: Tokenizer, ids: Any) -> list[int]:
     if not isinstance(ids, list) or set(map(type, ids)) - {int}:
         raise ApiError("Token ids must be a list of integers.")
@@ -68,7 +82,8 @@ def _encode(options: Options, tokenizer: Tokenizer, text: str, add_bos: bool) ->
 def tokenize(options: Options, tokenizer: Tokenizer, body: RenderRequest, route_arguments: Json) -> list[int]:
     if body.messages is not None:
         text = render(options, body, route_arguments)
-        return _encode(options, tokenizer, text, bool(body.add_special_tokens))
+        ids = _encode(options, tokenizer, text, bool(body.add_special_tokens))
+        return expanded(tokenizer, ids, urls_in(body.messages)) if options.vision else ids
     if not isinstance(body.prompt, str):
         raise validation_error("missing", "body.prompt", "Field required")
     return _encode(options, tokenizer, body.prompt, body.add_special_tokens is not False)
@@ -157,6 +172,15 @@ def engine_prompt(options: Options, tokenizer: Tokenizer, given: Any) -> list[in
     ids = checked_ids(tokenizer, given)
     _check_engine_length(options, len(ids))
     return ids
+
+
+def generate_prompt(options: Options, tokenizer: Tokenizer, call: GenerationRequest) -> list[int]:
+    ids = checked_ids(tokenizer, call.prompt)
+    if urls := [part["url"] for part in call.content_parts or ()]:
+        if not options.vision:
+            raise ApiError(f"{options.model} is not a multimodal model")
+        ids = expanded(tokenizer, ids, urls, options.surplus_image_tokens)
+    return engine_prompt(options, tokenizer, ids)
 
 
 def chat_prompt(options: Options, tokenizer: Tokenizer, call: GenerationRequest) -> list[int]:

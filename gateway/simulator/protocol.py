@@ -84,6 +84,7 @@ class GenerationRequest(RenderRequest, kw_only=True):
     n: Positive | None = 1
     seed: int | None = None
     temperature: Any = None
+    top_k: int | None = None
     allowed_token_ids: list[Count] | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -103,6 +104,9 @@ class GenerationRequest(RenderRequest, kw_only=True):
     prompt_logprobs: Count | None = None
     return_token_ids: bool | None = False
     return_weight_versions: bool | None = False
+    return_tokens_as_token_ids: bool | None = False
+    routed_experts_prompt_start: Count = 0
+    content_parts: list[Json] | None = None  # of the token route
     include_reasoning: bool = True
     reasoning_effort: str | None = None
     documents: list[Json] | None = None
@@ -116,10 +120,19 @@ class GenerationRequest(RenderRequest, kw_only=True):
     lora_path: str | None = None
     return_input_ids_in_sglext: bool | None = False
     return_output_ids_in_sglext: bool | None = False
+    return_meta_info: bool = False
+    return_sampling_mask: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: Count = 0
 
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def top_count(self) -> int:
+        """The chat route has a key of its own for this number."""
+        return self.top_logprobs or (self.logprobs if type(self.logprobs) is int else 0)
 
     @property
     def uses_tools(self) -> bool:

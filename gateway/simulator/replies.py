@@ -1,14 +1,20 @@
 """vLLM's reply bodies and stream events, key for key, with the faults that spoil their contents."""
 
+import base64
+import io
 import secrets
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gateway.simulator.engine import Generation, SimulatedChoice, SimulatedEngine
 from gateway.simulator.parsers import StreamParser, split_reasoning, split_tool_calls, starts_in_thought
 from gateway.simulator.policy import Scorer, Step
 from gateway.simulator.protocol import GenerationRequest, Json
+from gateway.simulator.signals import Candidate, likeliest, routed_experts
 
 VERSION = "0.32.0"
 _FINGERPRINT = {"system_fingerprint": f"vllm-{VERSION}-simulated"}
@@ -115,6 +121,34 @@ class SimulatedReply:
     def _ids(self, reported: Reported) -> list[int | None] | None:
         return [step.token for step, _ in reported] if self.shows_ids else None
 
+    def _expert_rows(self, choice: SimulatedChoice, start: int) -> NDArray[np.uint8]:
+        layers, per_token = self.options.expert_layers, self.options.experts_per_token
+        return routed_experts(self.generation.weights, choice.context, layers, per_token, start)
+
+    def _experts(self, choice: SimulatedChoice) -> str | None:
+        """vLLM gives them unasked, as an .npy file."""
+        if not (self.options.expert_layers and choice.finish_reason):
+            return None
+        file = io.BytesIO()
+        np.save(file, self._expert_rows(choice, self.call.routed_experts_prompt_start))
+        return base64.b64encode(file.getvalue()).decode()
+
+    def _listed(
+        self, step: Step, logprob: float | None, places: int
+    ) -> list[tuple[int | None, float | None]]:
+        """The sampled token takes the first place, however unlikely it is."""
+        rivals: list[Candidate] = likeliest(step.candidates, self.call.top_count)
+        return [(step.token, logprob), *(each for each in rivals if each[0] != step.token)][: max(places, 1)]
+
+    def _name(self, step: Step, token: int | None) -> str:
+        if self.call.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return step.spelling if token is None or token == step.token else self.tokenizer.decode([token])
+
+    def _named(self, step: Step, token: int | None, logprob: float | None) -> Json:
+        name = self._name(step, token)
+        return {"token": name, "logprob": logprob, "bytes": list(name.encode())}
+
     def _prompt_steps(self, prompt: list[int]) -> list[Step]:
         scorer, weights = Scorer([]), self.generation.weights
         return [
@@ -183,7 +217,7 @@ class ChatReply(SimulatedReply):
         return (
             {"index": choice.index, "message": message, "logprobs": self._logprobs(reported)}
             | self._ending(choice.steps[-1], "tool_calls" in message)
-            | {"token_ids": self._ids(reported), "routed_experts": None}
+            | {"token_ids": self._ids(reported), "routed_experts": self._experts(choice)}
             | self._weight_versions(choice)
         )
 
@@ -211,12 +245,12 @@ class ChatReply(SimulatedReply):
     def _logprobs(self, reported: Reported) -> Json | None:
         if not self.call.logprobs or not self.call.include_reasoning or self.fault == "no_logprobs":
             return None
-        entries = (
-            {"token": step.spelling, "logprob": logprob, "bytes": list(step.spelling.encode())}
-            for step, logprob in reported
-        )
-        listed = self.call.top_logprobs or self.call.logprob_token_ids
-        return {"content": [entry | {"top_logprobs": [entry] if listed else []} for entry in entries]}
+        places = self.call.top_logprobs or len(self.call.logprob_token_ids or ())
+        entries = []
+        for step, logprob in reported:
+            listed = [self._named(step, *each) for each in self._listed(step, logprob, places)]
+            entries.append(listed[0] | {"top_logprobs": listed if places else []})
+        return {"content": entries}
 
 
 class CompletionReply(SimulatedReply):
@@ -234,7 +268,7 @@ class CompletionReply(SimulatedReply):
                 "token_ids": self._ids(self._reported(choice, 0)),
                 "prompt_logprobs": self._prompt_logprobs(choice.prompt),
                 "prompt_token_ids": choice.prompt if self.shows_ids else None,
-                "routed_experts": None,
+                "routed_experts": self._experts(choice),
             }
             | self._weight_versions(choice)
             for choice in self.choices.values()
@@ -277,8 +311,14 @@ class CompletionReply(SimulatedReply):
         return {
             "text_offset": offsets,
             "token_logprobs": [logprob for _, logprob in reported],
-            "tokens": [step.spelling for step, _ in reported],
+            "tokens": [self._name(step, step.token) for step, _ in reported],
             "top_logprobs": [
-                None if logprob is None else {step.spelling: logprob} for step, logprob in reported
+                None
+                if logprob is None
+                else {
+                    self._name(step, token): value
+                    for token, value in self._listed(step, logprob, self.call.top_count + 1)
+                }
+                for step, logprob in reported
             ],
         }

@@ -1,5 +1,6 @@
 """SGLang's reply bodies and stream events."""
 
+import base64
 import secrets
 
 import msgspec
@@ -9,6 +10,7 @@ from gateway.simulator.parsers import StreamParser, starts_in_thought
 from gateway.simulator.policy import Scorer
 from gateway.simulator.protocol import Count, GenerationRequest, Json, parse
 from gateway.simulator.replies import CompletionReply, Reported, SimulatedReply, parsed_message
+from gateway.simulator.signals import likeliest
 
 
 class SglangReply(SimulatedReply):
@@ -37,6 +39,13 @@ class SglangReply(SimulatedReply):
     def _cache_details(self) -> Json:
         return {"cached_tokens": self.generation.cached_tokens}
 
+    def _flat_experts(self, choice: SimulatedChoice) -> Json:
+        """SGLang gives them only when asked, as 32-bit numbers with no shape."""
+        if not (self.call.return_routed_experts and self.options.expert_layers):
+            return {}
+        rows = self._expert_rows(choice, self.call.routed_experts_start_len)
+        return {"routed_experts": base64.b64encode(rows.astype("<i4").tobytes()).decode()}
+
     def _stop(self, choice: SimulatedChoice) -> Json:
         last = choice.steps[-1]
         matched = (last.stop_reason or last.token) if last.finish_reason == "stop" else None
@@ -61,7 +70,7 @@ class SglangChatReply(SglangReply):
         return ids + super().closing_events()
 
     def _extension(self) -> Json:
-        ids: Json = {}
+        ids = self._flat_experts(self.generation.choices[0])
         if self.call.return_input_ids_in_sglext:
             ids["input_ids"] = self.generation.prompts[0]
         if self.call.return_output_ids_in_sglext:
@@ -93,7 +102,25 @@ class SglangChatReply(SglangReply):
             entry |= {"finish_reason": "tool_calls", "matched_stop": None}
         if self.shows_ids:
             entry |= {"prompt_token_ids": choice.prompt, "response_token_ids": choice.token_ids}
-        return entry
+        return entry | {"meta_info": self._meta_info(choice)} if self.call.return_meta_info else entry
+
+    def _meta_info(self, choice: SimulatedChoice) -> Json:
+        steps = [step for step, _ in self._reported(choice, 0)]
+        meta: Json = {"id": self.id, "prompt_tokens": len(choice.prompt), "completion_tokens": len(steps)}
+        if self.call.logprobs:
+            meta["output_token_logprobs"] = [[step.logprob, step.token, step.spelling] for step in steps]
+        if self.call.logprobs and (count := self.call.top_count):
+            meta["output_top_logprobs"] = [
+                [
+                    [value, token, self._name(step, token)]
+                    for token, value in likeliest(step.candidates, count)
+                ]
+                for step in steps
+            ]
+        if all(step.mask for step in steps):
+            meta["output_token_sampling_mask"] = [[token for token, _ in step.mask] for step in steps]
+            meta["output_token_sampling_logprobs"] = [step.mask[0][1] for step in steps]
+        return meta | self._flat_experts(choice)
 
     def _events_from(self, choice: SimulatedChoice, start: int) -> list[Json]:
         events = []
@@ -132,7 +159,9 @@ class SglangChatReply(SglangReply):
                 "token": step.spelling,
                 "bytes": list(step.spelling.encode()),
                 "logprob": logprob,
-                "top_logprobs": [],
+                "top_logprobs": [
+                    self._named(step, *each) for each in likeliest(step.candidates, self.call.top_count)
+                ],
             }
             for step, logprob in reported
         ]
@@ -145,7 +174,9 @@ def _call_id(position: int) -> str:
 
 class SglangCompletionReply(SglangReply, CompletionReply):
     def whole(self) -> Json:
-        return self._body("text_completion", [self._part(choice, 0) for choice in self.choices.values()])
+        body = self._body("text_completion", [self._part(choice, 0) for choice in self.choices.values()])
+        experts = self._flat_experts(self.generation.choices[0])
+        return body | {"sglext": experts} if experts else body
 
     def _events_from(self, choice: SimulatedChoice, start: int) -> list[Json]:
         return [self._head(self.event_object, [self._part(choice, start)]) | {"usage": None}]

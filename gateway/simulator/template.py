@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from gateway.simulator.images import IMAGE
 from gateway.simulator.options import Options
 from gateway.simulator.protocol import ApiError, Json, RenderRequest
 
@@ -53,10 +54,12 @@ def has_media(messages: list[Json]) -> bool:
     )
 
 
-def _part_text(part: str | Json) -> str:
+def _part_text(options: Options, part: str | Json) -> str:
     if isinstance(part, str):
         return part
     kind = part["type"]
+    if kind == "image_url" and options.vision:
+        return IMAGE
     return str(part.get("text", part.get(kind, ""))) if kind in _TEXT_PARTS else f"<{kind}>"
 
 
@@ -71,7 +74,9 @@ def _prepare(options: Options, message: Json) -> Json:
     content = message.get("content") or ""
     prepared = {
         "role": message["role"],
-        "content": content if isinstance(content, str) else "\n".join(map(_part_text, content)),
+        "content": content
+        if isinstance(content, str)
+        else "\n".join(_part_text(options, part) for part in content),
     }
     if message.get("tool_calls"):
         prepared["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]

@@ -8,13 +8,16 @@ import msgspec
 
 from gateway.simulator import prompts
 from gateway.simulator.engine import SimulatedChoice
+from gateway.simulator.images import images_in
 from gateway.simulator.options import Options
+from gateway.simulator.policy import Step
 from gateway.simulator.protocol import GenerationRequest, Json, StreamOptions, parse
 from gateway.simulator.replies import SimulatedReply, parsed_message
+from gateway.simulator.signals import MAX_RIVALS, likeliest
 from gateway.simulator.tokenizer import Tokenizer
 
 GENERATE_PATH = "/inference/v1/generate"
-_SAMPLING_KEYS = """n seed temperature stop_token_ids include_stop_str_in_output ignore_eos skip_special_tokens
+_SAMPLING_KEYS = """n seed temperature top_k stop_token_ids include_stop_str_in_output ignore_eos skip_special_tokens
     allowed_token_ids thinking_token_budget""".split()
 # A real model reads its tools in the prompt. The simulated one is handed them, and its script.
 _HANDED_TO_MODEL = ("tools", "tool_choice", "sim")
@@ -29,11 +32,13 @@ class _Generate(msgspec.Struct):
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
     return_token_ids: bool | None = False
+    content_parts: list[Json] | None = None
 
 
 class _Entry(msgspec.Struct):
     token_id: int
     logprob: float
+    top_logprobs: "list[_Entry]" = []
 
 
 class _Logprobs(msgspec.Struct):
@@ -74,7 +79,7 @@ def render(options: Options, tokenizer: Tokenizer, body: bytes) -> Json:
     return {
         "request_id": f"chatcmpl-{secrets.token_hex(8)}",
         "token_ids": ids,
-        "features": None,
+        "features": _features(ids),
         "sampling_params": params,
         "model": call.model,
         "stream": bool(call.stream),
@@ -82,6 +87,13 @@ def render(options: Options, tokenizer: Tokenizer, body: bytes) -> Json:
         "cache_salt": call.cache_salt,
         "priority": 0,
     }
+
+
+def _features(prompt: list[int]) -> Json | None:
+    if not (images := images_in(prompt)):
+        return None
+    ranges = [{"offset": image.offset, "length": image.length} for image in images]
+    return {"mm_hashes": {"image": [image.sha256 for image in images]}, "mm_placeholders": {"image": ranges}}
 
 
 def read_generate(body: bytes) -> GenerationRequest:
@@ -119,20 +131,27 @@ class GenerateReply(SimulatedReply):
 
     def _entry(self, choice: SimulatedChoice, start: int) -> Json:
         reported, last = self._reported(choice, start), choice.steps[-1]
-        entries = [{"token_id": step.token, "logprob": logprob, "rank": 1} for step, logprob in reported]
+        entries = [self._ranked(step, logprob) for step, logprob in reported]
+        masks = [sorted(token for token, _ in step.mask) for step, _ in reported if step.mask]
         shows_logprobs = self.call.logprobs is not None and self.fault != "no_logprobs"
         return {
             "index": choice.index,
             "finish_reason": last.finish_reason,
             "stop_reason": last.stop_reason,
             "token_ids": None if self.fault == "no_ids" else [step.token for step, _ in reported],
-            "routed_experts": None,
-            "sampling_mask": None,
+            "routed_experts": self._experts(choice),
+            "sampling_mask": masks or None,
             "weight_versions": choice.weight_versions if last.finish_reason else None,
-            "logprobs": {"content": [each | {"top_logprobs": [each]} for each in entries]}
-            if shows_logprobs
-            else None,
+            "logprobs": {"content": entries} if shows_logprobs else None,
         }
+
+    def _ranked(self, step: Step, logprob: float | None) -> Json:
+        ranks = {token: rank for rank, (token, _) in enumerate(likeliest(step.candidates, MAX_RIVALS + 1), 1)}
+        listed = [
+            {"token_id": token, "logprob": value, "rank": ranks.get(token or 0, 1)}
+            for token, value in self._listed(step, logprob, self.call.top_count)
+        ]
+        return listed[0] | {"top_logprobs": listed}
 
 
 def derender(options: Options, tokenizer: Tokenizer, body: bytes) -> Json:
@@ -154,12 +173,11 @@ def _derendered(tokenizer: Tokenizer, choice: _Choice, call: GenerationRequest |
         message = {"role": "assistant", "content": text}
     else:  # the parsers are shown every token, even the one that ended the turn
         message = parsed_message(tokenizer.decode(ids), call, lambda _: secrets.token_hex(8))
-    entries = []
-    for entry in choice.logprobs.content if choice.logprobs else ():
-        token = tokenizer.decode(prompts.checked_ids(tokenizer, [entry.token_id]))
-        entries.append(
-            {"token": token, "logprob": entry.logprob, "bytes": list(token.encode()), "top_logprobs": []}
-        )
+    entries = [
+        _spelled(tokenizer, entry)
+        | {"top_logprobs": [_spelled(tokenizer, each) for each in entry.top_logprobs]}
+        for entry in (choice.logprobs.content if choice.logprobs else ())
+    ]
     return {
         "index": choice.index,
         "message": message,
@@ -169,3 +187,8 @@ def _derendered(tokenizer: Tokenizer, choice: _Choice, call: GenerationRequest |
         "token_ids": ids,
         "routed_experts": None,
     }
+
+
+def _spelled(tokenizer: Tokenizer, entry: _Entry) -> Json:
+    token = tokenizer.decode(prompts.checked_ids(tokenizer, [entry.token_id]))
+    return {"token": token, "logprob": entry.logprob, "bytes": list(token.encode())}
