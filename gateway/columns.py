@@ -11,7 +11,7 @@ shows when an older gateway does not send the field.
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, get_args, get_origin, get_type_hints
+from typing import Annotated, TypedDict, get_args, get_origin, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,15 @@ class Column:
     dtype: type[np.generic]
     dimensions: int = 1  # 2 for a row of numbers for each token, and so on
     masked: float | None = None  # if set, packing starts the column with this value at every position
+
+
+class SampleMedia(TypedDict):
+    """An image of a sample, or another part that is not text."""
+
+    sha256: str | None  # None if Pane does not have its bytes
+    mime: str
+    offset: int | None  # its tokens in the sample; both are None if the engine does not tell
+    length: int | None
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -51,6 +60,18 @@ class SampleFields:
     model: str | None = None  # the one model that sampled its trained tokens
     in_policy: bool | None = None  # True if that model is in a declared policy; None if none was declared
     notes: list[str] = field(default_factory=list)  # the causes of its trained turns' notes, each once
+    media: list[SampleMedia] = field(default_factory=list)
+
+    # The signals. Each is None unless every trained turn recorded it.
+    # (tokens - 1, layers, k): the experts that each token went through, and the weight version that chose them.
+    routed_experts: Annotated[NDArray[np.int16] | None, Column(np.int16, dimensions=3)] = None
+    routing_versions: Annotated[NDArray[np.int64] | None, Column(np.int64)] = None
+    # (trained tokens, K), the likeliest first.
+    top_token_ids: Annotated[NDArray[np.int32] | None, Column(np.int32, dimensions=2)] = None
+    top_logprobs: Annotated[NDArray[np.float32] | None, Column(np.float32, dimensions=2)] = None
+    # The sampler chose trained token n among `ids[offsets[n] : offsets[n + 1]]`.
+    sampling_mask_ids: Annotated[NDArray[np.int32] | None, Column(np.int32)] = None
+    sampling_mask_offsets: Annotated[NDArray[np.int64] | None, Column(np.int64)] = None
 
 
 COLUMNS: dict[str, Column] = {

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from storage import codec
-from storage.rows import Ids, Text, Tokens, Turn
+from storage.rows import Ids, Signals, Text, Tokens, Turn
 
 
 class History:
@@ -27,6 +27,19 @@ class History:
         self._text_blobs = {row[0]: row[3] for row in rows}
         self._tokens: dict[str, Tokens] = {}
         self._texts: dict[str, Text] = {}
+        self._signal_blobs: dict[str, bytes] = {}
+        self._signals: dict[str, Signals] = {}
+
+    def read_signals(self, db: Connection) -> None:
+        """They can be a hundred times larger than the rest, so `read` leaves them. Call both in one transaction."""
+        if turn := next((turn for turn in self.turns.values() if turn.signals), None):
+            query = "SELECT trace_id, signals FROM turns WHERE session_id = ? AND signals IS NOT NULL"
+            self._signal_blobs = dict(db.execute(query, (turn.session_id,)))
+
+    def signals(self, turn: Turn) -> Signals:
+        if turn.trace_id not in self._signals:
+            self._signals[turn.trace_id] = codec.decode_signals(self._signal_blobs[turn.trace_id])
+        return self._signals[turn.trace_id]
 
     def tokens(self, turn: Turn) -> Tokens:
         if turn.trace_id not in self._tokens:

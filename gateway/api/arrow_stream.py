@@ -1,5 +1,6 @@
 """Samples as an Arrow IPC stream. This module needs the `arrow` extra."""
 
+import functools
 import itertools
 import json
 import math
@@ -22,6 +23,9 @@ def _type_of(column: Column) -> Any:
 
 
 _SEGMENT = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("parent", pa.int64())])
+_MEDIA = pa.struct(
+    [("sha256", pa.string()), ("mime", pa.string()), ("offset", pa.int64()), ("length", pa.int64())]
+)
 _TYPES = {
     **dict.fromkeys(("sample_id", "session_id", "group", "label", "model"), pa.string()),
     **{name: _type_of(column) for name, column in COLUMNS.items()},
@@ -33,6 +37,7 @@ _TYPES = {
     "may_lack_turns": pa.bool_(),
     "turn_spans": pa.list_(pa.list_(pa.int64())),
     "segments": pa.list_(_SEGMENT),
+    "media": pa.list_(_MEDIA),
 }
 SCHEMA = pa.schema([(name, _TYPES[name]) for name in Sample.__dataclass_fields__])
 
@@ -80,11 +85,18 @@ def _batch_of(samples: list[Sample]) -> Any:
     columns = []
     for name in SCHEMA.names:
         values = [getattr(sample, name) for sample in samples]
-        if name in COLUMNS and any(value is not None for value in values):
+        if all(value is None for value in values):
+            columns.append(_nulls(name, len(values)))
+        elif name in COLUMNS:
             columns.append(_lists_of(values, COLUMNS[name]))
         else:
             columns.append(pa.array(msgspec.to_builtins(values), _TYPES[name]))
     return pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
+
+
+@functools.lru_cache(maxsize=256)
+def _nulls(name: str, count: int) -> Any:
+    return pa.array([None] * count, _TYPES[name])
 
 
 def _lists_of(arrays: list[Any], column: Column) -> Any:

@@ -53,5 +53,5 @@ def get_sample(request: Request, sample_id: str) -> Response:
     if session_id is None:
         store.refuse_if_removed("trace", trace_id)
         raise Refusal(404, "sample_not_found", f"No sample or snapshot has the id {sample_id!r}.")
-    [(sample, turns)] = store.samples_by_id(session_id, [sample_id])
+    [(sample, turns)] = store.samples_by_id(session_id, [sample_id], with_signals=True)
     return json_reply(ScoredSample(sample, turns))

@@ -44,18 +44,20 @@ class Store(threading.local):
             message = f"The {kind} {name!r} was removed by retention ({tombstone.rule}) at {when}."
             raise Refusal(410, "removed_by_retention", message)
 
-    def packer(self, session_id: str) -> Packer:
-        with (
-            self.db
-        ):  # in one transaction, or a session deleted between the reads would seem to have no turns
+    def packer(self, session_id: str, *, with_signals: bool = True) -> Packer:
+        # In one transaction, or a session deleted between the reads would seem to have no turns.
+        with self.db:
             self.db.execute("BEGIN")
-            return Packer(self.session(session_id), History.read(self.db, session_id, with_text=False))
+            session, history = self.session(session_id), History.read(self.db, session_id, with_text=False)
+            if with_signals:
+                history.read_signals(self.db)
+        return Packer(session, history, with_signals=with_signals)
 
     def samples_by_id(
-        self, session_id: str, sample_ids: Iterable[str]
+        self, session_id: str, sample_ids: Iterable[str], *, with_signals: bool = False
     ) -> Iterator[tuple[Sample, list[dict[str, Any]]]]:
         """Each sample, with the turns that it trains."""
-        packer = self.packer(session_id)
+        packer = self.packer(session_id, with_signals=with_signals)
         turns = sample_turn_views(packer.turns)
         for sample_id in sample_ids:
             try:

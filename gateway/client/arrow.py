@@ -103,6 +103,8 @@ def _rows(batch: Any) -> list[dict[str, Any]]:
 
 def _arrays(cells: Any, column: Column) -> list[NDArray[Any] | None]:
     """Views of the decompressed buffer. `to_numpy` would make them read-only, at which torch warns."""
+    if cells.null_count == len(cells):
+        return [None] * len(cells)
     levels = [cells]  # a level of nested lists for each dimension, and then the numbers
     for _ in range(column.dimensions):
         levels.append(levels[-1].values)

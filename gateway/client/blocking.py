@@ -78,14 +78,18 @@ class Client:
         policy: str | Sequence[str] | None = None,
         train: bool | None = None,
         limits: Mapping[str, float | None] | None = None,
+        record: str | Sequence[str] | None = None,
     ) -> Iterator[Session]:
         """Leaving the block frees the session's place. Only `finish` puts it in the feed.
 
         `policy` names the models being trained. With `train=False` the rollout is recorded and gives no samples.
         `limits` may hold `max_turns`, `max_completion_tokens` and `max_seconds`.
+        `record` replaces the gateway's `--record`: "routed_experts", "sampling_mask", "top_logprobs=K".
         """
         opened = self._gateway.run(
-            sessions.create(self._shards, session_id, group, metadata, sampling_params, policy, train, limits)
+            sessions.create(
+                self._shards, session_id, group, metadata, sampling_params, policy, train, limits, record
+            )
         )
         try:
             yield Session(self, opened)
@@ -128,6 +132,10 @@ class Client:
     def samples(self, session_ids: sessions.Chosen, **options: Unpack[SampleOptions]) -> Samples:
         """The samples of one session or of many, in the order asked."""
         return self._gateway.run(fetching.fetch(self._shards, sessions.distinct(session_ids), options))
+
+    def media(self, sample: Sample) -> list[bytes]:
+        """The bytes of each entry of `sample.media`. Raises PaneError if Pane lacks any."""
+        return self._gateway.run(fetching.media(self._shards, sample))
 
     def logprob_check(
         self,

@@ -1,5 +1,6 @@
 """Getting samples from each session's shard: as Arrow where both sides can, else as JSON."""
 
+import hashlib
 import json
 import warnings
 from collections import Counter
@@ -11,7 +12,7 @@ import msgspec
 from gateway.client.arrow import ArrowReader, SessionRows
 from gateway.client.connection import HttpRequest, Steps, decoding
 from gateway.client.errors import PaneError, PaneWarning
-from gateway.client.sample import SampleOptions, Samples, sample_from
+from gateway.client.sample import Sample, SampleOptions, Samples, sample_from
 from gateway.client.sessions import batches, path_of
 from gateway.client.shards import Shards, ask_all
 
@@ -40,6 +41,28 @@ def fetch(shards: Shards, session_ids: list[str], options: SampleOptions) -> Ste
     yield from shards.find(samples.empty_sessions)  # raises if a harness took its turns to another shard
     _warn_of_several_models(samples)
     return samples
+
+
+def media(shards: Shards, sample: Sample) -> Steps[list[bytes]]:
+    hashes = []
+    for number, part in enumerate(sample.media):
+        if part["sha256"] is None:
+            raise PaneError(
+                f"Pane does not have the bytes of media[{number}] ({part['mime']}) of sample {sample.sample_id}. "
+                "It keeps images that are sent inline, and never fetches a URL. "
+                "Leave such turns out with exclude_notes='media_not_stored'.",
+                "media_not_found",
+            )
+        hashes.append(part["sha256"])
+    if not hashes:
+        return []
+    home = (yield from shards.find([sample.session_id]))[sample.session_id]
+    images: dict[str, bytes] = {}
+    for sha256 in dict.fromkeys(hashes):
+        images[sha256] = (yield HttpRequest(f"{home}/media/{sha256}")).content
+        if hashlib.sha256(images[sha256]).hexdigest() != sha256:
+            raise PaneError(f"The bytes that {home} sent for the image {sha256} have another hash.")
+    return [images[sha256] for sha256 in hashes]
 
 
 def _warn_of_several_models(samples: Samples) -> None:

@@ -52,6 +52,7 @@ def create(
     policy: str | Sequence[str] | None,
     train: bool | None,
     limits: Mapping[str, float | None] | None,
+    record: str | Sequence[str] | None,
 ) -> Steps[Opened]:
     if session_id and len(shards.urls) > 1 and not shards.front_url:
         yield from shards.check_unused_elsewhere(session_id)
@@ -73,6 +74,8 @@ def create(
         body["train"] = train
     if limits is not None:
         body["limits"] = dict(limits)
+    if record is not None:
+        body["record"] = [record] if isinstance(record, str) else list(record)
     reply = yield HttpRequest(f"{url}/sessions", body, session_id=session_id if shards.front_url else None)
     if shards.front_url:
         yield from _check_placed(shards, session_id)

@@ -23,13 +23,15 @@ from gateway.columns import COLUMNS
 from gateway.training.labels import LABELS, roles_of
 from gateway.training.sample import Layout, Run, Sample, TokenSource, id_of, turns_of
 from gateway.training.selection import LatestVersions, SampleOptions, choose, count_sampled, sampled_ranges
+from gateway.training.signals import add_signals, media_of
 from gateway.training.trie import as_tree
 from storage.rows import StoredSession, Turn
 from storage.vocabulary import cause_of
 
 
 class Packer:
-    def __init__(self, session: StoredSession, source: TokenSource) -> None:
+    def __init__(self, session: StoredSession, source: TokenSource, *, with_signals: bool = True) -> None:
+        self._with_signals = with_signals
         self.left_out: Counter[str] = Counter()  # turns, by reason; complete once `samples` has returned
         self.turns = source.turns
         self._session = session
@@ -121,9 +123,13 @@ class Packer:
             model=last.answering_model,
             in_policy=all(turn.in_policy for turn in trained) or None,
             notes=sorted({cause_of(note) for turn in trained for note in turn.notes}),
+            media=media_of(trained, layout, self.turns),
             **all_masked,
         )
-        for turn, position, first, end in _without_forced(layout.runs):
+        runs = list(_without_forced(layout.runs))
+        if self._with_signals and any(turn.signals for turn in trained):
+            add_signals(sample, trained, layout, runs, source)
+        for turn, position, first, end in runs:
             sampled = slice(position, position + end - first)
             sample.turn_spans.append((sampled.start, sampled.stop, order[turn.trace_id]))
             sample.loss_mask[sampled] = 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from gateway.columns import SampleFields
-from storage.rows import Ids, Tokens, Turn
+from storage.rows import Ids, Signals, Tokens, Turn
 
 
 class TokenSource(Protocol):
@@ -13,6 +13,7 @@ class TokenSource(Protocol):
 
     def sequence(self, turn: Turn) -> Ids: ...
     def tokens(self, turn: Turn) -> Tokens: ...
+    def signals(self, turn: Turn) -> Signals: ...
 
 
 # The client's Segment is a tuple, which JSON would write as a list instead of an object.
