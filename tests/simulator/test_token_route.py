@@ -10,7 +10,12 @@ TOOL = {
     "type": "function",
     "function": {"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}},
 }
-ASK = {"messages": [{"role": "user", "content": "Hello"}], "tools": [TOOL], "logprobs": True}
+ASK = {
+    "messages": [{"role": "user", "content": "Hello"}],
+    "tools": [TOOL],
+    "logprobs": True,
+    "top_logprobs": 3,
+}
 
 
 @pytest.fixture(scope="module")
