@@ -1,4 +1,4 @@
-"""What vLLM's token route has sampled so far, gathered from its events."""
+"""What vLLM has sampled so far for one choice, gathered from its events."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,6 @@ class _Logprobs(msgspec.Struct, gc=False):
 
 
 class _Part(msgspec.Struct, gc=False):
-    index: int = 0
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
@@ -38,9 +37,7 @@ _read_event = msgspec.json.Decoder(_Event).decode
 
 
 @dataclass(slots=True)
-class Sampled:
-    """One choice."""
-
+class Generated:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[msgspec.Raw] = field(default_factory=list)  # each token's entry, as the engine wrote it
     finish_reason: str | None = None
@@ -48,14 +45,9 @@ class Sampled:
     weight_versions: list[Json] | None = None
     routed_experts: str | None = None  # these come whole, with the last token
     sampling_mask: list[list[int]] = field(default_factory=list)
-
-
-class Generated:
-    def __init__(self) -> None:
-        self.choices: dict[int, Sampled] = {}
-        self.usage: Json | None = None
-        self.echoed_prompt: msgspec.Raw | None = None  # older releases echo none
-        self._unread: list[bytes] = []
+    usage: Json | None = None
+    echoed_prompt: msgspec.Raw | None = None  # older releases echo none
+    _unread: list[bytes] = field(default_factory=list)
 
     def feed(self, chunk: bytes) -> None:
         self._unread.append(chunk)
@@ -77,11 +69,10 @@ class Generated:
         if event.prompt_token_ids != _NULL:
             self.echoed_prompt = event.prompt_token_ids
         for part in event.choices:
-            choice = self.choices.get(part.index) or self.choices.setdefault(part.index, Sampled())
-            choice.token_ids += part.token_ids or ()
-            choice.logprobs += (part.logprobs and part.logprobs.content) or ()
-            choice.weight_versions = part.weight_versions or choice.weight_versions
-            choice.routed_experts = part.routed_experts or choice.routed_experts
-            choice.sampling_mask += part.sampling_mask or ()
+            self.token_ids += part.token_ids or ()
+            self.logprobs += (part.logprobs and part.logprobs.content) or ()
+            self.weight_versions = part.weight_versions or self.weight_versions
+            self.routed_experts = part.routed_experts or self.routed_experts
+            self.sampling_mask += part.sampling_mask or ()
             if part.finish_reason:
-                choice.finish_reason, choice.stop_reason = part.finish_reason, part.stop_reason
+                self.finish_reason, self.stop_reason = part.finish_reason, part.stop_reason

@@ -8,6 +8,7 @@ The result is written as the chat route would have written it, so the rest of Pa
 stream too, but each of its calls takes the whole prompt again. So the harness gets the turn when it is complete.
 """
 
+import asyncio
 import time
 from contextlib import aclosing
 from typing import TypeVar
@@ -20,7 +21,7 @@ from gateway.engines.request import is_true
 from gateway.engines.splice import NO_STREAM, splice
 from gateway.engines.values import as_int
 from gateway.engines.vllm.capture import candidates_to_ask
-from gateway.engines.vllm.generated import Generated, Sampled
+from gateway.engines.vllm.generated import Generated
 from gateway.engines.vllm.images import collapsed, image_ranges
 from gateway.http.pool import UpstreamError
 
@@ -58,7 +59,7 @@ class VllmTokenTurn:
         self._chat_path = f"{api_path}/chat/completions"
         self._order = order
         self._own = order.head.keys | order.keys
-        self._generated = Generated()
+        self._generated: list[Generated] = []
 
     async def run(self, post: Post) -> Answered:
         self._post = post
@@ -97,36 +98,62 @@ class VllmTokenTurn:
         return params
 
     async def _generate(self, handed_on: Json, prompt: bytes) -> None:
+        """Each choice has a call of its own, since up to 0.31 a stream of several may fail."""
         # Streamed, since older releases count the tokens only in a stream.
-        keys = handed_on | {"sampling_params": self._params, "return_token_ids": True, "stream": True}
-        keys["stream_options"] = {"include_usage": True}
+        keys = handed_on | {
+            "return_token_ids": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
         if isinstance(self._own.get("kv_transfer_params"), dict):  # render does not hand it on
             keys["kv_transfer_params"] = msgspec.json.decode(
                 self._order.body, type=_Transfer
             ).kv_transfer_params
-        images, generated = self._order.images, self._generated
-        if images:
+        if images := self._order.images:
             keys["content_parts"] = [{"type": "image_url", "url": url} for url in images.urls]
+        self._generated = [Generated() for _ in range(self._params.get("n", 1))]
+        seed, calls = self._params.get("seed"), []
+        for index, generated in enumerate(self._generated):
+            params = (
+                self._params | {"n": 1} | ({} if seed is None else {"seed": seed + index})
+            )  # as vLLM seeds them
+            calls.append(
+                asyncio.create_task(self._sample(generated, prompt, keys | {"sampling_params": params}))
+            )
+        try:
+            await asyncio.gather(*calls)
+        finally:
+            for call in calls:
+                call.cancel()
+
+    async def _sample(self, generated: Generated, prompt: bytes, keys: Json) -> None:
+        images = self._order.images
         ids = collapsed(prompt, self._ranges, images.token) if images else prompt
         body = [b'{"token_ids":[', ids, b"],", *self._order.with_images([_encode(keys)[1:]])]
         is_proved = not images
         async with aclosing(self._post(GENERATE_PATH, body)) as chunks:
             async for chunk in chunks:
                 generated.feed(chunk)
-                if not is_proved and generated.choices:
+                if not is_proved and generated.token_ids:
                     is_proved = bytes(generated.echoed_prompt or b"")[1:-1] == prompt
                     if not is_proved:
                         raise Unfit("the engine expanded the images to other ids than it had rendered")
-        choices = self._generated.choices
-        if len(choices) < self._params.get("n", 1) or not all(
-            each.finish_reason for each in choices.values()
-        ):
+        if not generated.finish_reason:
             raise UpstreamError("the stream ended before the turn did")
 
+    def _usage(self) -> Json | None:
+        usages = [each.usage for each in self._generated if each.usage]
+        if len(usages) < len(self._generated):
+            return None
+        sampled = sum(usage.get("completion_tokens") or 0 for usage in usages)
+        return usages[0] | {
+            "completion_tokens": sampled,
+            "total_tokens": usages[0].get("prompt_tokens", 0) + sampled,
+        }
+
     async def _answer(self, prompt: bytes) -> Answered:
-        generated = self._generated
         shown, recorded = [], []
-        for index, sampled in sorted(generated.choices.items()):
+        for index, sampled in enumerate(self._generated):
             message = await self._message(sampled)
             has_called = message.get("tool_calls") and not isinstance(self._own.get("tool_choice"), dict)
             choice = {
@@ -153,13 +180,13 @@ class VllmTokenTurn:
         head["model"] = self._names.model
         # This route runs the ids that it is given. Where it does not echo them, the usage confirms their number.
         tail = {
-            "usage": generated.usage,
-            "prompt_token_ids": generated.echoed_prompt or msgspec.Raw(b"[%s]" % prompt),
+            "usage": self._usage(),
+            "prompt_token_ids": self._generated[0].echoed_prompt or msgspec.Raw(b"[%s]" % prompt),
         }
         record = head | {"choices": recorded, "image_ranges": self._ranges} | tail
         return Answered(200, _encode(head | {"choices": shown} | tail), _encode(record))
 
-    async def _message(self, sampled: Sampled) -> Json:
+    async def _message(self, sampled: Generated) -> Json:
         """Derender spells out every token, whereas the chat route leaves out the token or string that stopped it."""
         ids = sampled.token_ids
         if sampled.finish_reason == "stop":
@@ -185,7 +212,7 @@ class VllmTokenTurn:
     async def _parse(self, ids: list[int]) -> Json:
         return (await self._derender({"token_ids": ids})).message
 
-    async def _spelled_logprobs(self, sampled: Sampled) -> Json | None:
+    async def _spelled_logprobs(self, sampled: Generated) -> Json | None:
         choice = {"token_ids": sampled.token_ids, "logprobs": {"content": sampled.logprobs}}
         logprobs, count = (await self._derender(choice)).logprobs, as_int(self._own.get("top_logprobs")) or 0
         for entry in logprobs["content"] if logprobs and count >= 0 else ():
