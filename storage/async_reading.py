@@ -6,7 +6,7 @@ from typing import Any
 
 import aiosqlite
 
-from storage import reading
+from storage import media, reading
 from storage.history import History
 from storage.rows import StoredSession
 from storage.schema import open_for_reading
@@ -27,13 +27,17 @@ class AsyncReader:
         return History(await self._rows(History.query(with_text=True), session_id))
 
     async def stored_bytes(self, session_id: str) -> int:
-        """Of the session's turns, and of its exchanges that were set aside."""
-        query = """SELECT
+        """Of the session's turns and images, and of its exchanges that were set aside."""
+        query = f"""SELECT {media.HELD_BYTES} +
             (SELECT total(length(facts) + length(tokens) + length(text) + ifnull(length(signals), 0))
              FROM turns WHERE session_id = ?1) +
             (SELECT total(length(request) + length(reply)) FROM set_aside WHERE session_id = ?1)"""
         [(size,)] = await self._rows(query, session_id)
         return int(size)
+
+    async def image(self, sha256: str) -> bytes | None:
+        rows = await self._rows(media.IMAGE_BY_NAME, sha256)
+        return rows[0][0] if rows else None
 
     async def find_session(self, session_id: str) -> StoredSession | None:
         rows = await self._rows(f"{reading.SELECT_SESSIONS} WHERE session_id = ?", session_id)

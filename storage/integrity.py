@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 
-from storage import reading
+from storage import media, reading
 from storage.history import History
 from storage.rows import Turn
 
@@ -29,6 +29,11 @@ def problems(db: sqlite3.Connection) -> Iterator[str]:
                 earlier[turn.trace_id] = 1 << 62
             if problem:
                 yield f"trace {turn.trace_id} of session {session_id!r} {problem}"
+            for image in turn.new_media:
+                # A running gateway may have deleted the session since it was read.
+                is_lost = image.sha256 and not media.is_held(db, session_id, image.sha256)
+                if is_lost and reading.session_of_trace(db, turn.trace_id):
+                    yield f"trace {turn.trace_id} of session {session_id!r} lacks its image {image.sha256}"
 
 
 def _problem_of(turn: Turn, history: History, message_counts: dict[str, int]) -> str | None:

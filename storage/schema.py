@@ -117,6 +117,12 @@ MIGRATIONS = [
     CREATE INDEX lost_by_session ON lost (session_id);
     CREATE INDEX lost_by_group ON lost (group_id);
 
+    CREATE TABLE media (sha256 TEXT PRIMARY KEY, data BLOB NOT NULL);
+    CREATE TABLE session_media (
+        session_id TEXT NOT NULL, sha256 TEXT NOT NULL, PRIMARY KEY (session_id, sha256)
+    ) WITHOUT ROWID;
+    CREATE INDEX session_media_by_image ON session_media (sha256);
+
     ALTER TABLE removed_sessions ADD COLUMN may_go_on INTEGER NOT NULL DEFAULT 1;
     ALTER TABLE removed_sessions ADD COLUMN train INTEGER NOT NULL DEFAULT 1
     """,

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 from typing import Any
 
+from storage import media
 from storage.codec import EncodedTurn, to_json
 from storage.reading import find_session, load_state, session_of_trace
 from storage.rows import StoredSession
@@ -176,6 +177,14 @@ def add_turn(db: Connection, row: EncodedTurn) -> None:
         )
 
 
+def add_image(db: Connection, session_id: str, at: float, sha256: str, data: bytes, *, live: bool) -> bool:
+    """Returns whether it is new to the session. `live` keeps retention away while the turn waits for a worker."""
+    _create_if_missing(db, session_id, at)
+    if live:
+        db.execute("UPDATE sessions SET live = 1 WHERE session_id = ?", (session_id,))
+    return media.add(db, session_id, sha256, data)
+
+
 def update_facts(db: Connection, trace_id: str, facts: str) -> None:
     db.execute("UPDATE turns SET facts = ? WHERE trace_id = ?", (facts, trace_id))
 
@@ -203,6 +212,7 @@ def delete_sessions(db: Connection, session_ids: Sequence[str]) -> int:
     db.execute(f"UPDATE finished SET session_id = NULL WHERE {chosen}", ids)
     drop_empty_places(db, places, groups)
     db.execute(f"DELETE FROM set_aside WHERE {chosen}", ids)
+    media.let_go(db, session_ids)
     return db.execute(f"DELETE FROM turns WHERE {chosen}", ids).rowcount
 
 

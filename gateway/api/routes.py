@@ -2,12 +2,23 @@
 
 from starlette.requests import Request
 
-from gateway.api import bulk, feed, logprob_check, monitoring, openapi, page, report, sessions, snapshots
+from gateway.api import (
+    bulk,
+    feed,
+    logprob_check,
+    media,
+    monitoring,
+    openapi,
+    page,
+    report,
+    sessions,
+    snapshots,
+)
 from gateway.api.shapes import Json
 from gateway.http.routes import RULES_PATH, RouteRule, RouteTable
 
 ROUTES = RouteTable("api")
-for module in (page, monitoring, feed, bulk, logprob_check, snapshots, report, sessions):
+for module in (page, monitoring, feed, bulk, logprob_check, snapshots, media, report, sessions):
     ROUTES.extend(module.ROUTES)
 
 FOR_THE_RELAY = RouteTable("api")  # the relay learns no rule for these, so no outside request reaches them

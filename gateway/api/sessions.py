@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -63,7 +64,10 @@ def _traces(store: Store, session_ids: list[str], page: Page) -> Iterator[dict[s
         if not history.turns and reading.find_session(store.db, session_id) is None:
             store.refuse_if_removed("session", session_id)  # removed mid-reply: an error beats a silent gap
         turns = [turn for turn in history.turns.values() if turn.timestamp >= (page.since or 0)]
-        yield from trace_views(history, reading.find_session(store.db, session_id), turns[: page.limit])
+        images = partial(store.image_as_base64, session_id)
+        yield from trace_views(
+            history, reading.find_session(store.db, session_id), turns[: page.limit], images
+        )
 
 
 @ROUTES.get("/traces/{trace_id}", "Get a turn", hands_out_turns=True, reply=Trace)
@@ -74,7 +78,8 @@ def get_trace(request: Request, trace_id: str) -> Response:
     if trace_id not in history.turns:
         store_of(request).refuse_if_removed("trace", trace_id)
         raise Refusal(404, "trace_not_found", f"No trace has the id {trace_id!r}.")
-    [view] = trace_views(history, reading.find_session(db, session_id), [history.turns[trace_id]])
+    images = partial(store_of(request).image_as_base64, session_id)
+    [view] = trace_views(history, reading.find_session(db, session_id), [history.turns[trace_id]], images)
     return json_reply(view)
 
 

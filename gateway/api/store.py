@@ -1,5 +1,6 @@
 """The api process's way into the database."""
 
+import base64
 import json
 import threading
 import time
@@ -17,7 +18,7 @@ from gateway.http.refusal import Refusal
 from gateway.training.packing import Packer
 from gateway.training.sample import Sample
 from gateway.training.selection import LatestVersions
-from storage import reading
+from storage import media, reading
 from storage.history import History
 from storage.retention import find_tombstone
 from storage.rows import StoredSession
@@ -66,6 +67,11 @@ class Store(threading.local):
                 message = f"The session {session_id!r} has no sample with the id {sample_id!r}."
                 raise Refusal(404, "sample_not_found", message) from None
             yield sample, [turns[trace_id] for trace_id in sample.trace_ids]
+
+    def image_as_base64(self, session_id: str, sha256: str) -> bytes | None:
+        """None unless the session holds it, since a harness may write another session's name into its text."""
+        data = media.find(self.db, sha256) if media.is_held(self.db, session_id, sha256) else None
+        return None if data is None else base64.b64encode(data)
 
     def saved_fleet(self) -> dict[str, Any]:
         saved: dict[str, Any] = json.loads(reading.load_state(self.db, "fleet") or "{}")

@@ -1,12 +1,13 @@
 """Stored rows in the shapes that the trainer's routes promise."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from gateway.api.shapes import Json, field_types, shape
+from gateway.dialects.inline_images import put_back
 from gateway.engines.request import CORE_SAMPLING
 from gateway.training.labels import Label, Role, conversation_paths, roles_of
 from gateway.training.sample import Sample
@@ -65,7 +66,10 @@ def session_view(session: StoredSession) -> Session:
 
 
 def trace_views(
-    history: History, session: StoredSession | None, turns: list[Turn]
+    history: History,
+    session: StoredSession | None,
+    turns: list[Turn],
+    base64_of: Callable[[str], bytes | None],
 ) -> Iterator[dict[str, Any]]:
     left_behind = superseded(history.turns.values())
     for turn in turns:
@@ -78,7 +82,9 @@ def trace_views(
             "metadata": session.metadata if session else {},
             "tools": template_arguments.pop("tools", None),
             "template_arguments": template_arguments,
-            "messages": [_as_object(message) for message in history.messages(turn) if turn.route == "chat"],
+            "messages": [
+                _as_sent(message, base64_of) for message in history.messages(turn) if turn.route == "chat"
+            ],
             "response_message": history.text(turn).response,
             "token_counts": {"prompt": turn.prompt_tokens, "completion": turn.completion_tokens},
             "prompt_token_ids": ids[: turn.prompt_tokens],
@@ -121,6 +127,8 @@ def _nodes_of(turns: Mapping[str, Turn]) -> dict[str, dict[str, Any]]:
     return nodes
 
 
-def _as_object(message: msgspec.Raw) -> Any:
+def _as_sent(message: msgspec.Raw, base64_of: Callable[[str], bytes | None]) -> Any:
     """Wraps a message that is no JSON object, as a request that the worker refused may have had."""
+    if len(pieces := put_back(memoryview(message), base64_of)) > 1:
+        message = msgspec.Raw(b"".join(pieces))
     return message if memoryview(message)[0] == ord("{") else {"content": message}

@@ -49,3 +49,7 @@ def put_back(
             pieces += (view[position : name.start()], image)
             position = name.end()
     return [*pieces, view[position:]]
+
+
+def names_in(text: bytes | memoryview) -> set[str]:
+    return {name.decode() for name in NAME.findall(text)}

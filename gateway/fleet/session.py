@@ -22,6 +22,8 @@ class LiveSession:
     salt: str | None = None
     own_salt: str | None = None  # the salt that the harness itself sent
     seen: Seen | None = None  # where the messages lay in its last long request
+    # The SHA-256 of each image that the recorder has been given, by a quick digest of the image's base64.
+    image_names: dict[int, str] = field(default_factory=dict)
     parent: LiveSession | None = None
     # The worker that answers its calls to each model that its own worker does not serve.
     side_workers: dict[str | None, str] = field(default_factory=dict)

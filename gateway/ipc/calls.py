@@ -125,6 +125,18 @@ class Locate(Call[str | None]):
     body: bytes = b""
 
 
+class KeepImage(Call[None]):
+    """An image that the session's requests only name from now on. Answered once it is committed."""
+
+    blobs = ("data",)
+
+    session_id: str
+    created_at: float  # used if the store does not have the session yet
+    live: bool  # whether the relay counts the session as open
+    sha256: str
+    data: bytes = b""
+
+
 class SentPrompt(msgspec.Struct):
     parent_id: str
     position: int  # of the message that echoes the parent
@@ -163,6 +175,7 @@ class Prepare(Call[Prepared]):
     wants_token_route: bool = False
     overrides: dict[str, Any] = {}
     body: bytes = b""
+    images: list[str] = []  # as in a Record
 
 
 # A request, after it has ended.
@@ -215,6 +228,7 @@ class Record(Call[None]):
     latency_ms: float = 0.0
     held_ms: float = 0.0
     first_byte_ms: float | None = None
+    images: list[str] = []  # the names that the relay put into the body; any other is the harness's own text
     body: bytes = b""
     reply: bytes = b""
 

@@ -18,6 +18,7 @@ from gateway.exact.self_test import Failure
 from gateway.exact.turn_boundary import Declined
 from gateway.http.body import as_strict_json
 from gateway.ipc.calls import DoubtVersions, Record, SentPrompt
+from gateway.recorder.images import ImageStore
 from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.tree_cache import TreeCache
 from gateway.recorder.versions import mixed_versions
@@ -38,7 +39,10 @@ GATE_WAIT_S = 600.0  # how long an audit waits for its worker to be resumed or r
 
 
 class Followups:
-    def __init__(self, trees: TreeCache, writer: Writer, workers: Workers, metrics: RecorderMetrics) -> None:
+    def __init__(
+        self, trees: TreeCache, writer: Writer, workers: Workers, images: ImageStore, metrics: RecorderMetrics
+    ) -> None:
+        self._images = images
         self._trees = trees
         self._writer = writer
         self._workers = workers
@@ -131,10 +135,7 @@ class Followups:
             worker.proofs(sent.base_model).audit_due_at.pop(sent.shape, None)
             return
         try:
-            keys: dict[str, Any] = msgspec.json.decode(record.body, type=dict[str, msgspec.Raw])
-        except ValueError:
-            keys = msgspec.json.decode(as_strict_json(record.body), type=dict[str, msgspec.Raw])
-        try:
+            keys = _keys_of(await self._images.put_back(record.images, record.body))
             fault = await bridge.audit(
                 worker.proofs(sent.base_model),
                 keys | record.overrides,
@@ -215,6 +216,13 @@ class Followups:
                     writing.update_facts, trace_id=node.turn.trace_id, facts=to_json(node.turn)
                 )
                 self._trees.changed(session_id, self._writer.submit(store))
+
+
+def _keys_of(body: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    except ValueError:
+        return msgspec.json.decode(as_strict_json(body), type=dict[str, msgspec.Raw])
 
 
 def _note_audit(turn: Turn, exchange_id: str) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator
+from functools import partial
 
 from gateway.exact import prompts
 from gateway.ipc import bodies, calls
@@ -40,14 +41,14 @@ async def running_services(
     metrics = RecorderMetrics(lambda: trees.size_bytes)
     writer.on_checkpoint = metrics.checkpoints.observe
     trees.on_reload = metrics.tree_reloads.inc
-    images = ImageStore()
-    followups = Followups(trees, writer, workers, metrics)
     locator = Locator(reader, trees)
 
     def on_growth(session_id: str, stored_bytes: int) -> None:
         if stored_bytes >= settings.max_session_bytes:
             relay.tell(SessionFull(session_id))
 
+    images = ImageStore(reader, writer, trees, on_growth)
+    followups = Followups(trees, writer, workers, images, metrics)
     recording = Recording(trees, writer, workers, locator, followups, metrics, suspects, on_growth)
     inbox = Inbox(recording.record, writer.hurry)
     retention = Retention(settings, reader, writer, trees, inbox, metrics)
@@ -57,6 +58,10 @@ async def running_services(
     def record(call: calls.Record) -> "asyncio.Future[None]":
         retention.spare(call.session_id)
         return inbox.add(call)
+
+    def keep_image(call: calls.KeepImage) -> "asyncio.Future[None]":
+        retention.spare(call.session_id)
+        return images.keep(call)
 
     async def prepare(call: calls.Prepare) -> calls.Prepared:
         await sessions.catch_up(call.session_id)
@@ -68,7 +73,7 @@ async def running_services(
             tree,
             request,
             conversation,
-            images.put_back,
+            partial(images.put_back, call.images),
         )
 
     async def doubt_versions(call: calls.DoubtVersions) -> None:
@@ -92,6 +97,7 @@ async def running_services(
         calls.ReadBody.answered_by(lambda call: bodies.read_body(call, bodies.limits_of(settings))),
         calls.CountTokens.answered_by(lambda call: count_tokens(call, workers.get(call.worker).engine)),
         calls.Locate.answered_by(locate),
+        calls.KeepImage.answered_by(keep_image),
         calls.Prepare.answered_by(prepare),
         calls.Record.answered_by(record),
         calls.SelfTest.answered_by(workers.self_test),

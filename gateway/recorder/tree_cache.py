@@ -60,6 +60,9 @@ class TreeCache:
         self._account(session_id)
         return self._trees[session_id]
 
+    def cached(self, session_id: str) -> Tree | None:
+        return self._trees.get(session_id)
+
     def changed(self, session_id: str, committed: "asyncio.Future[Any]") -> None:
         """Until the change is committed the store is behind, so the tree must stay."""
         self._last_writes[session_id] = committed

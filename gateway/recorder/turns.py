@@ -68,7 +68,7 @@ def add_exchange(
         tokens, text, shared_bytes = _place(tree, draft, request)
         extended = tree.nodes.get(turn.extends_id or "")
         if conversation.whole.has_media:
-            place_media(turn, conversation, extended, reply.image_ranges)
+            place_media(turn, conversation, extended, reply.image_ranges, record.images)
         if turn.status in ("complete", "truncated"):
             if usage_problems is None:
                 usage_problems = verdict.usage_problems(reply, _prompt_tokens(turn, reply, per_prompt))

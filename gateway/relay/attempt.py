@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any, NamedTuple
 
 from gateway.engines.pins import check_translatable
@@ -19,6 +20,7 @@ from gateway.ipc.calls import AttemptFacts, Prepared
 from gateway.relay.context import Relay
 from gateway.relay.downstream import JSON, Downstream, reply_headers
 from gateway.relay.exact_tokens import exact_prompt, refuse_if_required
+from gateway.relay.images import with_images
 from gateway.relay.model_call import ModelCall
 from gateway.relay.reply_writer import ReplyWriter, filter_whole
 from storage.vocabulary import ASIDE, MAIN, Note
@@ -162,7 +164,7 @@ class Attempt:
         if not (self._wants_token_route or (may_matter and self._relay.settings.exact_tokens != "off")):
             return Prepared()
         prepared = await exact_prompt(
-            self._relay, self._slot, call.body, self.overrides, wants_token_route=self._wants_token_route
+            self._relay, self._slot, call, self.overrides, wants_token_route=self._wants_token_route
         )
         if prepared.no_token_route:
             raise _cannot_record(prepared.no_token_route)
@@ -219,12 +221,14 @@ class Attempt:
                         prepared.prompt,
                         wanted._replace(experts_from=capture.experts_from),
                         prepared.images,
+                        partial(with_images, call.images),
                     )
                 )
             )
             return
         target = self._client.with_query((self.worker.api_path + PATHS[call.route]).encode())
-        response = await self._request(target, splice(body, head, keys | capture.keys, prepared.prompt))
+        pieces = splice(body, head, keys | capture.keys, prepared.prompt)
+        response = await self._request(target, with_images(call.images, pieces))
         try:
             self.facts.http_status = response.status
             self.facts.streamed = response.status == 200 and response.header(b"content-type").startswith(

@@ -11,6 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gateway.dialects.openai import OPENAI
 from gateway.http.connections import admit, cut_off
+from gateway.http.joining import joined
 from gateway.http.pool import Headers, Response
 from gateway.http.refusal import Refusal
 from gateway.relay.backpressure import Backpressure, Claim
@@ -88,7 +89,7 @@ class Downstream:
                 self._backpressure.note_unfinished(self._claim, self._cut_off)
             elif size <= max_bytes:
                 self._backpressure.note_finished(self._claim)
-                return b"".join(chunks)
+                return chunks[0] if len(chunks) == 1 else await joined(chunks)
         raise Refusal(413, "body_too_large", f"The body is over the limit of {max_bytes} bytes.")
 
     def _cut_off(self, refusal: Refusal) -> None:

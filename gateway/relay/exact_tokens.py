@@ -33,7 +33,7 @@ async def session_of_unnamed(relay: Relay, call: ModelCall) -> str:
 
 
 async def exact_prompt(
-    relay: Relay, slot: Slot, body: bytes, overrides: dict[str, Any], *, wants_token_route: bool
+    relay: Relay, slot: Slot, call: ModelCall, overrides: dict[str, Any], *, wants_token_route: bool
 ) -> Prepared:
     worker, session_id = slot.worker, slot.session.id
     try:
@@ -41,7 +41,13 @@ async def exact_prompt(
             await relay.sessions.wait_for_records({session_id})
             prepared = await relay.recorder.ask(
                 Prepare(
-                    session_id, worker.ref, worker.base_model(slot.model), wants_token_route, overrides, body
+                    session_id,
+                    worker.ref,
+                    worker.base_model(slot.model),
+                    wants_token_route,
+                    overrides,
+                    call.body,
+                    list(call.images),
                 )
             )
     except TimeoutError:

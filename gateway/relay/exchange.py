@@ -20,6 +20,7 @@ from gateway.relay.attempt import Aborted, Attempt, Cut, Order, Overloaded
 from gateway.relay.budget import Reservation, max_tokens_of
 from gateway.relay.context import Relay
 from gateway.relay.downstream import ClientGone, Downstream
+from gateway.relay.images import hand_over_images
 from gateway.relay.model_call import ModelCall
 from gateway.relay.model_choice import model_for
 from gateway.relay.reply_writer import ReplyWriter
@@ -63,6 +64,8 @@ class Exchange:
         ending: Ending = "broken"
         error: str | None = None
         try:
+            if self._call.images:  # not watched, since even the record of a harness that hangs up names them
+                await hand_over_images(self._relay.recorder, self._session, self._life, self._call.images)
             with self._order.client.watched():
                 ending, error, refusal = await self._try_within_budget()
                 if refusal:
@@ -202,6 +205,7 @@ class Exchange:
             after_finish=self._life.is_after_finish(attempt.recorded if attempt else None),
             latency_ms=self._ms_until(time.monotonic()),
             held_ms=self._held_s * 1000,
+            images=list(call.images),
             body=call.body,
         )
         if attempt:

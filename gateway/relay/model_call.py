@@ -7,6 +7,7 @@ from gateway.dialects.openai import WithUniqueCallIds
 from gateway.fleet.worker import Worker
 from gateway.ipc.calls import BodyRead
 from gateway.relay.harness_headers import AgentHeaders
+from gateway.relay.images import Images
 from storage.vocabulary import Note, Route
 
 
@@ -15,6 +16,7 @@ class ModelCall(NamedTuple):
     route: Route  # the worker's
     body: bytes  # for that route
     read: BodyRead
+    images: Images  # which the body only names
     agent_headers: AgentHeaders
     arrived: float
 

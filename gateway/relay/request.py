@@ -3,10 +3,12 @@
 import time
 
 from gateway.dialects.call_ids import has_suffixes
+from gateway.dialects.inline_images import HINT
 from gateway.dialects.routes import COUNT_TOKENS, MODEL_ROUTES
 from gateway.engines.limits import LIGHT_BYTES, Heavy, Limits, is_heavy
 from gateway.engines.skimming import skim, skim_chat
 from gateway.fleet.session import LiveSession
+from gateway.http.joining import joined
 from gateway.http.refusal import Refusal
 from gateway.ipc.bodies import limits_of, read_heavy_body
 from gateway.ipc.calls import BodyRead, CountTokens, ReadBody
@@ -17,6 +19,7 @@ from gateway.relay.downstream import JSON, Downstream
 from gateway.relay.exact_tokens import session_of_unnamed
 from gateway.relay.exchange import Exchange
 from gateway.relay.harness_headers import agent_headers_of, session_named_by
+from gateway.relay.images import NO_IMAGES, Images, lift, with_images
 from gateway.relay.model_call import ModelCall
 
 
@@ -28,15 +31,15 @@ async def relay_model_call(
     await relay.backpressure.wait_for_recorder()
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
-    body, read = await _skimmed(relay, client, body, route, session_id or named)
+    body, read, images = await _skimmed(relay, client, body, route, session_id or named)
     if route == COUNT_TOKENS:
         session = relay.sessions.live(session_id or named)
         model = relay.fleet.models.choose(
             relay.settings.model or read.head.model, session.facts.policy if session else [], translated=True
         )
-        await _count_tokens(relay, client, body, model)
+        await _count_tokens(relay, client, body, images, model)
         return
-    call = ModelCall(*MODEL_ROUTES[route], body, read, agent_headers_of(client), arrived)
+    call = ModelCall(*MODEL_ROUTES[route], body, read, images, agent_headers_of(client), arrived)
     if key:  # it may have been revoked while the body arrived
         await relay.sessions.confined_to(key, session_id)
     if session_id is None and named:
@@ -53,27 +56,49 @@ async def relay_model_call(
 
 async def _skimmed(
     relay: Relay, client: Downstream, body: bytes, route: str, session_id: str
-) -> tuple[bytes, BodyRead]:
-    session = relay.sessions.live(session_id)
-    call, limits = ReadBody(route, client.header(b"content-encoding"), body), limits_of(relay.settings)
+) -> tuple[bytes, BodyRead, Images]:
+    session, encoding = relay.sessions.live(session_id), client.header(b"content-encoding")
+    takes_images, images = MODEL_ROUTES[route][1] == "chat", NO_IMAGES
+    unseen = body if encoding else _unseen(body, session)
+    if takes_images and not encoding and _may_hold_images(unseen):
+        body, images = await lift(body, session)
+        if images:
+            client.hold(len(body))
+            unseen = _unseen(body, session)
+    call, limits = ReadBody(route, encoding, body), limits_of(relay.settings)
     try:
-        read = await _read_if_light(relay, call, session, limits)
+        read = await _read_if_light(relay, call, unseen, session, limits)
     except Heavy:
         read, seen = await in_helper(session_id, read_heavy_body, call, limits)
         if session:
             session.seen = seen
     client.hold(len(read.new_body))
-    return read.new_body or body, read
+    body = read.new_body or body
+    if takes_images and encoding and _may_hold_images(body):  # the helper has unpacked it
+        body, images = await lift(body, session)
+        client.hold(len(body) if images else 0)
+    return body, read, images
+
+
+def _unseen(body: bytes, session: LiveSession | None) -> bytes:
+    """Messages that were skimmed before hold no suffixed call id and no image to lift, so they are left out."""
+    if session and session.seen and len(body) <= LIGHT_BYTES:
+        return session.seen.abridge(body) or body
+    return body
+
+
+def _may_hold_images(text: bytes) -> bool:
+    return len(text) > LIGHT_BYTES or HINT in text  # a large body is searched in steps
 
 
 async def _read_if_light(
-    relay: Relay, call: ReadBody, session: LiveSession | None, limits: Limits
+    relay: Relay, call: ReadBody, unseen: bytes, session: LiveSession | None, limits: Limits
 ) -> BodyRead:
     dialect, upstream = MODEL_ROUTES[call.route]
     body = call.body
     if call.encoding or len(body) > LIGHT_BYTES:
         raise Heavy
-    if not (dialect.to_chat or _has_suffixes(body, session)):
+    if not (dialect.to_chat or has_suffixes(unseen)):
         try:
             if session is None or upstream != "chat":
                 return BodyRead(skim(body, upstream, limits))
@@ -86,13 +111,13 @@ async def _read_if_light(
     return await relay.recorder.ask(call)
 
 
-def _has_suffixes(body: bytes, session: LiveSession | None) -> bool:
-    """Messages that were skimmed before hold no suffixed call id, so only the new ones are searched."""
-    abridged = session.seen.abridge(body) if session and session.seen else None
-    return has_suffixes(abridged or body)
-
-
-async def _count_tokens(relay: Relay, client: Downstream, body: bytes, model: str | None) -> None:
+async def _count_tokens(
+    relay: Relay, client: Downstream, body: bytes, images: Images, model: str | None
+) -> None:
+    if images:  # a count belongs to no session, so nothing would hold its images in the store
+        pieces = with_images(images, [body])
+        client.hold(sum(map(len, pieces)))
+        body = await joined(pieces)
     healthy = [worker for worker in relay.fleet.workers.values() if worker.healthy]
     if not healthy:
         raise Refusal(503, "no_healthy_worker", "No healthy worker can count the tokens.")

@@ -1,7 +1,7 @@
 """The images, audio and video in a conversation."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -43,14 +43,24 @@ def _part_of(part: dict[str, Any]) -> Part:
 
 
 def place_media(
-    turn: Turn, conversation: Conversation, extended: Node | None, ranges: Sequence[tuple[int, int]] | None
+    turn: Turn,
+    conversation: Conversation,
+    extended: Node | None,
+    ranges: Sequence[tuple[int, int]] | None,
+    stored: Container[str | None],
 ) -> None:
-    """Lists the media that the turn adds to those of the turn that it extends. `ranges` are of all of them."""
+    """Lists the media that the turn adds to those of the turn that it extends. `ranges` are of all of them.
+
+    A name that is not among `stored` was written by the harness, and stands for no bytes.
+    """
     known: Sequence[Media] = ()
     start = 0
     if extended and extended.media and extended.message_count <= len(conversation.messages):
         turn.media_base_id, known, start = extended.turn.trace_id, extended.media, extended.message_count
-    new = [part.media for part in parts_in(conversation, start)]
+    new = [
+        media if media.sha256 in stored else Media(None, media.mime)
+        for media, _ in parts_in(conversation, start)
+    ]
     if ranges is not None and len(ranges) == len(known) + len(new):
         new = [
             msgspec.structs.replace(media, offset=offset, length=length)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from gateway.dialects.inline_images import names_in
 from storage.history import History
 from storage.rows import Turn
 
@@ -73,7 +74,10 @@ def _readable(message: Any, max_chars: int) -> dict[str, Any]:
 def _parts(message: dict[str, Any]) -> Iterator[tuple[str, str | None, str]]:
     yield "reasoning", None, _text(message.get("reasoning") or message.get("reasoning_content"))
     for piece in _as_list(message.get("content")):
-        yield "text", None, _text(piece.get("text", piece) if isinstance(piece, dict) else piece)
+        if isinstance(piece, dict) and (names := names_in(msgspec.json.encode(piece.get("image_url")))):
+            yield "image", min(names), ""
+        else:
+            yield "text", None, _text(piece.get("text", piece) if isinstance(piece, dict) else piece)
     for call in _as_list(message.get("tool_calls")):
         if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
             yield "tool_call", _text(function.get("name")), _text(function.get("arguments"))

@@ -59,6 +59,7 @@ function partView(first, longer) {
     const part = chars ? await longer(chars) : first;
     const shown = [...part.text].length; // in code points, as the gateway counts
     return [
+      part.kind === "image" && "Image ",
       part.name && el("b", `${part.name} `),
       part.text,
       shown < part.chars && button(`Show more (${count(part.chars - shown)} characters left)`, () => show(shown + STEP_CHARS)),
