@@ -38,6 +38,8 @@ class History:
 
     def signals(self, turn: Turn) -> Signals:
         if turn.trace_id not in self._signals:
+            if turn.trace_id not in self._signal_blobs:
+                raise ValueError(f"the signals of the turn {turn.trace_id} are missing")
             self._signals[turn.trace_id] = codec.decode_signals(self._signal_blobs[turn.trace_id])
         return self._signals[turn.trace_id]
 

@@ -1,6 +1,10 @@
-"""Samples as other trainers take them, in plain lists. What a format cannot hold is refused, not dropped."""
+"""Samples as other trainers take them. What a format cannot hold is refused, not dropped.
 
-from collections.abc import Iterable
+All is in plain lists but the routed experts, which are too many for that.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,38 +14,72 @@ from gateway.client.sample import Sample
 
 __all__ = ["to_slime", "to_tinker", "to_trl", "to_verl"]
 
+_MASK_FIELDS = ("sampling_mask_ids", "sampling_mask_offsets")
+_TOP_FIELDS = ("top_token_ids", "top_logprobs")
 
-def to_verl(sample: Sample) -> dict[str, Any]:
-    """Fields of verl's `AgentLoopOutput`."""
-    start = _response_start(sample, "verl")
-    return {
+
+def to_verl(sample: Sample, images: Sequence[Any] = ()) -> dict[str, Any]:
+    """Fields of verl's `AgentLoopOutput`. `images` has one decoded image for each of `sample.media`."""
+    start = _response_start(sample, "verl", takes_images=True)
+    if len(images) != len(sample.media):
+        raise ValueError(
+            f"Sample {sample.sample_id} has {len(sample.media)} images, but {len(images)} were given. "
+            "Decode what client.media(sample) returns, and pass that as `images`."
+        )
+    fields: dict[str, Any] = {
         "prompt_ids": sample.token_ids[:start].tolist(),
         "response_ids": sample.token_ids[start:].tolist(),
         "response_mask": sample.loss_mask[start:].tolist(),
         "response_logprobs": sample.logprobs[start:].tolist(),
     }
+    if sample.media:
+        fields["multi_modal_data"] = {"images": list(images)}
+    if sample.routed_experts is not None:
+        fields["routed_experts"] = sample.routed_experts
+    if extra := _recorded(sample, *_MASK_FIELDS, *_TOP_FIELDS):
+        fields["extra_fields"] = {name: getattr(sample, name).tolist() for name in extra}
+    return fields
 
 
 def to_slime(sample: Sample) -> dict[str, Any]:
-    """Fields of slime's `Sample`. The mask and the logprobs cover the response alone."""
+    """Fields of slime's `Sample`. All but the tokens and the experts cover the response alone."""
     start = _response_start(sample, "slime")
-    return {
+    fields: dict[str, Any] = {
         "tokens": sample.token_ids.tolist(),
         "response_length": len(sample.token_ids) - start,
         "loss_mask": sample.loss_mask[start:].tolist(),
         "rollout_log_probs": sample.logprobs[start:].tolist(),
     }
+    if sample.routed_experts is not None:
+        fields["rollout_routed_experts"] = sample.routed_experts
+    if sample.sampling_mask_ids is not None and sample.sampling_mask_offsets is not None:
+        trained_so_far = sample.loss_mask[start - 1 :].cumsum(dtype=np.int64)
+        fields["rollout_top_p_token_ids"] = sample.sampling_mask_ids.tolist()
+        fields["rollout_top_p_token_offsets"] = sample.sampling_mask_offsets[trained_so_far].tolist()
+    if sample.top_token_ids is not None and sample.top_logprobs is not None:
+        # The format has a row for each masked token too. An even distribution keeps a loss finite there.
+        count = sample.top_token_ids.shape[1]
+        ids, logprobs = sample.top_token_ids.tolist(), sample.top_logprobs.tolist()
+        fields["rollout_topk_token_ids"] = _spread(sample, start, ids, list(range(count)))
+        fields["rollout_topk_log_probs"] = _spread(sample, start, logprobs, [-math.log(count)] * count)
+    return fields
 
 
 def to_trl(samples: Iterable[Sample]) -> dict[str, Any]:
     """What the `rollout_func` of TRL's `GRPOTrainer` returns: in each list, a row for each sample."""
     rows = [(sample, _response_start(sample, "TRL")) for sample in samples]
-    return {
+    for sample, _ in rows:
+        _refuse_signals(sample, "TRL", "routed_experts")
+    fields: dict[str, Any] = {
         "prompt_ids": [sample.token_ids[:start].tolist() for sample, start in rows],
         "completion_ids": [sample.token_ids[start:].tolist() for sample, start in rows],
         "logprobs": [sample.logprobs[start:].tolist() for sample, start in rows],
         "env_mask": [sample.loss_mask[start:].tolist() for sample, start in rows],
     }
+    for name, signal_of in (("output_sampling_mask", _masks), ("output_sampler_logprobs", _candidates)):
+        if any(column := [signal_of(sample, start) for sample, start in rows]):
+            fields[name] = column
+    return fields
 
 
 def to_tinker(sample: Sample, advantage: ArrayLike) -> dict[str, Any]:
@@ -50,6 +88,8 @@ def to_tinker(sample: Sample, advantage: ArrayLike) -> dict[str, Any]:
     `advantage` is one number, or one for each token. It is multiplied by `loss_weights`, which also masks it.
     """
     _check_linear(sample, "Tinker")
+    _check_media(sample, "Tinker", takes_images=False)
+    _refuse_signals(sample, "Tinker", "routed_experts", *_MASK_FIELDS, *_TOP_FIELDS)
     values = np.asarray(advantage, np.float64)
     if values.shape not in ((), sample.token_ids.shape):
         raise ValueError(
@@ -68,8 +108,50 @@ def to_tinker(sample: Sample, advantage: ArrayLike) -> dict[str, Any]:
     }
 
 
-def _response_start(sample: Sample, trainer: str) -> int:
+def _masks(sample: Sample, start: int) -> list[list[int]] | None:
+    if sample.sampling_mask_ids is None or sample.sampling_mask_offsets is None:
+        return None
+    masks = np.split(sample.sampling_mask_ids, sample.sampling_mask_offsets[1:-1])
+    return _spread(sample, start, [mask.tolist() for mask in masks], [])
+
+
+def _candidates(sample: Sample, start: int) -> list[dict[int, float]] | None:
+    if sample.top_token_ids is None or sample.top_logprobs is None:
+        return None
+    rows = zip(sample.top_token_ids.tolist(), sample.top_logprobs.tolist(), strict=True)
+    return _spread(sample, start, [dict(zip(*row, strict=True)) for row in rows], {})
+
+
+def _spread(sample: Sample, start: int, rows: list[Any], masked: list[Any] | dict[int, float]) -> list[Any]:
+    """From a row for each trained token to a row for each token of the response."""
+    remaining = iter(rows)
+    return [next(remaining) if trained else masked.copy() for trained in sample.loss_mask[start:].tolist()]
+
+
+def _recorded(sample: Sample, *names: str) -> list[str]:
+    return [name for name in names if getattr(sample, name) is not None]
+
+
+def _refuse_signals(sample: Sample, trainer: str, *names: str) -> None:
+    if found := _recorded(sample, *names):
+        raise ValueError(
+            f"{trainer}'s format has no place for {', '.join(found)}. "
+            "To train without them, do not record them, or set those fields of the sample to None."
+        )
+
+
+def _check_media(sample: Sample, trainer: str, *, takes_images: bool) -> None:
+    for media in sample.media:
+        if not (takes_images and media["mime"].startswith("image/")):
+            raise ValueError(
+                f"Sample {sample.sample_id} holds {media['mime']}, which cannot be passed to {trainer}. "
+                "Its tokens alone would train on another prompt than the model saw."
+            )
+
+
+def _response_start(sample: Sample, trainer: str, *, takes_images: bool = False) -> int:
     _check_linear(sample, trainer)
+    _check_media(sample, trainer, takes_images=takes_images)
     if not np.array_equal(sample.loss_weights, sample.loss_mask):
         raise ValueError(f"{trainer}'s format has no place for loss weights; ask for weights='uniform'.")
     return int(sample.loss_mask.argmax())

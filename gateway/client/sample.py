@@ -59,6 +59,24 @@ class Sample(SampleFields):
             positions[start] = segments[parent].end - 1 if parent >= 0 else -1
         return positions
 
+    def apply_sampling_mask(self, logits: Any) -> Any:
+        """A copy in which the tokens that the sampler cut have minus infinity.
+
+        `logits` is a NumPy array or a torch tensor, with one row for each trained token: the row that predicts it.
+        """
+        if self.sampling_mask_ids is None or self.sampling_mask_offsets is None:
+            raise ValueError(f"Sample {self.sample_id} has no sampling masks; record `sampling_mask`.")
+        sizes = np.diff(self.sampling_mask_offsets)
+        if logits.ndim != 2 or len(logits) != len(sizes):
+            raise ValueError(
+                f"Sample {self.sample_id} has {len(sizes)} trained tokens, and needs a row of logits for each, "
+                f"not the shape {tuple(logits.shape)}."
+            )
+        kept = np.repeat(np.arange(len(sizes)), sizes), self.sampling_mask_ids.astype(np.int64)
+        masked = logits - np.inf  # makes the copy in either library, on the same device
+        masked[kept] = logits[kept]
+        return masked
+
     def _stretches(self) -> list[Segment]:
         return self.segments or [Segment(0, len(self.token_ids), -1)]
 

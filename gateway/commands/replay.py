@@ -17,7 +17,7 @@ from gateway.engines.protocol import Engine
 from gateway.engines.registry import engine_at
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
-from gateway.training.gaps import Gaps, Limits, Scored
+from gateway.training.gaps import Gaps, Limits, Scored, is_renormalised
 from gateway.training.sample import Sample, Segment
 from storage.rows import Logprobs
 from storage.vocabulary import Note
@@ -72,6 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
     with connect(arguments.url) as gateway:
         subject = gateway.sample(arguments.sample, _Subject)
         workers = gateway.admin("workers", list[_Worker])
+    if subject.sample.get("media"):
+        raise UsageError("the sample has media, and a worker would score its token ids without them")
     replay = _Replay(subject, _limits_of(arguments, subject), arguments.times, arguments.timeout_s, key)
     replay.introduce()
     outcomes = []
@@ -124,6 +126,11 @@ class _Replay:
         if any(Note.TEMPERED.among(turn["notes"]) for turn in subject.turns):
             print(
                 "Its logprobs include a temperature and a worker's scores do not, so they may honestly disagree."
+            )
+        if any(map(is_renormalised, subject.turns)):
+            print(
+                "Its logprobs are renormalised under sampling masks and a worker's scores are not, "
+                "so they may honestly be lower."
             )
         if subject.check:
             print(f"{subject.snapshot_id} was pinned by a check that failed with {subject.check.cause}")

@@ -47,7 +47,8 @@ def cause_of(gaps: Gaps, part: Mask, limits: Limits, trainer_version: int | None
     if wild.sum() <= max(1, part.sum() // 100) and gaps.agree(part & ~wild, limits):
         return Cause("wild_tokens", f"All agree but {wild.sum()} of {part.sum()} tokens; see `worst`.")
     return (
-        _tempered(gaps, part, limits)
+        _sampling_mask(gaps, part, limits)
+        or _tempered(gaps, part, limits)
         or _one_worker(gaps, part, limits)
         or _some_versions(gaps, part, limits, trainer_version)
         or _temperature(gaps.sampled[part], gaps.recomputed[part])
@@ -68,6 +69,22 @@ def _grammar(gaps: Gaps, part: Mask, limits: Limits) -> Cause | None:
         "constrained",
         f"All agree but {raised.sum()} tokens, which the sampler found likelier, in turns with the note "
         "`constrained`. Apply the same grammar in the trainer, or leave such turns out with `exclude_notes`.",
+    )
+
+
+def _sampling_mask(gaps: Gaps, part: Mask, limits: Limits) -> Cause | None:
+    """Like a grammar, a mask can only raise a logprob. Unlike a fault of one worker, it does so on all of them."""
+    masked = part & gaps.renormalised
+    raised = masked & (gaps.sampled - gaps.recomputed > limits.max_mean_gap)
+    if not raised.any() or not gaps.agree(part & ~raised, limits):
+        return None
+    if _one_worker(gaps, masked, limits) or _some_versions(gaps, masked, limits, None):
+        return None
+    return Cause(
+        "sampling_mask",
+        f"All agree but {raised.sum()} tokens, which the sampler found likelier, in turns with a sampling mask. "
+        "Their logprobs are renormalised over the tokens that the sampler kept. Divide the trainer's logits by "
+        "the temperature, and pass them through `sample.apply_sampling_mask`.",
     )
 
 

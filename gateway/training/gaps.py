@@ -67,6 +67,7 @@ class Gaps:
     recomputed: Logprobs  # NaN where the trainer's is not finite
     constrained: Mask  # its turn was sampled under a grammar
     steered: Mask  # something else than the model had a say in its turn's tokens
+    renormalised: Mask  # its logprob is among the tokens of its sampling mask
     tempered: Mask  # its logprob includes a temperature other than 1
     worker_ids: list[str]
 
@@ -87,6 +88,7 @@ class Gaps:
                     "sampled": sample.logprobs[start:end],
                     "recomputed": logprobs[start:end],
                     "constrained": Note.CONSTRAINED.among(notes),
+                    "renormalised": is_renormalised(turns[turn]),
                     "tempered": Note.TEMPERED.among(notes),
                     "steered": Note.STEERED.among(notes) or Note.FORCED_TOKENS.among(notes),
                 }
@@ -124,6 +126,10 @@ class Gaps:
         return self.figures(part).within(limits) and not any(
             at_fault(self.by(keys, part), within) for keys, within in groupings
         )
+
+
+def is_renormalised(turn: Mapping[str, Any]) -> bool:
+    return "sampling_mask" in turn.get("signals", ())  # an old snapshot lists no signals
 
 
 def at_fault(groups: Mapping[Any, Figures], limits: Limits) -> list[Any]:

@@ -135,3 +135,56 @@ def test_importance_weights_refuse_bad_input():
         weights_for(("a", [1]), rollout_clip=(2, 1))
     with pytest.raises(ValueError, match="1 samples, but 0"):
         importance_weights([TWO_TURNS], [])
+
+
+SAMPLED = dataclasses.replace(
+    TWO_TURNS,
+    sampling_mask_ids=np.array([12, 1, 13, 15, 2]),
+    sampling_mask_offsets=np.array([0, 2, 3, 5]),
+    top_token_ids=np.array([[12], [13], [2]]),
+    top_logprobs=np.array([[-1.0], [0.0], [-0.5]]),
+)
+ROUTED = dataclasses.replace(TWO_TURNS, routed_experts=np.ones((5, 2, 2), np.int16))
+
+
+def with_media(mime):
+    return dataclasses.replace(TWO_TURNS, media=[{"sha256": "0", "mime": mime, "offset": 0, "length": 1}])
+
+
+def test_signals_go_under_each_trainers_names():
+    slime, trl = converters.to_slime(SAMPLED), converters.to_trl([SAMPLED, TWO_TURNS])
+    assert slime["rollout_top_p_token_ids"] == [12, 1, 13, 15, 2]
+    assert slime["rollout_top_p_token_offsets"] == [0, 2, 3, 3, 5]
+    assert slime["rollout_topk_token_ids"] == [[12], [13], [0], [2]]
+    assert slime["rollout_topk_log_probs"] == [[-1], [0], [0], [-0.5]]
+    assert trl["output_sampling_mask"] == [[[12, 1], [13], [], [15, 2]], None]
+    assert trl["output_sampler_logprobs"] == [[{12: -1}, {13: 0}, {}, {2: -0.5}], None]
+    assert converters.to_verl(SAMPLED)["extra_fields"]["sampling_mask_offsets"] == [0, 2, 3, 5]
+    assert converters.to_verl(ROUTED)["routed_experts"] is ROUTED.routed_experts
+    assert converters.to_slime(ROUTED)["rollout_routed_experts"] is ROUTED.routed_experts
+    assert converters.to_verl(with_media("image/png"), ["image"])["multi_modal_data"] == {"images": ["image"]}
+
+
+@pytest.mark.parametrize(
+    ("convert", "sample", "message"),
+    [
+        (converters.to_verl, with_media("image/png"), "1 images, but 0"),
+        (lambda sample: converters.to_verl(sample, ["sound"]), with_media("audio/*"), "holds audio"),
+        (converters.to_slime, with_media("image/png"), "holds image"),
+        (lambda sample: converters.to_trl([sample]), with_media("image/png"), "holds image"),
+        (lambda sample: converters.to_tinker(sample, 1), with_media("video/mp4"), "holds video"),
+        (lambda sample: converters.to_trl([sample]), ROUTED, "no place for routed_experts"),
+        (lambda sample: converters.to_tinker(sample, 1), SAMPLED, "no place for sampling_mask_ids"),
+    ],
+)
+def test_media_and_signals_without_a_place_are_refused(convert, sample, message):
+    with pytest.raises(ValueError, match=message):
+        convert(sample)
+
+
+def test_the_sampling_mask_cuts_a_copy_of_the_logits():
+    logits = np.arange(48.0).reshape(3, 16)
+    masked = SAMPLED.apply_sampling_mask(logits)
+    assert masked[masked > -np.inf].tolist() == [1, 12, 29, 34, 47] and np.isfinite(logits).all()
+    with pytest.raises(ValueError, match="3 trained tokens"):
+        SAMPLED.apply_sampling_mask(np.zeros((6, 16)))

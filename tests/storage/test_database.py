@@ -101,6 +101,15 @@ def test_db_reads_both_versions_and_the_migration_rewrites_no_row(copy):
            FROM numbers""",
     )
 
+    first_turn = "SELECT facts, tokens, text FROM turns ORDER BY seq LIMIT 1"
+    sql(
+        copy,
+        f"""INSERT INTO turns (trace_id, session_id, facts, tokens, text)
+            SELECT 'copy-' || created_at, sessions.session_id, facts, tokens, text
+            FROM sessions, ({first_turn}) WHERE created_at <= 2000""",
+    )
+    turns = sql(copy, "SELECT * FROM turns")
+
     def inspected():
         assert pane("db", "check", "--db", copy).stdout == "ok\n"
         stats = json.loads(pane("db", "stats", "--db", copy).stdout)
@@ -111,6 +120,7 @@ def test_db_reads_both_versions_and_the_migration_rewrites_no_row(copy):
         assert Path(f"{copy}-wal").stat().st_size < 64 << 10 < 2 << 20 < copy.stat().st_size
     assert (version, inspected()) == (1, (2, *counts))
     assert sql(copy, "SELECT DISTINCT policy, train FROM sessions") == [("[]", 1)]
+    assert sql(copy, "SELECT * FROM turns") == [(*turn, None) for turn in turns]
 
 
 def test_check_stats_and_backup_work_while_turns_are_recorded(gateway, tmp_path):

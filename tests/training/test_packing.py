@@ -133,7 +133,8 @@ def test_columns_line_up_where_a_fork_splits_a_completion():
     assert tree.logprobs.tolist() == [0, -1, -2, -3, 0, -11]
     assert tree.weight_versions.tolist() == [-1, 3, 3, 4, -1, 5]
     assert tree.turn_spans == [(1, 2, 0), (2, 4, 0), (5, 6, 1)]
-    assert all(getattr(tree, name).dtype == column.dtype for name, column in COLUMNS.items())
+    given = {name: array for name in COLUMNS if (array := getattr(tree, name)) is not None}
+    assert len(given) == 6 and all(array.dtype == COLUMNS[name].dtype for name, array in given.items())
 
 
 def test_labels_follow_the_sessions_shape():
