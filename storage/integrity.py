@@ -41,7 +41,13 @@ def problems(db: sqlite3.Connection) -> Iterator[str]:
 
 def _problem_of(turn: Turn, history: History, message_counts: dict[str, int]) -> str | None:
     tokens, text = history.tokens(turn), history.text(turn)
-    bases = (turn.token_base_id, turn.message_base_id, turn.preamble_base_id, turn.experts_base_id, turn.media_base_id)
+    bases = (
+        turn.token_base_id,
+        turn.message_base_id,
+        turn.preamble_base_id,
+        turn.experts_base_id,
+        turn.media_base_id,
+    )
     missing = [base for base in bases if base and base != turn.trace_id and base not in message_counts]
     message_counts[turn.trace_id] = turn.shared_messages + len(text.new_messages)
     if missing:
@@ -63,7 +69,11 @@ def _problem_of_signals(turn: Turn, history: History) -> str | None:
     if "routed_experts" in turn.signals:
         rows = signals.routed_experts
         held = history.turns[turn.experts_base_id].expert_rows if turn.experts_base_id else 0
-        if rows is None or rows.ndim != 3 or (held, held + len(rows)) != (turn.experts_start, turn.expert_rows):
+        if (
+            rows is None
+            or rows.ndim != 3
+            or (held, held + len(rows)) != (turn.experts_start, turn.expert_rows)
+        ):
             return "has routed experts that do not line up with its tokens"
     if "sampling_mask" in turn.signals:
         ids, sizes = signals.mask_ids, signals.mask_sizes

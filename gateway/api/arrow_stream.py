@@ -106,7 +106,8 @@ def _lists_of(arrays: list[Any], column: Column) -> Any:
     values = pa.array(flat[0] if len(flat) == 1 else np.concatenate(flat))
     for axis in reversed(range(1, column.dimensions)):  # the innermost lists first
         lengths = [np.full(math.prod(array.shape[:axis]), array.shape[axis]) for array in present]
-        values = pa.ListArray.from_arrays(np.concatenate([[0], *lengths]).cumsum(dtype=np.int32), values)
+        offsets = pa.array(np.concatenate([[0], *lengths]).cumsum(), pa.int32())  # raises if they overflow
+        values = pa.ListArray.from_arrays(offsets, values)
     ends = itertools.accumulate(0 if array is None else len(array) for array in arrays)
     nulls = pa.array([array is None for array in arrays], pa.bool_())
     return pa.ListArray.from_arrays(pa.array([0, *ends], pa.int32()), values, mask=nulls)

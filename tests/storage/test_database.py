@@ -105,7 +105,8 @@ def test_db_reads_both_versions_and_the_migration_rewrites_no_row(copy):
     sql(
         copy,
         f"""INSERT INTO turns (trace_id, session_id, facts, tokens, text)
-            SELECT 'copy-' || created_at, sessions.session_id, facts, tokens, text
+            SELECT 'copy-' || created_at, session_id,
+                json_set(facts, '$.trace_id', 'copy-' || created_at, '$.session_id', session_id), tokens, text
             FROM sessions, ({first_turn}) WHERE created_at <= 2000""",
     )
     turns = sql(copy, "SELECT * FROM turns")

@@ -32,7 +32,9 @@ class WithSignals(Written):
 
 
 def pack(texts, facts=None, widths=None, **options):
-    packer = Packer(StoredSession(session_id="rollout", created_at=0), WithSignals(texts, facts or {}, widths))
+    packer = Packer(
+        StoredSession(session_id="rollout", created_at=0), WithSignals(texts, facts or {}, widths)
+    )
     return list(packer.samples(SampleOptions(**options), LatestVersions()))
 
 
@@ -63,7 +65,9 @@ def test_each_row_comes_from_the_turn_that_first_held_the_next_token(texts, fact
         assert tokens.tolist() == np.where(turns < 0, -1, sample.token_ids[:-1]).tolist()
         assert sample.routing_versions.tolist() == turns.tolist()
         trained, offsets = sample.token_ids[sample.loss_mask == 1], sample.sampling_mask_offsets
-        assert sample.top_token_ids[:, 0].tolist() == (-sample.top_logprobs[:, 1]).tolist() == trained.tolist()
+        assert (
+            sample.top_token_ids[:, 0].tolist() == (-sample.top_logprobs[:, 1]).tolist() == trained.tolist()
+        )
         assert offsets[0] == 0 and np.diff(offsets).all()
         assert sample.sampling_mask_ids.tolist() == np.repeat(trained, np.diff(offsets)).tolist()
         given = {name: array for name in COLUMNS if (array := getattr(sample, name)) is not None}
@@ -78,7 +82,13 @@ def test_rows_follow_a_change_of_weights_inside_a_turn():
 
 def test_a_signal_of_only_some_turns_is_withheld():
     [sample] = pack(CHAIN, {"0": {"signals": ["sampling_mask", "top_logprobs"]}}, widths={"1": 3})
-    assert sample.routed_experts is sample.routing_versions is sample.top_token_ids is sample.top_logprobs is None
+    assert (
+        sample.routed_experts
+        is sample.routing_versions
+        is sample.top_token_ids
+        is sample.top_logprobs
+        is None
+    )
     assert (sample.notes, sample.sampling_mask_offsets.tolist()) == (["signal_partial"], [0, 1, 2])
 
 
@@ -92,7 +102,11 @@ def test_a_signal_of_only_some_turns_is_withheld():
 )
 def test_media_offsets_are_positions_in_the_sample(layout, expected):
     facts = {
-        name: {"new_media": [Media(token, "image/png", at, 1)], "media_base_id": base, "media_digest": ord(token)}
+        name: {
+            "new_media": [Media(token, "image/png", at, 1)],
+            "media_base_id": base,
+            "media_digest": ord(token),
+        }
         for name, token, at, base in (("0", "b", 1, None), ("1", "d", 3, "0"), ("2", "f", 3, "0"))
     }
     samples = pack(FORK, facts, layout=layout)

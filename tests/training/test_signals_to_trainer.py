@@ -62,7 +62,10 @@ def test_json_arrow_and_parquet_carry_the_same_signals(gateway, client, forked, 
     as_json = client.samples("forked", layout=layout) + client.samples("plain", layout=layout)
     file, chosen = tmp_path / "samples.parquet", ["--session=forked", "--session=plain"]
     assert main(["export", str(file), "--url", gateway.url, "--layout", layout, *chosen]) == 0
-    for other in client.samples(["forked", "plain"], layout=layout), map(sample_from, pq.read_table(file).to_pylist()):
+    for other in (
+        client.samples(["forked", "plain"], layout=layout),
+        map(sample_from, pq.read_table(file).to_pylist()),
+    ):
         assert [*map(columns, other)] == [*map(columns, as_json)]
     *samples, plain = as_json
     assert plain.routed_experts is plain.top_logprobs is plain.sampling_mask_ids is None and plain.media == []
@@ -77,7 +80,9 @@ def test_json_arrow_and_parquet_carry_the_same_signals(gateway, client, forked, 
 def test_packed_experts_are_those_of_the_whole_sequence(forked):
     assert [len(sample.trace_ids) for sample in forked] == [2, 1]
     for sample in forked:
-        assert np.array_equal(sample.routed_experts, routed_experts("base", sample.token_ids[:-1].tolist(), 3, 2))
+        assert np.array_equal(
+            sample.routed_experts, routed_experts("base", sample.token_ids[:-1].tolist(), 3, 2)
+        )
 
 
 def test_the_check_and_replay_know_of_renormalised_logprobs(gateway, client, forked, capsys):
