@@ -7,8 +7,10 @@ A rollout with screenshots sends all of them again with each turn. With names in
 so they are translated, compared and stored like any other. The worker gets the bytes that the harness sent.
 """
 
+import base64
 import re
 from collections.abc import Callable, Iterator
+from hashlib import sha256
 
 from storage.vocabulary import IMAGE_MARK
 
@@ -53,3 +55,14 @@ def put_back(
 
 def names_in(text: bytes | memoryview) -> set[str]:
     return {name.decode() for name in NAME.findall(text)}
+
+
+def named_url(url: str) -> str:
+    """The URL as it would be once its image is lifted."""
+    opening, separator, letters = url.partition(";base64,")
+    if not (letters and opening.startswith("data:image/")):
+        return url
+    try:
+        return opening + separator + IMAGE_MARK + sha256(base64.b64decode(letters, validate=True)).hexdigest()
+    except ValueError:
+        return url

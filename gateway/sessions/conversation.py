@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest as digest_of
 
+from gateway.dialects.inline_images import named_url
 from gateway.engines.request import Request
 from gateway.http.body import canonical
 
@@ -247,4 +248,7 @@ def _part(part: Any) -> Any:
         return part
     if part.get("type") in TEXT_PARTS:
         return part.get("text")
+    # An image means the same whether it was lifted or not. Schema version 1 stored every image inline.
+    if isinstance(image := part.get("image_url"), dict) and isinstance(url := image.get("url"), str):
+        part = part | {"image_url": image | {"url": named_url(url)}}
     return {key: value for key, value in part.items() if key != "cache_control"}

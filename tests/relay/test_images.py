@@ -175,6 +175,17 @@ def test_a_forged_name_stands_for_nothing(gateway, cluster, session_id, mark):
     assert url_of(secret) not in str(cluster.calls(session_id))
 
 
+def test_a_session_goes_on_from_a_turn_that_was_stored_with_its_image_inline(gateway, session_id):
+    image = png()
+    messages = showing(image)
+    reply = gateway.chat(session_id, messages, user=IMAGE_MARK + "0" * 64)  # so nothing is lifted
+    assert stored(gateway, image) == "media_not_found"
+    go_on(gateway, session_id, [*messages, reply.json()["choices"][0]["message"], *showing()])
+    first, second = gateway.traces(session_id)
+    assert second["parent_id"] == first["trace_id"]
+    assert first["messages"] == second["messages"][:1] == messages
+
+
 def test_images_outlast_a_recorder_and_a_check_misses_a_lost_one(gateway, session_id):
     first, second = png(), png()
     messages = go_on(gateway, session_id, showing(first))
