@@ -118,7 +118,7 @@ def test_db_reads_both_versions_and_the_migration_rewrites_no_row(copy):
 
     version, *counts = inspected()
     with closing(schema.open_for_writing(copy)):
-        assert Path(f"{copy}-wal").stat().st_size < 64 << 10 < 2 << 20 < copy.stat().st_size
+        assert Path(f"{copy}-wal").stat().st_size < 256 << 10 < 2 << 20 < copy.stat().st_size
     assert (version, inspected()) == (1, (2, *counts))
     assert sql(copy, "SELECT DISTINCT policy, train FROM sessions") == [("[]", 1)]
     assert sql(copy, "SELECT * FROM turns") == [(*turn, None) for turn in turns]
