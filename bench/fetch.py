@@ -26,7 +26,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bench.checks import Check, report
-from bench.lag import MAX_LAG_S, Beats, lag_check, relay_beats
+from bench.lag import MAX_LAG_S, Beats, beats_of, lag_check
 from bench.processes import ProcessTree
 from gateway.client import Client
 from gateway.runtime.local import LocalGateway
@@ -125,7 +125,7 @@ def _probing(port: int, waits: list[float]) -> Iterator[None]:
 
 
 def _beats(gateway: LocalGateway) -> Beats:
-    return relay_beats(httpx.get(f"{gateway.url}/metrics", trust_env=False, verify=False).text)
+    return beats_of(httpx.get(f"{gateway.url}/metrics", trust_env=False, verify=False).text)
 
 
 def _measure(gateway: LocalGateway, pane: Client, session_ids: list[str], rounds: int) -> bool:

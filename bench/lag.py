@@ -1,4 +1,4 @@
-"""How late the relay's heartbeats were, by its own histogram."""
+"""How late a process's heartbeats were, by its own histogram."""
 
 import math
 from collections import Counter
@@ -12,13 +12,13 @@ MAX_LAG_S = 0.01
 Beats = Counter[float]  # for each bound in seconds, the beats that were at most that late
 
 
-def relay_beats(metrics_text: str) -> Beats:
+def beats_of(metrics_text: str, process: str = "relay") -> Beats:
     return Counter(
         {
             float(sample.labels["le"]): int(sample.value)
             for family in text_string_to_metric_families(metrics_text)
             for sample in family.samples
-            if sample.name == "pane_event_loop_lag_seconds_bucket" and sample.labels["process"] == "relay"
+            if sample.name == "pane_event_loop_lag_seconds_bucket" and sample.labels["process"] == process
         }
     )
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from bench.client import ADMIN_KEY, API_KEY, Reply, connect, fetch_json
 from bench.contenders import Site, pane
 from bench.install import CACHE
-from bench.lag import Beats, relay_beats
+from bench.lag import Beats, beats_of
 from bench.processes import ProcessTree, free_ports, serving
 from bench.rollout import Rollout
 from bench.target import Target
@@ -61,7 +61,7 @@ async def metrics_of(port: int) -> tuple[dict[str, float], Beats]:
     for family in text_string_to_metric_families(text):
         for sample in family.samples:
             totals[sample.name] = totals.get(sample.name, 0) + sample.value
-    return totals, relay_beats(text)
+    return totals, beats_of(text)
 
 
 @asynccontextmanager

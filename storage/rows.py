@@ -108,6 +108,7 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     preamble_base_id: str | None = None
     experts_base_id: str | None = None  # that turn has the rows of routed experts before `experts_start`
     experts_start: int = 0
+    experts_shape: tuple[int, int] | None = None  # the layers and experts in each row
     media_base_id: str | None = None  # its prompt has all of that turn's media, and then `new_media`
     new_media: list[Media] = []
 

@@ -56,6 +56,11 @@ def _experts(turn: Turn, attempt: AttemptFacts, choice: Choice, extended: Turn |
         raise _Lacking("an entry is not the number of an expert")
     if first > held:
         raise _Lacking(f"no recorded turn has the rows before {first}")
+    if extended and held and extended.experts_shape != rows.shape[1:]:
+        raise _Lacking(
+            f"its rows have the shape {rows.shape[1:]}, and the earlier ones {extended.experts_shape}"
+        )
+    turn.experts_shape = (rows.shape[1], rows.shape[2])
     if extended and held:
         turn.experts_base_id, turn.experts_start = extended.trace_id, held
     return rows[held - first :].astype(np.min_scalar_type(rows.max()), copy=False)

@@ -313,12 +313,10 @@ class CompletionReply(SimulatedReply):
             "token_logprobs": [logprob for _, logprob in reported],
             "tokens": [self._name(step, step.token) for step, _ in reported],
             "top_logprobs": [
-                None
-                if logprob is None
-                else {
-                    self._name(step, token): value
-                    for token, value in self._listed(step, logprob, self.call.top_count + 1)
-                }
-                for step, logprob in reported
+                None if logprob is None else self._by_name(step, logprob) for step, logprob in reported
             ],
         }
+
+    def _by_name(self, step: Step, logprob: float) -> Json:
+        listed = self._listed(step, logprob, self.call.top_count + 1)
+        return {self._name(step, token): value for token, value in listed}

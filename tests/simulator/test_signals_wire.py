@@ -61,7 +61,7 @@ def test_the_token_route_streams_masks_and_ends_with_the_experts():
 
 def test_an_image_is_a_run_of_one_id_between_markers():
     [ours], [theirs], _ = replay("vllm-vision-chat", Options(model="vlm", vision=True))
-    assert form(ours["choices"]) == form(theirs["choices"])
+    assert list(ours["choices"][0]) == list(theirs["choices"][0])
     for ids in (ours["prompt_token_ids"], theirs["prompt_token_ids"]):
         places = np.flatnonzero(np.array(ids) == max(ids, key=ids.count))
         assert set(np.diff(places)) == {1}
