@@ -55,6 +55,8 @@ def place_media(
     """
     known: Sequence[Media] = ()
     start = 0
+    if extended and ranges and any(media.offset is None for media in extended.media):
+        extended = None  # all are listed again, now with the ranges that the next bridge needs
     if extended and extended.media and extended.message_count <= len(conversation.messages):
         turn.media_base_id, known, start = extended.turn.trace_id, extended.media, extended.message_count
     new = [
