@@ -125,8 +125,8 @@ def test_the_harness_sees_the_reply_that_it_would_see_without_them(cluster, sess
     for at, (stream, keys) in enumerate(itertools.product((False, True), own)):
         plain = opened(cluster, f"{session_id}-{at}-plain", [], "chat/completions", stream)
         rollout = opened(cluster, f"{session_id}-{at}", record, "chat/completions", stream)
-        documents = rollout.say("Begin.", **keys)
-        assert seen(documents) == seen(plain.say("Begin.", **keys)), (stream, keys)
+        expected, documents = seen(plain.say("Begin.", **keys)), rollout.say("Begin.", **keys)
+        assert seen(documents) == expected, (stream, keys)
         assert not any(part.get("routed_experts") for each in documents for part in each["choices"])
         assert_lines_up(rollout.samples()[0], sim, record)
 
@@ -298,12 +298,16 @@ def test_they_line_up_beside_images(cluster, session_id):
     assert_lines_up(sample, sim, ALL)
 
 
-@pytest.mark.parametrize("record", [[CANDIDATES], ALL], ids="+".join)
-def test_the_forced_end_of_a_thought_is_never_trained(cluster, session_id, record):
-    sim, rollout = serve(cluster, record=record, thinking=True), opened(cluster, session_id, record)
+def test_the_forced_end_of_a_thought_is_masked_and_has_no_rows(cluster, session_id):
+    sim, rollout = serve(cluster, record=ALL, thinking=True), opened(cluster, session_id, ALL)
     rollout.say("Begin.", thinking_token_budget=3)
-    [trace], [end] = rollout.traces(), sim.tokenizer.encode("</think>")
-    assert end in trace["completion_token_ids"]
-    for sample in rollout.samples():
-        assert end not in sample.token_ids[sample.loss_mask == 1]
-        assert len(sample.top_token_ids) == sample.loss_mask.sum()
+    [sample], [end] = rollout.samples(), sim.tokenizer.encode("</think>")
+    assert sample.loss_mask[sample.token_ids == end].tolist() == [0]
+    assert len(sample.top_token_ids) == len(sample.sampling_mask_offsets) - 1 == sample.loss_mask.sum()
+
+
+def test_where_tokens_are_named_by_id_a_thinking_budget_is_noted(cluster, session_id):
+    serve(cluster, thinking=True)
+    rollout = opened(cluster, session_id, [CANDIDATES])
+    rollout.say("Begin.", thinking_token_budget=3)
+    assert "forced_tokens" in rollout.samples()[0].notes

@@ -168,7 +168,10 @@ class VllmTokenTurn:
             }
             recorded.append(
                 choice
-                | {"logprobs": {"content": sampled.logprobs}, "weight_versions": sampled.weight_versions}
+                | {
+                    "logprobs": {"content": await self._recorded_logprobs(sampled)},
+                    "weight_versions": sampled.weight_versions,
+                }
                 | {"routed_experts": sampled.routed_experts, "sampling_mask": sampled.sampling_mask or None}
             )
             if is_true(self._own.get("logprobs")) and sampled.token_ids:
@@ -211,6 +214,18 @@ class VllmTokenTurn:
 
     async def _parse(self, ids: list[int]) -> Json:
         return (await self._derender({"token_ids": ids})).message
+
+    async def _recorded_logprobs(self, sampled: Generated) -> list[msgspec.Raw] | list[Json]:
+        """The tokens that a thinking budget forces are found by their spelling, which generate does not give."""
+        if self._params.get("thinking_token_budget") is None or not sampled.logprobs:
+            return sampled.logprobs
+        spelled = (await self._spelled_logprobs(sampled) or {}).get("content") or []
+        if len(spelled) != len(sampled.logprobs):
+            return sampled.logprobs
+        return [
+            msgspec.json.decode(entry) | {"token": named["token"]}
+            for entry, named in zip(sampled.logprobs, spelled, strict=True)
+        ]
 
     async def _spelled_logprobs(self, sampled: Generated) -> Json | None:
         choice = {"token_ids": sampled.token_ids, "logprobs": {"content": sampled.logprobs}}
