@@ -198,6 +198,7 @@ def test_images_outlast_a_recorder_and_a_check_misses_a_lost_one(gateway, sessio
         assert list(integrity.problems(db)) == []
         media.share(db, session_id, "fork")
         media.let_go(db, [session_id])
+        db.commit()
         assert media.find(db, name_of(first)) == first
         assert [problem.split()[-1] for problem in integrity.problems(db)] == [
             name_of(first),
