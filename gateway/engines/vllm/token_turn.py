@@ -166,10 +166,11 @@ class VllmTokenTurn:
                 "stop_reason": sampled.stop_reason,
                 "token_ids": sampled.token_ids,
             }
+            entries = await self._recorded_logprobs(sampled)
             recorded.append(
                 choice
                 | {
-                    "logprobs": {"content": await self._recorded_logprobs(sampled)},
+                    "logprobs": {"content": entries},
                     "weight_versions": sampled.weight_versions,
                 }
                 | {"routed_experts": sampled.routed_experts, "sampling_mask": sampled.sampling_mask or None}
