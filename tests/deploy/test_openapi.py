@@ -31,7 +31,14 @@ def real_ids(gateway, sim):
     sample = gateway.samples("s")[0]
     wrong = {"sample_id": sample["sample_id"], "logprobs": [-9.0] * len(sample["token_ids"])}
     [snapshot_id] = gateway.post("/sessions/s/logprob_check", samples=[wrong])["snapshots"]
-    ids = {"session_id": "s", "worker_id": worker_id, "snapshot_id": snapshot_id}
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "AAAA" * 100}}
+    gateway.chat("s", [{"role": "user", "content": [image]}]).raise_for_status()
+    ids = {
+        "sha256": gateway.samples("s")[-1]["media"][0]["sha256"],
+        "session_id": "s",
+        "worker_id": worker_id,
+        "snapshot_id": snapshot_id,
+    }
     return ids | {"sample_id": sample["sample_id"], "trace_id": sample["trace_ids"][0]}
 
 
