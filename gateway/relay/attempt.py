@@ -168,6 +168,8 @@ class Attempt:
         )
         if prepared.no_token_route:
             raise _cannot_record(prepared.no_token_route)
+        if self._wants_token_route and prepared.may_pass:
+            prepared.by_tokens = True  # it is not proved yet, but the chat route would surely lose a signal
         self.facts.sent_prompt, self.facts.not_bridged = prepared.sent, prepared.declined
         refuse_if_required(self._relay, prepared)
         return prepared

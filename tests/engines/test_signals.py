@@ -311,3 +311,12 @@ def test_where_tokens_are_named_by_id_a_thinking_budget_is_noted(cluster, sessio
     rollout = opened(cluster, session_id, [CANDIDATES])
     rollout.say("Begin.", thinking_token_budget=3)
     assert "forced_tokens" in rollout.samples()[0].notes
+
+
+def test_a_turn_keeps_its_mask_when_the_wait_for_a_prompt_runs_out(tmp_path, session_id):
+    with Gateway(tmp_path, [], "--bridge-timeout-s=1e-9") as gateway, cluster_on(gateway) as cluster:
+        sim, rollout = serve(cluster, record=[MASK]), opened(cluster, session_id, [MASK])
+        rollout.say("Begin.")
+        assert any("bridge_timeout_s" in note for note in rollout.traces()[0]["notes"])
+        [sample] = rollout.samples()
+        assert_lines_up(sample, sim, [MASK])
