@@ -18,6 +18,7 @@ class RealEngine(NamedTuple):
 def pytest_configure(config):
     config.addinivalue_line("markers", "both_engines: runs against vLLM and SGLang; the rest get vLLM")
     config.addinivalue_line("markers", "only_on(engine): narrows both_engines to one")
+    config.addinivalue_line("markers", "signals: needs a slow server of its own; `make test-signals` runs it")
 
 
 def pytest_generate_tests(metafunc):
@@ -62,6 +63,17 @@ def sglang_url(tmp_path_factory):
         yield url.rstrip("/").removesuffix("/v1")
     else:
         with sglang.running(tmp_path_factory.mktemp("sglang") / "sglang.log") as url:
+            yield url
+
+
+@pytest.fixture(scope="module")
+def own_vllm_url(request, tmp_path_factory):
+    """A vLLM with the module's SERVED model: the one at PANE_TEST_<SERVED>_URL, or a new one."""
+    name = request.module.SERVED
+    if url := os.environ.get(f"PANE_TEST_{name.upper()}_URL"):
+        yield url
+    else:
+        with vllm.running(tmp_path_factory.mktemp(name) / "vllm.log", vllm.ALL_MODELS[name]) as url:
             yield url
 
 

@@ -39,6 +39,7 @@ class Exchange:
     user: str | None
     request: dict[str, Any]
     reply: bytearray = field(default_factory=bytearray)
+    status: int | None = None
 
     def tokens(self) -> list[Tokens]:
         """What the engine sent for each choice, in the order of the choices."""
@@ -105,6 +106,7 @@ def tapping(upstream_url: str) -> Iterator[Tap]:
                 headers = {k: v for k, v in self.headers.items() if k.lower() not in HOP_HEADERS}
                 upstream.request(self.command, self.path, body or None, headers)
                 response = upstream.getresponse()
+                exchange.status = response.status
                 self.send_response_only(response.status)
                 for name, value in response.getheaders():
                     self.send_header(name, value)

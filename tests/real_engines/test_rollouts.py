@@ -4,10 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gateway.client import Client
 from tests.real_engines.browse_tool import TOOLS
 from tests.real_engines.harness import call_tools, chat
 from tests.real_engines.tap import Tokens
-from tests.real_engines.vllm import MODEL
+from tests.real_engines.vllm import MODEL, TESTED, by_transformers
+from tests.support.signal_rollouts import SAMPLING, TOLERANCE, TOP, check_masks
 
 QUESTION = [{"role": "user", "content": "Name a colour."}]
 PROMPTS = ["The capital of France is", "One, two,"]
@@ -159,3 +161,24 @@ def test_hidden_reasoning_with_a_grammar_is_untrainable(gateway, tap, session_id
     assert not trace["trainable"]
     assert trace["problems"]
     assert gateway.samples(session_id) == []
+
+
+@pytest.mark.only_on("sglang")
+def test_masks_and_top_logprobs_are_those_of_transformers(gateway, session_id):
+    record, messages = ["sampling_mask", f"top_logprobs={TOP}"], []
+    gateway.post("/sessions", session_id=session_id, record=record, sampling_params=SAMPLING)
+    for stream in (False, True):
+        [choice] = chat(gateway, session_id, stream, messages=[*messages, *QUESTION], max_tokens=4)
+        assert choice.logprobs is None
+        messages += [*QUESTION, {"role": "assistant", "content": choice.message.content}]
+    with Client(gateway.url) as client:
+        [sample] = client.samples(session_id)
+    assert len(sample.trace_ids) == 2
+    given = {"token_ids": sample.token_ids.tolist(), "loss_mask": sample.loss_mask.tolist()}
+    [figures] = by_transformers(TESTED, [given])
+    check_masks(sample, figures)
+    assert sample.top_token_ids.tolist() == [ids[:TOP] for ids in figures["top_ids"]]
+    # SGLang gives these after temperature, and among all tokens.
+    for logprobs, logits in zip(sample.top_logprobs, figures["top_logits"], strict=True):
+        expected = [(logit - logits[0]) / SAMPLING["temperature"] for logit in logits[:TOP]]
+        assert logprobs - logprobs[0] == pytest.approx(expected, abs=TOLERANCE)

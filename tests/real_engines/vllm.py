@@ -1,6 +1,6 @@
 """Starts real vLLM on the CPU, on loopback. `make engine` installs what it needs.
 
-By hand: `python -m tests.real_engines.vllm --port 8000 [--model tiny|full] [--long-context]`.
+By hand: `python -m tests.real_engines.vllm --port 8000 [--model tiny|full|vision|moe] [--long-context]`.
 PANE_TEST_VLLM_RELEASE names an older release, which scripts/install-vllm-release.sh has installed.
 """
 
@@ -14,8 +14,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -69,6 +70,14 @@ class Model:
     weights: Path
     dtype: str
     flags: tuple[str, ...] = ()
+    template: Path = ROOT / "tests/fixtures/vllm/tools.jinja"
+    make_target: str = "engine"  # installs it
+    overlays: tuple[Path, ...] = ()  # packages that only this model's server sees
+    variables: dict[str, str] = field(default_factory=dict)
+
+    def environment(self) -> dict[str, str]:
+        path = os.pathsep.join([*map(str, self.overlays), ENVIRONMENT["PYTHONPATH"]])
+        return os.environ | ENVIRONMENT | self.variables | {"PYTHONPATH": path}
 
 
 # A CPU without bfloat16 instructions computes several times faster in float32.
@@ -84,14 +93,42 @@ LONG_CONTEXT = Model(
         *("--hf-overrides", json.dumps(LONG_CONTEXT_MODEL)),
     ),
 )
+# One tile for each image, which a CPU encodes in seconds.
+IMAGE_PROCESSING = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+VISION = Model(
+    ROOT / ".cache/vision-model",
+    "float32",
+    (
+        *("--max-model-len", "2048", "--skip-mm-profiling", "--limit-mm-per-prompt", '{"image": 4}'),
+        *("--mm-processor-kwargs", json.dumps(IMAGE_PROCESSING)),
+        *("--chat-template-content-format", "openai"),
+    ),
+    template=ROOT / "tests/fixtures/vllm/vision-tools.jinja",
+    make_target="overlays",
+    overlays=(ROOT / ".cache/with-torchvision",),
+)
+# Experts and masks come only from the V2 model runner, whose kernels a CPU runs in Triton's interpreter.
+MOE = Model(
+    ROOT / ".cache/tiny-moe",
+    "float32",
+    (
+        *("--max-num-seqs", "4", "--max-num-batched-tokens", "512"),
+        *("--enable-return-routed-experts", "--return-sampling-mask"),
+        *("--logprobs-mode", "processed_logprobs"),
+    ),
+    make_target="test-signals",
+    overlays=(ROOT / ".cache/with-triton",),
+    variables={"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"},
+)
 MODELS = {"tiny": TINY, "full": FULL}
+ALL_MODELS = MODELS | {"vision": VISION, "moe": MOE}
 TESTED = MODELS[os.environ.get("PANE_TEST_MODEL", "tiny")]
 
 
 def command(port: int, model: Model) -> list[str]:
     for needed in (ENGINE / "installed", model.weights / "model.safetensors"):
         if not needed.exists():
-            raise RuntimeError(f"{needed} is missing: run `make engine`")
+            raise RuntimeError(f"{needed} is missing: run `make {model.make_target}`")
     if not all((overlay / "installed").exists() for overlay in OVERLAYS):
         raise RuntimeError(f"vLLM {RELEASE} is missing: run `scripts/install-vllm-release.sh {RELEASE}`")
     return [
@@ -101,7 +138,7 @@ def command(port: int, model: Model) -> list[str]:
         *("--max-num-seqs", "16", "--max-num-batched-tokens", "1024"),
         *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
-        *("--chat-template", str(ROOT / "tests/fixtures/vllm/tools.jinja")),
+        *("--chat-template", str(model.template)),
         *("--worker-extension-cls", "tests.real_engines.pacing.Pacing"),
         *(() if is_before(0, 31) else ("--enable-scale-out",)),  # earlier, the token route is always on
         *model.flags,
@@ -116,7 +153,7 @@ def running(log: Path, model: Model = TESTED) -> Iterator[str]:
     with log.open("wb") as output:
         process = subprocess.Popen(
             command(port, model),
-            env=os.environ | ENVIRONMENT,
+            env=model.environment(),
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -131,6 +168,14 @@ def running(log: Path, model: Model = TESTED) -> Iterator[str]:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def by_transformers(model: Model, samples: list[dict[str, Any]]) -> list[Any]:
+    """What reference.py computes for each sample."""
+    command = [ENGINE / "bin/python", "-m", "tests.real_engines.reference", model.weights]
+    given = json.dumps(samples).encode()
+    done = subprocess.run(command, input=given, stdout=subprocess.PIPE, env=model.environment(), check=True)
+    return list(json.loads(done.stdout))
 
 
 def free_port() -> int:
@@ -153,15 +198,15 @@ def wait_until_healthy(url: str, process: subprocess.Popen[bytes], log: Path) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=f"Serve a small model as '{MODEL}' with vLLM on the CPU.")
     parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--model", choices=MODELS, default="full", help="random weights, or SmolLM2-135M")
+    parser.add_argument("--model", choices=ALL_MODELS, default="full", help="full is SmolLM2-135M")
     parser.add_argument("--long-context", action="store_true", help="a dummy model with 131,072 positions")
     arguments = parser.parse_args()
-    model = LONG_CONTEXT if arguments.long_context else MODELS[arguments.model]
+    model = LONG_CONTEXT if arguments.long_context else ALL_MODELS[arguments.model]
     try:
         argv = command(arguments.port, model)
     except RuntimeError as error:
         sys.exit(str(error))
-    os.execve(argv[0], argv, os.environ | ENVIRONMENT)
+    os.execve(argv[0], argv, model.environment())
 
 
 if __name__ == "__main__":
