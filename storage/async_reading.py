@@ -6,7 +6,7 @@ from typing import Any
 
 import aiosqlite
 
-from storage import media, reading
+from storage import media, reading, scripts
 from storage.history import History
 from storage.rows import StoredSession
 from storage.schema import open_for_reading
@@ -25,6 +25,15 @@ class AsyncReader:
 
     async def history(self, session_id: str) -> History:
         return History(await self._rows(History.query(with_text=True), session_id))
+
+    async def script(self, session_id: str) -> tuple[History, set[str]]:
+        """With the ids of the turns that are to be replayed."""
+        rows = await self._rows(scripts.TURNS, session_id)
+        return History([row[:-1] for row in rows]), {row[0] for row in rows if row[-1]}
+
+    async def script_signals(self, session_id: str, trace_id: str) -> bytes:
+        [(blob,)] = await self._rows(scripts.SIGNALS, session_id, trace_id)
+        return bytes(blob)
 
     async def stored_bytes(self, session_id: str) -> int:
         """Of the session's turns and images, and of its exchanges that were set aside."""

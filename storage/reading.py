@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from storage.codec import decode_facts
-from storage.rows import StoredSession, Turn
+from storage.rows import Replay, StoredSession, Turn
 
 PAGE_ROWS = 500
 
@@ -84,6 +84,7 @@ def session_from(row: tuple[Any, ...]) -> StoredSession:
     session.policy = msgspec.json.decode(str(session.policy))
     session.limits = msgspec.json.decode(str(session.limits))
     session.record = msgspec.json.decode(str(session.record or "null"))
+    session.replay = msgspec.json.decode(str(session.replay or "null"), type=Replay | None)
     session.cancelled = bool(session.cancelled)
     session.train = bool(session.train)
     session.may_lack_turns = bool(session.may_lack_turns)

@@ -10,7 +10,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from storage.vocabulary import ASIDE, BreakKind, EndedBy, Problem, Route, Signal, Status, cause_of
+from storage.vocabulary import (
+    ASIDE,
+    BreakKind,
+    EndedBy,
+    OnDivergence,
+    Problem,
+    Route,
+    Signal,
+    Status,
+    cause_of,
+)
 
 Ids = NDArray[np.int32]
 Logprobs = NDArray[np.float64]
@@ -98,6 +108,11 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     after_finish: bool | None = None
     # The start and end of each range of completion tokens that the engine put in without sampling them.
     forced: list[tuple[int, int]] = []
+    replay_of: str | None = (
+        None  # the turn of another session that this one repeats, with no call to an engine
+    )
+    trained_in: str | None = None  # the session that trains these tokens, if this one must not
+    resumed: bool = False  # that session took them over from this one
     signals: list[Signal] = []  # those that are stored for it
 
     # Content is stored as a delta: the first so many tokens and messages are another turn's.
@@ -175,6 +190,30 @@ class Text(msgspec.Struct, omit_defaults=True):
     preamble: dict[str, Any] | None = None  # tools and template arguments, unless another turn has them
 
 
+class Difference(msgspec.Struct, kw_only=True):
+    """Where a replayed session's request first differs from the recorded one."""
+
+    turn: int  # how many calls had been replayed before it
+    trace_id: str  # of the recorded turn
+    message: int | None  # its position; None if the difference lies in the tools or the options
+    recorded: str  # both excerpts start a little before the difference
+    received: str
+    outcome: Literal["live", "followed", "refused"]
+
+
+class Replay(msgspec.Struct, kw_only=True):
+    """How a session is answered from another's record, and how far that has come."""
+
+    session_id: str
+    on_divergence: OnDivergence
+    train: bool
+    turns: int  # the calls that can be replayed
+    replayed: int = 0
+    live: bool = False  # whether every further request goes to an engine
+    difference_count: int = 0
+    differences: list[Difference] = []  # the first of them
+
+
 class StoredSession(msgspec.Struct, kw_only=True):
     session_id: str
     created_at: float
@@ -184,6 +223,7 @@ class StoredSession(msgspec.Struct, kw_only=True):
     policy: list[str] = []  # the models that it trains, in place of the gateway's `--policy`
     train: bool = True
     record: list[str] | None = None  # its signals, in place of the gateway's `--record`
+    replay: Replay | None = None
     limits: dict[str, float] = {}
     spent_turns: int = 0  # these two count only while it has limits
     spent_tokens: int = 0
@@ -200,6 +240,10 @@ class StoredSession(msgspec.Struct, kw_only=True):
     turn_rewards: dict[str, float] = {}  # by trace id
     may_lack_turns: bool = False
     live: bool = False  # whether the relay counts it as open, so that a turn may be on its way
+
+    @property
+    def replaying(self) -> bool:
+        return self.replay is not None and not self.replay.live and self.finished_at is None
 
 
 class LostRollout(msgspec.Struct):

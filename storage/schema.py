@@ -100,10 +100,23 @@ MIGRATIONS = [
     ALTER TABLE sessions ADD COLUMN ended_by TEXT;
     ALTER TABLE sessions ADD COLUMN cancelled INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE sessions ADD COLUMN record TEXT;
+    ALTER TABLE sessions ADD COLUMN replay TEXT;
     ALTER TABLE turns ADD COLUMN signals BLOB;
     ALTER TABLE finished ADD COLUMN train INTEGER NOT NULL DEFAULT 1;
     ALTER TABLE finished ADD COLUMN member_number INTEGER;
     ALTER TABLE finished ADD COLUMN unread INTEGER NOT NULL DEFAULT 0;
+
+    CREATE TABLE scripts (
+        seq        INTEGER PRIMARY KEY,
+        session_id TEXT NOT NULL,
+        trace_id   TEXT NOT NULL,
+        replayable INTEGER NOT NULL,
+        facts      TEXT NOT NULL,
+        tokens     BLOB NOT NULL,
+        text       BLOB NOT NULL,
+        signals    BLOB,
+        UNIQUE (session_id, trace_id)
+    );
 
     CREATE TABLE lost (
         number      INTEGER PRIMARY KEY,

@@ -10,6 +10,7 @@ from typing import Literal
 Route = Literal["chat", "completions"]
 Status = Literal["complete", "truncated", "aborted", "failed", "client_gone"]
 Signal = Literal["routed_experts", "sampling_mask", "top_logprobs"]  # kept beyond ids and logprobs
+OnDivergence = Literal["live", "follow", "refuse"]
 EndedBy = Literal["cancelled", "max_turns", "max_completion_tokens", "max_seconds"]  # of a rollout
 BreakKind = Literal[
     "template",
@@ -77,8 +78,10 @@ class Note(Cause):
     AMBIGUOUS_PARENT = "ambiguous_parent"
     AUDITED = "audited"
     CONSTRAINED = "constrained"
+    CONTINUED = "continued"
     ECHO_ALTERED = "echo_altered"
     EDITED = "edited"
+    FOLLOWED = "followed"
     FORCED_TOKENS = "forced_tokens"
     LEFT_OUT = "left_out"
     MAX_TOKENS_CLAMPED = "max_tokens_clamped"
@@ -97,4 +100,7 @@ class Note(Cause):
 INHERITED_AUDIT_FAILURE = Problem.AUDIT_FAILED.because("it descends from a turn whose bridge was wrong")
 AUDIT_HELD_UP = Problem.AUDIT_PENDING.because(
     "a pause or a drain has held up the audit of a bridge that it rests on"
+)
+FOLLOWED = Note.FOLLOWED.because(
+    "the model saw a recorded history, which differs from what this harness sent"
 )

@@ -118,6 +118,8 @@ def finish_session(
             _merged(old.metadata, metadata),
         ),
     )
+    if old.replay:
+        db.execute("DELETE FROM scripts WHERE session_id = ?", (session_id,))
     if old.finished_at is None:
         group = old.group if old.train else None  # only a rollout that is trained counts towards its group
         db.execute(
@@ -212,6 +214,7 @@ def delete_sessions(db: Connection, session_ids: Sequence[str]) -> int:
     db.execute(f"UPDATE finished SET session_id = NULL WHERE {chosen}", ids)
     drop_empty_places(db, places, groups)
     db.execute(f"DELETE FROM set_aside WHERE {chosen}", ids)
+    db.execute(f"DELETE FROM scripts WHERE {chosen}", ids)
     media.let_go(db, session_ids)
     return db.execute(f"DELETE FROM turns WHERE {chosen}", ids).rowcount
 

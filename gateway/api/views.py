@@ -18,9 +18,9 @@ from storage.rows import StoredSession, Turn
 _UNKNOWN_SAMPLING = dict.fromkeys((*CORE_SAMPLING, "logprobs_mode"))
 PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status trainable problems notes finish_reason
     stop_reason http_status worker_id weight_version final_version version_spans cached_tokens timestamp
-    latency_ms held_ms first_byte_ms parent_id prefix_break bridged forced signals""".split()
+    latency_ms held_ms first_byte_ms parent_id prefix_break bridged forced signals replay_of trained_in""".split()
 SESSION_FIELDS = """session_id created_at group metadata sampling_params worker_id last_turn_at trace_count
-    prefix_breaks context_tokens finished_at reward turn_rewards may_lack_turns policy train record
+    prefix_breaks context_tokens finished_at reward turn_rewards may_lack_turns policy train record replay
     limits spent_turns spent_tokens ended_by""".split()
 
 # The reply types take their fields' types from the stored rows. The views below build the turns as dicts.

@@ -146,6 +146,13 @@ _Pieces = list[ToolCallPiece]
 _decode = msgspec.json.Decoder(ChatEvent).decode
 
 
+class PlainReader:
+    """For a reply that Pane itself has written."""
+
+    def read(self, payload: bytes) -> ChatEvent:
+        return _decode(payload)
+
+
 def _read(payload: bytes, reader: ChatReader) -> ChatEvent:
     """What cannot be read comes back as a failure."""
     try:

@@ -10,7 +10,8 @@ from gateway.http.refusal import Refusal
 
 T = TypeVar("T")
 
-ENDING_CODES = ("budget_exhausted", "session_cancelled")  # of the errors that say a rollout is over
+# Of the errors that say a rollout is over.
+ENDING_CODES = ("budget_exhausted", "session_cancelled", "replay_diverged")
 
 
 class Translation(msgspec.Struct):

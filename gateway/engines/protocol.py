@@ -82,7 +82,7 @@ Post = Callable[[str, Pieces], AsyncGenerator[bytes, None]]
 
 
 class Unfit(Exception):
-    """The token route cannot be shown to give the model the right prompt, so the turn must go by the chat route."""
+    """The token route cannot be shown to do this turn right. The message says why."""
 
 
 class ImagePlan(msgspec.Struct):
@@ -91,6 +91,16 @@ class ImagePlan(msgspec.Struct):
     token: int  # the id that stands for an image until the engine expands it
     urls: list[str]  # of every image, in order
     ranges: list[tuple[int, int]] = []  # the offset and length of each in the exact prompt, if there is one
+
+
+class Begun(NamedTuple):
+    """What a turn of one choice had sampled when it was cut."""
+
+    prompt: bytes  # its ids, as "1,2,3"
+    token_ids: list[int]
+    logprobs: list[msgspec.Raw]  # each token's entry, as the engine wrote it
+    sampling_mask: list[list[int]]
+    images: ImagePlan | None = None
 
 
 class TokenOrder(NamedTuple):
@@ -103,14 +113,17 @@ class TokenOrder(NamedTuple):
     prompt: bytes = b""  # its exact ids, as "1,2,3". If there are none, the engine renders the messages.
     wanted: Wanted = Wanted()
     images: ImagePlan | None = None
-    with_images: Callable[[Pieces], Pieces] = (
-        list  # puts the images' bytes back where the body only names them
-    )
+    with_images: Callable[[Pieces], Pieces] = list  # puts back the images that the body only names
+    begun: Begun | None = None  # the turn goes on from these tokens
+    shown: Json | None = None  # the part of its message that the harness has had
 
 
 class TokenTurn(Protocol):
     async def run(self, post: Post) -> Answered:
         """Raises Rejected, Unfit, or UpstreamError if a reply breaks off."""
+
+    def progress(self) -> Begun | None:
+        """For when `run` did not end, or the engine aborted the turn."""
 
 
 class Rendered(NamedTuple):
@@ -289,6 +302,12 @@ class Engine(Protocol):
 
     def needs_token_route(self, head: RequestHead, recording: Recording) -> bool:
         """For these signals. Raises ValueError, naming the cause, if this engine cannot give them at all."""
+
+    def may_continue(self, head: RequestHead, recording: Recording) -> bool:
+        """Whether a `TokenTurn` could go on with this request after a cut. It checks the sampling keys itself."""
+
+    @staticmethod  # a helper process may run it
+    def progress_in(chat_stream: bytes) -> Begun | None: ...
 
     def token_turn(self, order: TokenOrder) -> TokenTurn:
         """Only for a worker whose renderer has shown that it has such a route."""

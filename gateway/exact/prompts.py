@@ -53,7 +53,11 @@ async def prepare(
     prepared = calls.Prepared()
     if match:
         prepared = await _bridged(call, settings, proofs, tree, request, conversation, match, with_images)
-    if prepared.by_tokens or not (call.wants_token_route or conversation.whole.has_media):
+    if (
+        prepared.by_tokens
+        or prepared.sent
+        or not (call.token_route != "if_needed" or conversation.whole.has_media)
+    ):
         return prepared
     try:
         if conversation.whole.has_media:
@@ -62,7 +66,7 @@ async def prepare(
             raise Declined(fault)
         prepared.by_tokens = True
     except Declined as error:
-        prepared.no_token_route = str(error) if call.wants_token_route else None
+        prepared.no_token_route = str(error) if call.token_route == "required" else None
     except EngineError as error:
         prepared.declined, prepared.may_pass = f"the worker did not answer: {error}", True
     return prepared
@@ -120,9 +124,11 @@ async def _bridged(
             raise Declined(f"for a request of this shape, {failure.cause}")
         if settings.old_reasoning == "template":
             _check_reasoning(tree, parent, conversation, match.position, built)
-        if call.wants_token_route and (fault := await proofs.why_no_token_route()):
-            raise Declined(fault)
-        by_tokens = bool(images) or call.wants_token_route or await proofs.needs_token_route()
+        by_tokens = bool(images) or await proofs.needs_token_route()
+        if call.token_route != "if_needed":
+            if (fault := await proofs.why_no_token_route()) and call.token_route == "required":
+                raise Declined(fault)
+            by_tokens = by_tokens or not fault
         is_parsed_with_prompt = parent.holds_reasoning and not by_tokens
         misread = await proofs.misread(built.shape.template_arguments) if is_parsed_with_prompt else Misread()
         if misread.unstreamed:

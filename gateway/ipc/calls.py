@@ -8,8 +8,9 @@ from gateway.engines.protocol import ImagePlan, WorkerReport
 from gateway.engines.request import RequestHead
 from gateway.engines.signals import NOTHING, Recording
 from gateway.ipc.messages import Call, Message
-from storage.vocabulary import EndedBy, Route
+from storage.vocabulary import EndedBy, OnDivergence, Route
 
+TokenRoute = Literal["if_needed", "if_any", "required"]  # when a turn is to go by it
 Ending = Literal["answered", "client_gone", "broken", "cut", "refused"]
 
 
@@ -50,6 +51,7 @@ class SessionFacts(msgspec.Struct, omit_defaults=True):
     spent_tokens: int = 0
     ended_by: EndedBy | None = None
     cancelled: bool = False
+    replaying: bool = False  # its requests are first offered to the record of another session
     key_nonce: str | None = None
     worker_id: str | None = None
     last_turn_at: float | None = None
@@ -172,7 +174,7 @@ class Prepare(Call[Prepared]):
     session_id: str
     worker: WorkerRef
     base_model: str | None  # whose template and tokenizer the request's model uses
-    wants_token_route: bool = False
+    token_route: TokenRoute = "if_needed"
     overrides: dict[str, Any] = {}
     body: bytes = b""
     images: list[str] = []  # as in a Record
@@ -195,6 +197,9 @@ class AttemptFacts(msgspec.Struct, omit_defaults=True, kw_only=True):
     versions_from_labels: bool = False
     unannounced: str | None = None  # why the worker's weights may have changed without a word
     recording: Recording = NOTHING
+    earlier_spans: list[
+        tuple[int, int]
+    ] = []  # of a continued turn: each earlier try's version, and where it ended
     experts_from: int = 0  # the first row that the engine was asked for
     served_model: str | None = None  # if the reply cannot be trusted to name it
     ended_frozen: bool = False
@@ -282,6 +287,44 @@ class SaveSession(Call[None]):
     record: list[str] | None = None  # likewise
     limits: Limits = NO_LIMITS
     key_nonce: str | None = None
+
+
+class ReplayOrder(msgspec.Struct, forbid_unknown_fields=True):
+    session_id: str
+    turns: Annotated[int, msgspec.Meta(ge=0, le=10**9)] | None = None
+    trace_id: str | None = None
+    on_divergence: OnDivergence = "live"
+    train: bool = False
+
+    def __post_init__(self) -> None:
+        if self.turns is not None and self.trace_id is not None:
+            raise ValueError("give turns or trace_id, not both")
+
+
+class BeginReplay(Call[SessionFacts]):
+    """Saves the session, with its own copy of the source's turns."""
+
+    may_take_long = True
+
+    session: SaveSession
+    order: ReplayOrder
+
+
+class Replayed(Message):
+    blobs = ("reply",)
+
+    reply: bytes = b""  # a whole chat reply; empty if the request is for an engine
+    is_over: bool = False  # so is every later one
+
+
+class AskReplay(Call[Replayed]):
+    """Answer this request from the session's script, and record that. Refused if it differs and must not."""
+
+    blobs = ("body",)
+    may_take_long = True
+
+    record: Record  # without its body and its reply
+    body: bytes = b""
 
 
 class SaveBudget(Call[None]):

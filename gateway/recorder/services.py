@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 from collections.abc import AsyncIterator
 from functools import partial
@@ -13,12 +14,14 @@ from gateway.ipc.messages import Handler
 from gateway.ipc.relay_calls import SessionFull
 from gateway.ipc.suspects import Suspects
 from gateway.recorder.followups import Followups
+from gateway.recorder.forking import begin_replay
 from gateway.recorder.images import ImageStore
 from gateway.recorder.inbox import Inbox
 from gateway.recorder.locator import Locator
 from gateway.recorder.metrics import RecorderMetrics
 from gateway.recorder.reading import read_in_session, read_request
 from gateway.recorder.recording import Recording
+from gateway.recorder.replaying import Replaying
 from gateway.recorder.retention import Retention
 from gateway.recorder.sessions import SessionService
 from gateway.recorder.store import StoreService
@@ -54,6 +57,12 @@ async def running_services(
     retention = Retention(settings, reader, writer, trees, inbox, metrics)
     sessions = SessionService(reader, writer, trees, inbox, followups, retention)
     store = StoreService(reader, writer, inbox)
+
+    replaying = Replaying(reader, writer, trees)
+
+    async def replay(call: calls.AskReplay) -> calls.Replayed:
+        await sessions.catch_up(call.record.session_id)
+        return await replaying.answer(call)
 
     def record(call: calls.Record) -> "asyncio.Future[None]":
         retention.spare(call.session_id)
@@ -105,6 +114,8 @@ async def running_services(
         calls.DoubtVersions.answered_by(doubt_versions),
         calls.FindSession.answered_by(sessions.find),
         calls.SaveSession.answered_by(sessions.save),
+        calls.BeginReplay.answered_by(functools.partial(begin_replay, reader, writer, trees, sessions)),
+        calls.AskReplay.answered_by(replay),
         calls.SaveBudget.answered_by(sessions.save_budget),
         calls.PlaceSession.answered_by(sessions.place),
         calls.ReleaseSession.answered_by(sessions.release),

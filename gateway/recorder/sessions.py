@@ -17,6 +17,12 @@ from storage.rows import StoredSession
 from storage.writer import Writer
 
 
+def stored_from(call: calls.SaveSession) -> StoredSession:
+    fields = msgspec.structs.asdict(call) | {"limits": msgspec.to_builtins(call.limits)}
+    del fields["train"]
+    return StoredSession(created_at=time.time(), **fields)
+
+
 class SessionService:
     def __init__(
         self,
@@ -51,10 +57,10 @@ class SessionService:
 
     async def save(self, call: calls.SaveSession) -> None:
         await self.catch_up(call.session_id)
-        fields = msgspec.structs.asdict(call)
-        train, fields["limits"] = fields.pop("train"), msgspec.to_builtins(call.limits)
-        new = StoredSession(created_at=time.time(), **fields)
-        await within_limits(self._writer.submit(lambda db: writing.save_session(db, new, train), hurry=True))
+        new = stored_from(call)
+        await within_limits(
+            self._writer.submit(lambda db: writing.save_session(db, new, call.train), hurry=True)
+        )
 
     def save_budget(self, call: calls.SaveBudget) -> "asyncio.Future[None]":
         """Submitted at once, so that it is stored before a finish or a deletion that was sent after it."""

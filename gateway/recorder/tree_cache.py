@@ -89,7 +89,7 @@ class TreeCache:
 
     async def _load(self, session_id: str) -> None:
         ticket = self._loads.setdefault(session_id, object())
-        tree = await _rebuild(await self._reader.history(session_id))
+        tree = await rebuild(await self._reader.history(session_id))
         tree.stored_bytes = await self._reader.stored_bytes(session_id)
         if self._loads.get(session_id) is ticket:
             del self._loads[session_id]
@@ -127,7 +127,7 @@ class TreeCache:
         self.size_bytes -= self._sizes.pop(session_id, 0)
 
 
-async def _rebuild(history: History) -> Tree:
+async def rebuild(history: History) -> Tree:
     tree = Tree()
     prefixes: dict[str | None, list[Prefix]] = {None: [EMPTY]}
     settings: dict[tuple[str, str], int] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import msgspec
 from xxhash import xxh3_64_intdigest as digest_of
 
 from gateway.engines.protocol import Engine
@@ -78,6 +79,30 @@ def add_exchange(
                     turn, record.attempt, draft.choice, extended.turn if extended else None
                 )
         yield _add_to_tree(tree, draft, tokens, text, shared_bytes)
+
+
+def add_copy(
+    tree: Tree,
+    turn: Turn,
+    source: Node,
+    choice: Choice,
+    request: Request,
+    conversation: Conversation,
+    signals: bytes | None,
+) -> tuple[Node, EncodedTurn]:
+    """For a replayed turn. Its tokens and its verdict are the source's, and its place follows from its own messages."""
+    draft = _Draft(turn, choice, conversation, None, signals)
+    problems = list(turn.problems)
+    tokens, text, shared_bytes = _place(tree, draft, request)
+    turn.problems, turn.notes = problems, list(dict.fromkeys(turn.notes))
+    extended = tree.nodes.get(turn.extends_id or "")
+    turn.new_media = list(source.media)
+    if extended and extended.media and source.media[: len(extended.media)] == extended.media:
+        turn.media_base_id, turn.new_media = extended.turn.trace_id, turn.new_media[len(extended.media) :]
+    broken, explained = turn.prefix_break, source.turn.prefix_break
+    if broken and explained and broken.position == explained.position:
+        turn.prefix_break = msgspec.structs.replace(explained, against=broken.against)
+    return _add_to_tree(tree, draft, tokens, text, shared_bytes)
 
 
 def _facts(record: Record, request: Request, reply: Reply, index: int) -> Turn:

@@ -19,6 +19,24 @@ from storage.vocabulary import Problem
 def judge_versions(turn: Turn, attempt: AttemptFacts, choice: Choice | None, *, answered: bool) -> None:
     if changed_to := _unknown_change(turn, attempt, choice, answered):
         turn.problems.append(mixed_versions(turn, changed_to))
+    if attempt.earlier_spans and choice:
+        _add_earlier_spans(turn, attempt, len(choice.token_ids))
+
+
+def _add_earlier_spans(turn: Turn, attempt: AttemptFacts, length: int) -> None:
+    """So far the turn's versions describe only the tokens since its last cut."""
+    cut, last_version = attempt.earlier_spans[-1][1], turn.weight_version or 0
+    ends = [(span.version, cut + span.end) for span in turn.version_spans] or [(last_version, length)]
+    spans: list[VersionSpan] = []
+    for version, end in (*attempt.earlier_spans, *ends):
+        if spans and spans[-1].version == version:
+            spans[-1].end = end
+        else:
+            spans.append(VersionSpan(version, spans[-1].end if spans else 0, end))
+    turn.weight_version, turn.labelled = spans[0].version, False
+    if len(spans) > 1 and turn.final_version is None:
+        turn.final_version = spans[-1].version
+    turn.version_spans = spans if len(spans) > 1 and not Problem.MIXED_VERSIONS.among(turn.problems) else []
 
 
 def mixed_versions(turn: Turn, changed_to: str) -> str:
@@ -33,7 +51,11 @@ def _unknown_change(turn: Turn, attempt: AttemptFacts, choice: Choice | None, an
         return f"unknown, as {attempt.unannounced}"
     labels = {span.label for span in choice.label_spans} if choice else set()
     versions = _versions_by_label(attempt, labels)
-    spans = _spans_of(choice, versions) if choice else []
+    spans = (
+        _spans_of(choice, versions, attempt.earlier_spans[-1][1] if attempt.earlier_spans else 0)
+        if choice
+        else []
+    )
     if attempt.versions_from_labels and spans:
         turn.labelled, turn.weight_version = True, spans[0].version
         has_changed = len({span.version for span in spans}) > 1
@@ -61,8 +83,8 @@ def _versions_by_label(attempt: AttemptFacts, labels: set[str]) -> dict[str, int
     return versions | attempt.version_labels
 
 
-def _spans_of(choice: Choice, versions: dict[str, int | None]) -> list[VersionSpan]:
-    """None unless they cover every token, and each label stands for one version."""
+def _spans_of(choice: Choice, versions: dict[str, int | None], cut: int) -> list[VersionSpan]:
+    """None unless they cover every token since the `cut`, and each label stands for one version."""
     spans, position = [], 0
     for label, start, end in choice.label_spans:
         version = versions.get(label)
@@ -70,4 +92,4 @@ def _spans_of(choice: Choice, versions: dict[str, int | None]) -> list[VersionSp
             return []
         spans.append(VersionSpan(version, position, end))
         position = end
-    return spans if position == len(choice.token_ids) else []
+    return spans if position == len(choice.token_ids) - cut else []

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gateway.engines.pins import check_translatable
-from gateway.engines.protocol import Answered, Pieces, Rejected, TokenOrder, Unfit, Wanted
+from gateway.engines.protocol import Answered, Pieces, Rejected, TokenOrder, TokenTurn, Unfit, Wanted
 from gateway.engines.reply import TokenLimits
 from gateway.engines.signals import recording_of, why_no_mask
 from gateway.engines.splice import NO_LIMIT, PATHS, pinned_keys, splice
@@ -16,8 +16,9 @@ from gateway.fleet.slot import Slot
 from gateway.http.body import is_whole_object
 from gateway.http.pool import Headers, Response, Unreachable, UpstreamError
 from gateway.http.refusal import Refusal
-from gateway.ipc.calls import AttemptFacts, Prepared
+from gateway.ipc.calls import AttemptFacts, Prepared, TokenRoute
 from gateway.relay.context import Relay
+from gateway.relay.cut_turn import CutTurn, extended, has_one_known_version, read_cut_stream
 from gateway.relay.downstream import JSON, Downstream, reply_headers
 from gateway.relay.exact_tokens import exact_prompt, refuse_if_required
 from gateway.relay.images import with_images
@@ -53,6 +54,7 @@ class Order(NamedTuple):
     client: Downstream
     writer: ReplyWriter
     token_cap: int | None = None  # what the session's budget allows each choice
+    cut: CutTurn | None = None  # the turn goes on from here
 
 
 class Attempt:
@@ -77,7 +79,22 @@ class Attempt:
             versions_from_labels=relay.settings.weight_versions == "engine"
             and slot.model not in worker.adapters,
         )
-        self._wants_token_route = self._choose_signals(order)
+        self._token_route: TokenRoute = "required" if self._choose_signals(order) else "if_needed"
+        self.cut = order.cut
+        self._may_continue = (
+            relay.settings.cut_turns == "continue"
+            and order.choices == 1
+            and engine.may_continue(head, self.facts.recording)
+        )
+        # An unstreamed chat call that is cut has given nothing, whereas the token route gives each id as it comes.
+        if (
+            self._may_continue
+            and self._token_route == "if_needed"
+            and (order.writer.holds or not head.stream)
+        ):
+            self._token_route = "if_any"
+        self._token_turn: TokenTurn | None = None
+        self._has_unshown_chunk = False
         self._model = self.overrides.get("model", head.model)
         if engine.echoes_any_model and self._model not in worker.report.models:
             self.facts.served_model = worker.base_model(None)
@@ -107,7 +124,8 @@ class Attempt:
                 async with slot.scope:
                     if self._relay.checks.is_stale(self.worker):
                         await self._look_before_sending()
-                    await self._call_engine(await self._bridge())
+                    if not (self.cut and await self._continue(self.cut)):
+                        await self._call_engine(await self._bridge())
             finally:
                 self.facts.final_version, self.facts.ended_frozen = slot.later_version, slot.frozen
                 self.facts.version_labels, self.facts.unannounced = slot.version_labels, slot.unannounced
@@ -132,6 +150,45 @@ class Attempt:
             self._tell_outliers("it answered with an error")
         elif self.facts.http_status == 200:
             self._tell_outliers(None)
+
+    async def what_is_left(self) -> CutTurn | None:
+        """For an attempt that was cut or broken: the turn so far, if another attempt may go on from there."""
+        slot, begun, shown = self._slot, None, None
+        if (
+            not (self._may_continue and has_one_known_version(slot))
+            or slot.waits_for_harness
+            or slot.finished
+        ):
+            return self.cut
+        if self._token_turn:
+            begun = self._token_turn.progress()
+        elif self.facts.streamed:
+            chunks_shown = len(self.received) - self._has_unshown_chunk if self._writer.seen else 0
+            begun, shown = await read_cut_stream(
+                slot.session.id, self.worker.engine, self.received, chunks_shown
+            )
+        return extended(self.cut, begun, shown, self.facts, self.worker) if begun else self.cut
+
+    async def _continue(self, cut: CutTurn) -> bool:
+        """False if the turn must be sampled again from its start."""
+        facts = self.facts
+        try:
+            if not self._may_continue or facts.logprobs_mode != cut.first.logprobs_mode:
+                raise Unfit(f"worker {self.worker.id} is of another kind")
+            facts.sent_prompt, facts.not_bridged = cut.first.sent_prompt, cut.first.not_bridged
+            facts.earlier_spans = cut.spans
+            await self._call_engine(
+                Prepared(prompt=cut.begun.prompt, by_tokens=True, images=cut.begun.images)
+            )
+        except Unfit as unfit:
+            if self._writer.seen:
+                message = f"The turn was lost, try again: it was cut, and cannot go on since {unfit}."
+                raise Refusal(503, "turn_lost", message) from unfit
+            self.cut = self._token_turn = facts.sent_prompt = facts.not_bridged = None
+            facts.earlier_spans = []
+            self.notes.append(Note.REDONE.because(f"it was cut, and could not go on since {unfit}"))
+            return False
+        return True
 
     def _choose_signals(self, order: Order) -> bool:
         """Whether they need the token route. A call that is never trained on is asked for none."""
@@ -161,11 +218,11 @@ class Attempt:
         call = self._call
         # Only the token route says where an image lies in the prompt, which the next turn's bridge must know.
         may_matter = call.read.head.has_replies or (call.route == "chat" and b'"image_url"' in call.body)
-        if not (self._wants_token_route or (may_matter and self._relay.settings.exact_tokens != "off")):
+        if not (
+            self._token_route != "if_needed" or (may_matter and self._relay.settings.exact_tokens != "off")
+        ):
             return Prepared()
-        prepared = await exact_prompt(
-            self._relay, self._slot, call, self.overrides, wants_token_route=self._wants_token_route
-        )
+        prepared = await exact_prompt(self._relay, self._slot, call, self.overrides, self._token_route)
         if prepared.no_token_route:
             raise _cannot_record(prepared.no_token_route)
         if self._wants_token_route and prepared.may_pass:
@@ -189,6 +246,9 @@ class Attempt:
                 self.notes.append(Note.MAX_TOKENS_CLAMPED.because(f"{max_tokens} to what the prompt leaves"))
             await self._send(prepared, NO_LIMIT)
         except Unfit as unfit:
+            if self.cut:
+                raise
+            self._token_turn = None
             if self.facts.sent_prompt:
                 self.facts.sent_prompt, self.facts.not_bridged = None, str(unfit)
                 refuse_if_required(self._relay, Prepared(declined=str(unfit)))
@@ -213,20 +273,12 @@ class Attempt:
         if prepared.by_tokens:
             if not self._model:  # unlike the chat route, the token route would then name none in its answer
                 keys["model"] = self.worker.base_model(None)
-            await self._relay_answer(
-                await self._by_tokens(
-                    TokenOrder(
-                        head,
-                        body,
-                        keys,
-                        self._limits,
-                        prepared.prompt,
-                        wanted._replace(experts_from=capture.experts_from),
-                        prepared.images,
-                        partial(with_images, call.images),
-                    )
-                )
+            wanted = wanted._replace(experts_from=capture.experts_from)
+            put_back = partial(with_images, call.images)
+            order = TokenOrder(
+                head, body, keys, self._limits, prepared.prompt, wanted, prepared.images, put_back
             )
+            await self._relay_answer(await self._by_tokens(order))
             return
         target = self._client.with_query((self.worker.api_path + PATHS[call.route]).encode())
         pieces = splice(body, head, keys | capture.keys, prepared.prompt)
@@ -273,9 +325,15 @@ class Attempt:
             finally:
                 response.close()
 
+        if cut := self.cut:
+            order = order._replace(begun=cut.begun, shown=cut.shown and cut.shown.message)
+        self._token_turn = self.worker.engine.token_turn(order)
         try:
-            return await self.worker.engine.token_turn(order).run(post)
+            return await self._token_turn.run(post)
         except Rejected as rejected:
+            status, body, _ = rejected.answer
+            if cut and status < 500 and not self.worker.engine.limit_leaves_no_room(body):
+                raise Unfit(f"the token route answered {status}") from rejected
             return rejected.answer
 
     async def _relay_answer(self, answer: Answered, headers: Headers = JSON) -> None:
@@ -300,7 +358,9 @@ class Attempt:
         self._slot.finished = True
         self._note_first_byte(heard_at)
         if status == 200 and self._restreams:
-            await self._writer.restream(visible, with_usage=self._call.read.head.streams_usage)
+            await self._writer.restream(
+                visible, with_usage=self._call.read.head.streams_usage, after=self.cut and self.cut.shown
+            )
         else:
             await self._writer.reply(status, headers, visible)
 
@@ -308,11 +368,12 @@ class Attempt:
         slot, writer, shown, headers = self._slot, self._writer, self._filter, reply_headers(response)
         while chunk := await (_read_tail(response) if slot.finished else response.read_some()):
             self.received.append(chunk)
+            self._has_unshown_chunk = True
             heard_at = 0.0 if writer.seen else time.monotonic()
             events = shown.events(chunk)
             if shown.aborted:
                 raise Aborted
-            if shown.failed and not writer.seen:
+            if shown.failed and (self._may_continue or not writer.seen):
                 await self._check_it_is_alive()
                 if shown.overloaded:
                     raise Overloaded
@@ -325,6 +386,7 @@ class Attempt:
                 slot.waits_for_harness = True
                 await writer.events(headers, events)
                 slot.waits_for_harness = False
+            self._has_unshown_chunk = False
             if has_finished and not writer.holds:
                 # The harness has its turn and may hang up, but the usage that proves the turn is still to come.
                 # From here on reads wait for the record, so the record must not wait for the harness.

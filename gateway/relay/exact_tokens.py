@@ -8,7 +8,7 @@ from typing import Any
 from gateway.fleet.slot import Slot
 from gateway.fleet.state import Event
 from gateway.http.refusal import Refusal
-from gateway.ipc.calls import Locate, Prepare, Prepared
+from gateway.ipc.calls import Locate, Prepare, Prepared, TokenRoute
 from gateway.relay.context import Relay
 from gateway.relay.model_call import ModelCall
 from gateway.relay.model_choice import model_for
@@ -33,7 +33,7 @@ async def session_of_unnamed(relay: Relay, call: ModelCall) -> str:
 
 
 async def exact_prompt(
-    relay: Relay, slot: Slot, call: ModelCall, overrides: dict[str, Any], *, wants_token_route: bool
+    relay: Relay, slot: Slot, call: ModelCall, overrides: dict[str, Any], token_route: TokenRoute
 ) -> Prepared:
     worker, session_id = slot.worker, slot.session.id
     try:
@@ -44,7 +44,7 @@ async def exact_prompt(
                     session_id,
                     worker.ref,
                     worker.base_model(slot.model),
-                    wants_token_route,
+                    token_route,
                     overrides,
                     call.body,
                     list(call.images),

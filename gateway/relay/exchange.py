@@ -7,6 +7,7 @@ import sys
 import time
 
 from gateway.dialects.dialect import ENDING_CODES
+from gateway.dialects.warm_up import WARM_UP
 from gateway.engines.request import count_of
 from gateway.engines.splice import pinned_keys
 from gateway.fleet.placement import Need
@@ -15,10 +16,11 @@ from gateway.fleet.slot import Slot
 from gateway.fleet.worker import EndedTurn, Worker
 from gateway.http.pool import UpstreamError
 from gateway.http.refusal import Refusal
-from gateway.ipc.calls import NO_LIMITS, Ending, Record
+from gateway.ipc.calls import NO_LIMITS, AskReplay, Ending, Record
 from gateway.relay.attempt import Aborted, Attempt, Cut, Order, Overloaded
 from gateway.relay.budget import Reservation, max_tokens_of
 from gateway.relay.context import Relay
+from gateway.relay.cut_turn import CutTurn
 from gateway.relay.downstream import ClientGone, Downstream
 from gateway.relay.images import hand_over_images
 from gateway.relay.model_call import ModelCall
@@ -51,6 +53,7 @@ class Exchange:
         self._life = relay.sessions.life_of(session)
         self._budget = relay.sessions.budget_of(session)
         self._reservation: Reservation | None = None
+        self._is_recorded = False  # by a replay
         self._stopped = False  # by its budget or a cancel
         self._timestamp = self._life.arrival(session.facts, time.time() - (time.monotonic() - call.arrived))
         self._notes = list(call.read.notes)
@@ -111,6 +114,8 @@ class Exchange:
         ending: Ending
         while True:
             try:
+                if need is None and await self._replay():
+                    return "answered", None, None
                 need = need or await self._choose_model()
                 await self._reserve(need)
                 slot = await self._admit(need)
@@ -133,13 +138,37 @@ class Exchange:
                 if time.monotonic() - self._call.arrived > self._relay.settings.hold_timeout_s:
                     tries_left = 0
                 need = await self._after_overload(need, slot.worker)
-            tries_left -= cost
-            if self._writer.seen or tries_left <= 0:
+            left, has_advanced = await self._what_is_left()
+            tries_left -= 0 if has_advanced and ending == "cut" else cost
+            if (self._writer.seen and not left) or tries_left <= 0:
                 return ending, error, Refusal(503, "turn_lost", f"The turn was lost, try again: {error}.")
-            if cost or Note.REDONE.because(error) not in self._notes:
-                self._notes.append(Note.REDONE.because(error))
-            self._relay.metrics.redone.inc()
+            note = (Note.CONTINUED if left else Note.REDONE).because(error)
+            if (cost and not left) or note not in self._notes:
+                self._notes.append(note)
+            (self._relay.metrics.continued if left else self._relay.metrics.redone).inc()
             slot.finished = False  # or a cancel would spare the next attempt
+
+    async def _what_is_left(self) -> tuple[CutTurn | None, bool]:
+        """What the next attempt goes on from, and whether the last one added to that."""
+        before = self._order.cut
+        left = await self._attempt.what_is_left() if self._attempt else None
+        self._order = self._order._replace(cut=left)
+        if left and self._call.read.head.stream:
+            self._writer.hold()
+        return left, left is not None and left is not before
+
+    async def _replay(self) -> bool:
+        """Whether the session's script has answered the request. The recorder has then recorded the turn."""
+        call, facts = self._call, self._session.facts
+        if not facts.replaying or call.route != "chat" or WARM_UP in self._notes:
+            return False
+        await self._relay.sessions.wait_for_records({facts.session_id})
+        self._is_recorded = True  # also if the harness hangs up before the answer
+        replayed = await self._relay.recorder.ask(AskReplay(self._record("answered", None, b""), call.body))
+        facts.replaying, self._is_recorded = facts.replaying and not replayed.is_over, bool(replayed.reply)
+        if replayed.reply:
+            await self._writer.replay(facts.session_id, replayed.reply, call.read.head)
+        return self._is_recorded
 
     async def _after_overload(self, need: Need, worker: Worker) -> Need:
         """The request goes to another worker at once. When it comes round to one that has refused it, it is held."""
@@ -185,9 +214,9 @@ class Exchange:
             if self._own_time_s is None and attempt.sent_at:
                 self._own_time_s = attempt.sent_at - self._call.arrived - self._held_s
 
-    def _hand_over(self, ending: Ending, error: str | None) -> None:
+    def _record(self, ending: Ending, error: str | None, body: bytes) -> Record:
         call, attempt = self._call, self._attempt
-        record = Record(
+        return Record(
             exchange_id=self._id,
             session_id=self._session.id,
             route=call.route,
@@ -206,8 +235,11 @@ class Exchange:
             latency_ms=self._ms_until(time.monotonic()),
             held_ms=self._held_s * 1000,
             images=list(call.images),
-            body=call.body,
+            body=body,
         )
+
+    def _hand_over(self, ending: Ending, error: str | None) -> None:
+        attempt, record = self._attempt, self._record(ending, error, self._call.body)
         if attempt:
             record.attempt, record.reply = attempt.facts, b"".join(attempt.received)
         if attempt and attempt.first_byte_at:
@@ -216,10 +248,11 @@ class Exchange:
             self._relay.metrics.added_latency.observe(added_s)
         if self._reservation:
             self._budget.settle(self._reservation, record)
-        if not self._life.deleted and (attempt or not self._stopped):
+        if not self._life.deleted and (attempt or not (self._stopped or self._is_recorded)):
             self._relay.recorder.tell(record)
             if attempt:
-                attempt.worker.unconfirmed.append(EndedTurn(time.monotonic(), record.session_id, self._id))
+                for worker in {attempt.worker, *(attempt.cut.workers if attempt.cut else ())}:
+                    worker.unconfirmed.append(EndedTurn(time.monotonic(), record.session_id, self._id))
         if attempt and attempt.recorded is not None:
             attempt.recorded.set_result(None)
 

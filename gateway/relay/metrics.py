@@ -87,6 +87,9 @@ class RelayMetrics(Metrics):
         per_worker("pane_worker_weight_version", "Its weight version.", lambda w: w.state.weight_version)
         per_worker("pane_worker_context_tokens", "KV claimed by its sessions.", lambda w: w.claimed_tokens)
         per_worker("pane_worker_kv_capacity_tokens", "Its KV cache, or 0.", lambda w: w.report.kv_tokens or 0)
+        self.continued = self.counter(
+            "pane_continued_attempts_total", "Cut turns that went on from their tokens."
+        )
         self.redone = self.counter("pane_redone_attempts_total", "Attempts that were redone unseen.")
         self.gauge("pane_weight_version", "The latest weight version.", lambda: fleet.saved.weight_version)
         self.gauge("pane_paused_seconds", "The age of the oldest pause.", lambda: fleet.paused_s)

@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import Callable
 
+from gateway.dialects.chat import PlainReader
 from gateway.dialects.dialect import Translator
-from gateway.dialects.restream import as_events
+from gateway.dialects.restream import Shown, as_events
 from gateway.engines.limits import LIGHT_BYTES
 from gateway.engines.protocol import Capture, ReplyFilter
+from gateway.engines.request import RequestHead
 from gateway.http.connections import chunk_writer
 from gateway.http.pool import Headers
 from gateway.http.refusal import Refusal
 from gateway.ipc.helpers import in_helper
-from gateway.relay.downstream import Downstream
+from gateway.relay.downstream import JSON, Downstream
 from gateway.relay.fast_path import FastPath
 
 _EVENTS_A_STEP = 128  # translating a long turn at once would hold the loop
@@ -48,7 +50,7 @@ class ReplyWriter:
             self._keeping_alive = asyncio.create_task(self._keep_alive(self._keepalive_s))
 
     def begin_attempt(self, session_id: str, capture: Capture) -> None:
-        self._session_id, self._capture = session_id, capture
+        self._session_id, self._capture, self._reader = session_id, capture, capture.reader
         self._held.clear()
 
     async def events(self, headers: Headers, events: bytes) -> None:
@@ -58,7 +60,7 @@ class ReplyWriter:
         if not self.seen:
             self.seen = True
             await self._client.begin(200, headers)
-        if shown := self._translator.events(events, self._capture.reader):
+        if shown := self._translator.events(events, self._reader):
             await self._write(shown)
 
     def fast_path(self, received: list[bytes]) -> Callable[[list[bytes]], bool] | None:
@@ -70,7 +72,7 @@ class ReplyWriter:
         self.close()
         self.seen, shown = True, []
         for count, events in enumerate(self._held, 1):
-            shown.append(self._translator.events(events, self._capture.reader))
+            shown.append(self._translator.events(events, self._reader))
             if count % _EVENTS_A_STEP == 0:
                 await asyncio.sleep(0)
         if not self._client.answered:
@@ -87,13 +89,23 @@ class ReplyWriter:
         else:
             await self._client.reply(status, headers, self._client.dialect.error(status, body))
 
-    async def restream(self, whole: bytes, *, with_usage: bool) -> None:
+    async def restream(self, whole: bytes, *, with_usage: bool, after: Shown | None = None) -> None:
         """For a held stream whose turn came as one reply."""
         if len(whole) <= LIGHT_BYTES:
-            self._held = [as_events(whole, with_usage=with_usage)]
+            self._held = [as_events(whole, with_usage=with_usage, after=after)]
         else:
-            self._held = [await in_helper(self._session_id, as_events, whole, with_usage=with_usage)]
+            self._held = [
+                await in_helper(self._session_id, as_events, whole, with_usage=with_usage, after=after)
+            ]
         await self.end_stream(_STREAM_HEADERS)
+
+    async def replay(self, session_id: str, whole: bytes, head: RequestHead) -> None:
+        self._session_id, self._reader = session_id, PlainReader()
+        await (
+            self.restream(whole, with_usage=head.streams_usage)
+            if head.stream
+            else self.reply(200, JSON, whole)
+        )
 
     async def refuse(self, refusal: Refusal) -> None:
         await self.reply(refusal.status, refusal.headers(), refusal.body())
@@ -115,8 +127,8 @@ class ReplyWriter:
 
     async def _translated(self, body: bytes) -> bytes:
         if len(body) <= LIGHT_BYTES:
-            return self._translator.whole(body, self._capture.reader)
-        return await in_helper(self._session_id, self._translator.whole, body, self._capture.reader)
+            return self._translator.whole(body, self._reader)
+        return await in_helper(self._session_id, self._translator.whole, body, self._reader)
 
     async def _keep_alive(self, interval_s: float) -> None:
         while True:

@@ -16,10 +16,12 @@ from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
 from gateway.ipc.calls import (
     NO_LIMITS,
+    BeginReplay,
     DeleteSessions,
     FindSession,
     FinishSession,
     ReleaseSession,
+    ReplayOrder,
     SaveBudget,
     SaveSession,
     SessionFacts,
@@ -150,7 +152,7 @@ class Sessions:
         session.last_seen = time.monotonic()
         return session
 
-    async def create(self, call: SaveSession, *, exist_ok: bool) -> SessionKey:
+    async def create(self, call: SaveSession, replay: ReplayOrder | None, *, exist_ok: bool) -> SessionKey:
         session = await self.open(call.session_id)
         facts, budget = session.facts, self.budget_of(session)
         if not exist_ok and (facts.worker_id or facts.finished_at or budget.ended_by):
@@ -158,7 +160,16 @@ class Sessions:
                 409, "session_exists", f"The session {call.session_id!r} has run; delete it, or name another."
             )
         facts.key_nonce = call.key_nonce = facts.key_nonce or os.urandom(6).hex()
-        await self._recorder.ask(call)
+        if replay:
+            saved = await self._recorder.ask(BeginReplay(call, replay))
+            facts.sampling_params, facts.policy, facts.record = (
+                saved.sampling_params,
+                saved.policy,
+                saved.record,
+            )
+            facts.replaying, facts.worker_id = saved.replaying, facts.worker_id or saved.worker_id
+        else:
+            await self._recorder.ask(call)
         facts.group = facts.group if call.group is None else call.group
         facts.sampling_params = call.sampling_params or facts.sampling_params
         facts.policy = call.policy or facts.policy

@@ -94,6 +94,12 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         Literal["live", "whole"],
         Meta(description="live: pass events on at once; whole: when the turn is complete"),
     ] = "live"
+    cut_turns: Annotated[
+        Literal["redo", "continue"],
+        Meta(
+            description="redo: sample a cut turn again; continue: go on from its tokens where that is sound"
+        ),
+    ] = "redo"
     stream_keepalive_s: Annotated[
         float, Meta(gt=0, description="time between keep-alives of a held stream")
     ] = 20.0

@@ -15,7 +15,7 @@ from gateway.sessions import id_text, lineage
 from gateway.sessions.conversation import Conversation, echo_of
 from gateway.sessions.tree import Node, Tree
 from storage.rows import PrefixBreak, Turn
-from storage.vocabulary import AUDIT_HELD_UP, INHERITED_AUDIT_FAILURE, BreakKind, Note, Problem
+from storage.vocabulary import AUDIT_HELD_UP, FOLLOWED, INHERITED_AUDIT_FAILURE, BreakKind, Note, Problem
 
 WINDOW_BEFORE, WINDOW_AFTER = 8, 24  # tokens shown around a break
 ECHO_ALTERED = Note.ECHO_ALTERED.because(
@@ -69,6 +69,8 @@ def link(
         turn.problems.append(INHERITED_AUDIT_FAILURE)
     held_up = [node.turn.problems.count(AUDIT_HELD_UP) for node in (parent, extended) if node]
     turn.problems += [AUDIT_HELD_UP] * max(held_up, default=0)
+    if tree.has_followed and FOLLOWED not in turn.notes:
+        turn.notes.append(FOLLOWED)
     turn.media_digest = conversation.whole.media
 
 

@@ -30,6 +30,7 @@ from gateway.sessions.conversation import (
 )
 from gateway.sessions.rereading import LastRead
 from storage.rows import Media, Turn
+from storage.vocabulary import FOLLOWED
 
 _NODE_OVERHEAD_BYTES = 2500
 _ENDING_BYTES = 32
@@ -146,6 +147,7 @@ class Tree:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.size_bytes = _NODE_OVERHEAD_BYTES
+        self.has_followed = False  # whether a replay has passed over a difference in it
         self.stored_bytes = 0  # what the session takes in the store
         # Chat turns by three digests: of the request's messages and the reply, of the messages, and of the reply.
         self.by_continuation: defaultdict[int, list[Node]] = defaultdict(list)
@@ -194,6 +196,7 @@ class Tree:
         )
         self.nodes[turn.trace_id] = node
         self.size_bytes += _NODE_OVERHEAD_BYTES + len(own_text)
+        self.has_followed = self.has_followed or FOLLOWED in turn.notes
         self._index_ending(node)
         for prefix in prefixes[turn.shared_messages + 1 :]:
             self.message_owners[prefix.raw] = node

@@ -60,6 +60,8 @@ def choose(
             oldest = max(oldest, latest.of_model(turn) - options.max_staleness)
         if reason := turn.outside_rollout if session.train else ASIDE:
             left_out[reason] += 1
+        elif turn.trained_in:
+            left_out["resumed" if turn.resumed else "replayed"] += 1
         elif not (turn.is_exact if options.include_mixed else turn.trainable):
             left_out["untrainable"] += 1
         elif _came_after_finish(turn, session):

@@ -12,7 +12,7 @@ from gateway.engines.signals import recording_of, why_no_mask
 from gateway.http.bounds import MAX_IDS
 from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteTable
-from gateway.ipc.calls import NO_LIMITS, FinishSession, Limits, Reclaim, Reclaimed, SaveSession
+from gateway.ipc.calls import NO_LIMITS, FinishSession, Limits, Reclaim, Reclaimed, ReplayOrder, SaveSession
 from gateway.relay.context import relay_of
 from gateway.relay.sessions import MAX_ID_CHARS
 
@@ -34,6 +34,7 @@ class NewSession(msgspec.Struct, forbid_unknown_fields=True):
     train: bool | None = None
     limits: Limits | None = None
     record: str | list[str] | None = None
+    replay: ReplayOrder | None = None
 
 
 class SessionIds(msgspec.Struct, forbid_unknown_fields=True):
@@ -93,7 +94,9 @@ async def create_session(request: Request, body: NewSession) -> Created:
     )
     _check_record(relay.settings.record if call.record is None else call.record, call.sampling_params)
     await relay.fleet.declare_policy(call.policy or [])
-    key = relay.access.key_for(await relay.sessions.create(call, exist_ok=body.exist_ok))
+    if body.replay:
+        await relay.confirm_versions(body.replay.session_id)
+    key = relay.access.key_for(await relay.sessions.create(call, body.replay, exist_ok=body.exist_ok))
     path = f"/sessions/{quote(call.session_id, '/:')}/v1"
     return Created(call.session_id, path, key, _harness_url(request, path))
 

@@ -8,6 +8,7 @@ import msgspec
 from gateway.engines.client import EngineClient
 from gateway.engines.key_table import KeyTable
 from gateway.engines.protocol import (
+    Begun,
     Capture,
     Diagnosis,
     Json,
@@ -72,6 +73,13 @@ class Sglang:
                 "SGLang does not say how many experts a token goes through, so record routed_experts=K"
             )
         return False
+
+    def may_continue(self, head: RequestHead, recording: Recording) -> bool:
+        return False  # a stream that is cut has given no ids
+
+    @staticmethod
+    def progress_in(chat_stream: bytes) -> Begun | None:
+        return None
 
     def token_turn(self, order: TokenOrder) -> TokenTurn:
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """vLLM as an `Engine`."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -8,10 +9,12 @@ import xxhash
 from gateway.engines.client import EngineClient
 from gateway.engines.key_table import KeyTable
 from gateway.engines.protocol import (
+    Begun,
     Capture,
     Diagnosis,
     Json,
     Monitor,
+    Rejected,
     Renderer,
     TokenOrder,
     TokenScorer,
@@ -22,11 +25,13 @@ from gateway.engines.protocol import (
 from gateway.engines.reply import Ending, Reply, TokenLimits
 from gateway.engines.request import Request, RequestHead, is_true
 from gateway.engines.signals import Recording
+from gateway.engines.values import as_bool
 from gateway.engines.vllm.capture import add_signal_keys, capture_keys
 from gateway.engines.vllm.chat_reader import VllmChatReader, in_usual_words, limit_leaves_no_room
 from gateway.engines.vllm.diagnosis import DIAGNOSIS
 from gateway.engines.vllm.finish import ENDINGS
 from gateway.engines.vllm.forced import forced_ranges
+from gateway.engines.vllm.generated import Generated
 from gateway.engines.vllm.keys import KEYS, has_own_prompt_ids
 from gateway.engines.vllm.rendering import VllmRenderer
 from gateway.engines.vllm.reply import read_reply, read_spellings
@@ -36,7 +41,7 @@ from gateway.engines.vllm.scoring import VllmScorer
 from gateway.engines.vllm.signals import read_signals
 from gateway.engines.vllm.token_turn import VllmTokenTurn
 from gateway.engines.vllm.weights import VllmWeights
-from gateway.http.pool import Headers
+from gateway.http.pool import Headers, UpstreamError
 
 _MAX_SALT_CHARS = 128  # vLLM's limit
 
@@ -79,6 +84,19 @@ class Vllm:
                 "vLLM gives no masks on the completions route, nor top logprobs beside the harness's own"
             )
         return is_needed
+
+    def may_continue(self, head: RequestHead, recording: Recording) -> bool:
+        # Experts come only with the last token. And a harness that reads tokens would miss the earlier ones.
+        reads_tokens = any(is_true(head.keys.get(name)) for name in ("logprobs", "return_token_ids", "echo"))
+        hides_reasoning = as_bool(head.keys.get("include_reasoning")) is False
+        return head.route == "chat" and not (recording.routed_experts or reads_tokens or hides_reasoning)
+
+    @staticmethod
+    def progress_in(chat_stream: bytes) -> Begun | None:
+        generated = Generated()
+        with contextlib.suppress(Rejected, UpstreamError):  # the tokens before an error stand
+            generated.feed(chat_stream)
+        return generated.as_begun(bytes(generated.echoed_prompt or b"")[1:-1])
 
     def token_turn(self, order: TokenOrder) -> TokenTurn:
         return VllmTokenTurn(self.client.api_path, order)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from gateway.engines.json_search import payloads
-from gateway.engines.protocol import Json, Rejected
+from gateway.engines.protocol import Begun, ImagePlan, Json, Rejected
 from gateway.http.pool import UpstreamError
 
 _NULL = msgspec.Raw(b"null")
@@ -56,6 +56,38 @@ class Generated:
             self._unread = [rest]
             for payload in payloads(lines + b"\n"):
                 self._take(payload)
+
+    def as_begun(self, prompt: bytes, images: ImagePlan | None = None) -> Begun | None:
+        """None unless every token has its logprob, and the model has not ended the turn."""
+        is_whole = len(self.token_ids) == len(self.logprobs) and len(self.sampling_mask) in (
+            0,
+            len(self.token_ids),
+        )
+        if not (prompt and self.token_ids and is_whole) or self.finish_reason not in (None, "abort"):
+            return None
+        return Begun(
+            prompt, self.token_ids, [entry.copy() for entry in self.logprobs], self.sampling_mask, images
+        )
+
+    def put_before(self, begun: Begun) -> None:
+        """Makes this the whole turn, as if the earlier tokens had never been part of its prompt."""
+        count = len(begun.token_ids)
+        self.token_ids, self.logprobs = begun.token_ids + self.token_ids, begun.logprobs + self.logprobs
+        self.sampling_mask, self.echoed_prompt = begun.sampling_mask + self.sampling_mask, None
+        if usage := self.usage:
+            usage["prompt_tokens"] = prompt_tokens = usage.get("prompt_tokens", 0) - count
+            usage["completion_tokens"] = (usage.get("completion_tokens") or 0) + count
+            if details := usage.get("prompt_tokens_details"):
+                details["cached_tokens"] = min(details.get("cached_tokens") or 0, prompt_tokens)
+
+    def end_at(self, end: int, cut: int) -> None:
+        """For a stop string that the engine missed. Its version spans count from `cut`."""
+        if self.usage:
+            self.usage["completion_tokens"] -= len(self.token_ids) - end
+        del self.token_ids[end:], self.logprobs[end:], self.sampling_mask[end:]
+        spans = [span for span in self.weight_versions or () if span["start"] < end - cut]
+        self.weight_versions = [span | {"end": min(span["end"], end - cut)} for span in spans]
+        self.finish_reason, self.stop_reason = "stop", None
 
     def _take(self, payload: bytes) -> None:
         try:

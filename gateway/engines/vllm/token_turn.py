@@ -15,12 +15,24 @@ from typing import TypeVar
 
 import msgspec
 
+from gateway.dialects.restream import extending
 from gateway.engines.overflow import overflow_error, overflow_message
-from gateway.engines.protocol import Answered, ImagePlan, Json, Pieces, Post, Rejected, TokenOrder, Unfit
+from gateway.engines.protocol import (
+    Answered,
+    Begun,
+    ImagePlan,
+    Json,
+    Pieces,
+    Post,
+    Rejected,
+    TokenOrder,
+    Unfit,
+)
 from gateway.engines.request import is_true
 from gateway.engines.splice import NO_STREAM, splice
 from gateway.engines.values import as_int
 from gateway.engines.vllm.capture import candidates_to_ask
+from gateway.engines.vllm.continuing import params_for_the_rest, stop_across_cut
 from gateway.engines.vllm.generated import Generated
 from gateway.engines.vllm.images import collapsed, image_ranges
 from gateway.http.pool import UpstreamError
@@ -49,6 +61,10 @@ class _Transfer(msgspec.Struct):
     kv_transfer_params: Json | None = None
 
 
+class _Detokenized(msgspec.Struct):
+    prompt: str
+
+
 class _Names(msgspec.Struct):
     model: str | None = None
     request_id: str = ""
@@ -60,13 +76,14 @@ class VllmTokenTurn:
         self._order = order
         self._own = order.head.keys | order.keys
         self._generated: list[Generated] = []
+        self._is_joined = False  # whether that holds the tokens from before a cut too
 
     async def run(self, post: Post) -> Answered:
         self._post = post
         order = self._order
         keys = NO_STREAM | {"mm_payload": "none"} | (_NO_CONVERSATION if order.prompt else {})
         request = self._request(keys) if order.prompt else order.with_images(self._request(keys))
-        rendered = await self._ask("render", request, dict[str, msgspec.Raw])
+        rendered = await self._ask(f"{self._chat_path}/render", request, dict[str, msgspec.Raw])
         prompt = order.prompt or bytes(rendered["token_ids"])[1:-1]
         planned = order.images or ImagePlan(0, [])
         self._ranges = planned.ranges if order.prompt else image_ranges(rendered.get("features"))
@@ -74,8 +91,34 @@ class VllmTokenTurn:
             raise Unfit(f"the prompt has {len(self._ranges)} images, and the messages {len(planned.urls)}")
         self._params = self._sampling_params(msgspec.json.decode(rendered["sampling_params"]), prompt)
         self._names = _Names(**{key: msgspec.json.decode(rendered[key]) for key in ("model", "request_id")})
-        await self._generate({key: rendered[key] for key in _HANDED_ON if key in rendered}, prompt)
+        self._prompt, handed_on = prompt, {key: rendered[key] for key in _HANDED_ON if key in rendered}
+        if begun := order.begun:
+            self._params = params_for_the_rest(self._params, len(begun.token_ids))
+            await self._generate(handed_on, b"%s,%s" % (prompt, _encode(begun.token_ids)[1:-1]))
+            await self._join(begun)
+        else:
+            await self._generate(handed_on, prompt)
         return await self._answer(prompt)
+
+    def progress(self) -> Begun | None:
+        if len(self._generated) != 1:
+            return None
+        generated, order = self._generated[0], self._order
+        if order.begun and not self._is_joined:
+            generated.put_before(order.begun)
+            self._is_joined = True
+        images = order.images and ImagePlan(order.images.token, order.images.urls, self._ranges)
+        return generated.as_begun(self._prompt, images)
+
+    async def _join(self, begun: Begun) -> None:
+        async def detokenize(ids: list[int]) -> str:
+            request = _encode({"model": self._names.model, "tokens": ids})
+            return (await self._ask("/detokenize", [request], _Detokenized)).prompt
+
+        [generated], self._is_joined = self._generated, True
+        generated.put_before(begun)
+        if (stops := self._params.get("stop")) and generated.finish_reason != "abort":
+            await stop_across_cut(generated, len(begun.token_ids), stops, detokenize)
 
     def _request(self, keys: Json) -> list[bytes | memoryview]:
         order = self._order
@@ -154,7 +197,7 @@ class VllmTokenTurn:
     async def _answer(self, prompt: bytes) -> Answered:
         shown, recorded = [], []
         for index, sampled in enumerate(self._generated):
-            message = await self._message(sampled)
+            message = self._after_shown(await self._message(sampled), sampled)
             has_called = message.get("tool_calls") and not isinstance(self._own.get("tool_choice"), dict)
             choice = {
                 "index": index,
@@ -189,6 +232,15 @@ class VllmTokenTurn:
         }
         record = head | {"choices": recorded, "image_ranges": self._ranges} | tail
         return Answered(200, _encode(head | {"choices": shown} | tail), _encode(record))
+
+    def _after_shown(self, message: Json, sampled: Generated) -> Json:
+        if (shown := self._order.shown) is None or sampled.finish_reason == "abort":
+            return message
+        if extended := extending(shown, message):
+            return extended
+        if sampled.finish_reason == "length":  # a call that is cut short parses only in a stream
+            return shown
+        raise Unfit("the whole turn does not begin with what the harness has had of it")
 
     async def _message(self, sampled: Generated) -> Json:
         """Derender spells out every token, whereas the chat route leaves out the token or string that stopped it."""
@@ -239,14 +291,16 @@ class VllmTokenTurn:
         response = {"choices": [choice | {"index": 0}]}
         opening = _encode({"model": self._names.model or "", "generate_response": response})[:-1]
         request = self._request(NO_STREAM | _NO_CONVERSATION | {"include_reasoning": True})
-        return (await self._ask("derender", [opening, b',"chat_request":', *request, b"}"], _Parsed)).choices[
-            0
-        ]
+        return (
+            await self._ask(
+                f"{self._chat_path}/derender", [opening, b',"chat_request":', *request, b"}"], _Parsed
+            )
+        ).choices[0]
 
-    async def _ask(self, step: str, body: Pieces, shape: type[T]) -> T:
-        async with aclosing(self._post(f"{self._chat_path}/{step}", body)) as chunks:
+    async def _ask(self, path: str, body: Pieces, shape: type[T]) -> T:
+        async with aclosing(self._post(path, body)) as chunks:
             raw = b"".join([chunk async for chunk in chunks])
         try:
             return msgspec.json.decode(raw, type=shape)
         except ValueError as error:
-            raise UpstreamError(f"the answer of {step} cannot be read: {error}") from error
+            raise UpstreamError(f"the answer of {path} cannot be read: {error}") from error
