@@ -12,7 +12,6 @@ and its counterpart is the most alike. So subagents may run in any order.
 
 import itertools
 import operator
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
