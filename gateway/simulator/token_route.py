@@ -19,6 +19,7 @@ from gateway.simulator.tokenizer import Tokenizer
 GENERATE_PATH = "/inference/v1/generate"
 _SAMPLING_KEYS = """n seed temperature top_k stop_token_ids include_stop_str_in_output ignore_eos skip_special_tokens
     allowed_token_ids thinking_token_budget""".split()
+_IGNORED_SAMPLING_KEYS = ("presence_penalty", "frequency_penalty", "min_tokens", "structured_outputs")
 # A real model reads its tools in the prompt. The simulated one is handed them, and its script.
 _HANDED_TO_MODEL = ("tools", "tool_choice", "sim")
 _DEFAULT_LIMIT = 16
@@ -69,6 +70,7 @@ def render(options: Options, tokenizer: Tokenizer, body: bytes) -> Json:
     prompts.check_call(options, call, chat=True)
     ids = prompts.chat_prompt(options, tokenizer, call)
     params = {key: value for key in _SAMPLING_KEYS if (value := getattr(call, key)) is not None}
+    params |= {key: value for key, value in parse(body, Json).items() if key in _IGNORED_SAMPLING_KEYS}
     params["stop"] = [call.stop] if isinstance(call.stop, str) else call.stop or []
     room = options.max_model_len - len(ids)
     if (limit := min(call.token_limit or room, room)) != _DEFAULT_LIMIT:  # vLLM leaves defaults out
