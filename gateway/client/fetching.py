@@ -80,7 +80,7 @@ def _warn_of_several_models(samples: Samples) -> None:
 
 
 def _as_either(url: str, session_ids: list[str], given: dict[str, Any]) -> Steps[Samples]:
-    if len(session_ids) > 1 and find_spec("pyarrow"):
+    if find_spec("pyarrow"):
         try:
             return (yield from _as_arrow(url, session_ids, given))
         except PaneError as error:

@@ -250,6 +250,14 @@ def test_arrow_and_json_give_the_same_samples(client, monkeypatch, layout):
     assert by_arrow.left_out == by_json.left_out == {"untrainable": 2}
 
 
+def test_a_single_session_comes_as_arrow_too(client, monkeypatch):
+    session_id = forked_rollout(client)
+    urls, send = [], httpx.Request.__init__
+    monkeypatch.setattr(httpx.Request, "__init__", lambda *a, **k: (urls.append(a[2]), send(*a, **k))[1])
+    assert len(client.samples(session_id, min_version=np.int64(0))) == 2
+    assert [httpx.URL(url).path for url in urls] == ["/samples"]
+
+
 def test_a_gateway_without_pyarrow_is_asked_for_json(sim, tmp_path):
     (tmp_path / "pyarrow.py").write_text("raise ImportError('not installed')")
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}

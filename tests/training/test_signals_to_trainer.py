@@ -52,6 +52,10 @@ def forked(gateway, client):
     return client.samples("forked")
 
 
+def by_json(gateway, session_id, **options):
+    return [*map(sample_from, gateway.http.get(f"/sessions/{session_id}/samples", params=options).json())]
+
+
 def columns(sample):
     arrays = {name: getattr(sample, name) for name in COLUMNS}
     return {name: array if array is None else (array.dtype, array.tolist()) for name, array in arrays.items()}
@@ -59,7 +63,7 @@ def columns(sample):
 
 @pytest.mark.parametrize("layout", ["packed", "turns", "tree"])
 def test_json_arrow_and_parquet_carry_the_same_signals(gateway, client, forked, layout, tmp_path):
-    as_json = client.samples("forked", layout=layout) + client.samples("plain", layout=layout)
+    as_json = by_json(gateway, "forked", layout=layout) + by_json(gateway, "plain", layout=layout)
     file, chosen = tmp_path / "samples.parquet", ["--session=forked", "--session=plain"]
     assert main(["export", str(file), "--url", gateway.url, "--layout", layout, *chosen]) == 0
     for other in (
@@ -102,8 +106,7 @@ def test_the_client_gives_a_samples_images_and_replay_refuses_it(gateway, client
     url = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
     content = [{"type": "text", "text": "Look"}, {"type": "image_url", "image_url": {"url": url}}]
     talk(gateway, session_id, content, talk(gateway, session_id, content))
-    talk(gateway, "text", "Begin")
-    [sample], [by_arrow, _] = client.samples(session_id), client.samples([session_id, "text"])
+    [sample], [by_arrow] = by_json(gateway, session_id), client.samples(session_id)
     assert sample.media == by_arrow.media and client.media(sample) == [PNG, PNG]
     assert sample.media[0]["offset"] < sample.turn_spans[0][0] < sample.media[1]["offset"]
     assert main(["replay", sample.sample_id, "--url", gateway.url]) == 2
