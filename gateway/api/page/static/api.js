@@ -16,7 +16,18 @@ async function call(path, options = {}, alsoFine = 200) {
   throw new Error(body?.error?.message ?? `The gateway answered ${response.status}.`);
 }
 
-export const get = async (path, query = {}) => (await call(`${path}?${new URLSearchParams(query)}`)).json();
+/** An integer too large for a JavaScript number keeps its digits, which `JSON.stringify` writes out again. */
+function keepDigits(key, value, context) {
+  return Math.abs(value) > Number.MAX_SAFE_INTEGER && /^-?\d+$/.test(context?.source) ? JSON.rawJSON(context.source) : value;
+}
+
+/** One page of a list, as `{items, next}`. `next` is the cursor of the page after it, or null. */
+export async function getPage(path, query = {}) {
+  const response = await call(`${path}?${new URLSearchParams(query)}`);
+  return { items: JSON.parse(await response.text(), keepDigits), next: response.headers.get("x-pane-next") };
+}
+
+export const get = async (path, query) => (await getPage(path, query)).items;
 export const getText = async (path) => (await call(path)).text();
 export const getHealth = async () => (await call("health", {}, 503)).json();
 

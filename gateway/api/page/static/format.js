@@ -4,7 +4,12 @@ export const count = (number) => number.toLocaleString("en");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
 export const ratio = (part, whole) => (whole ? `${(part / whole).toFixed(1)}×` : "–");
-export const reward = (value) => (value == null ? "–" : String(Number(value.toPrecision(4))));
+/** A recorded value, never rounded: a string as it is, and anything else as JSON. */
+export const exact = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+export const reward = (value) => (value == null ? "–" : exact(value));
+/** A computed value, such as a mean: three decimals, or three significant digits if that shows more. */
+export const figure = (value) =>
+  value == null ? "–" : value.toLocaleString("en", { maximumFractionDigits: 3, maximumSignificantDigits: 3, roundingPriority: "morePrecision" });
 export const moment = (seconds) => new Date(seconds * 1000).toLocaleString("sv");
 
 export function duration(seconds) {
