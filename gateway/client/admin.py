@@ -72,9 +72,10 @@ class AdminClient:
         # An invalid id such as "a/traces" names another route, which answers with a list.
         return isinstance(found, dict) and bool(found.get("finished_at"))
 
-    def open_session(self, session_id: str | None, group: str | None) -> Json:
+    def open_session(self, session_id: str | None, group: str | None, replay: Json | None) -> Json:
         """Unlike `Client.session`, this also joins a session that exists."""
-        return self._json("/sessions", Json, body={"session_id": session_id, "group": group})
+        body = {"session_id": session_id, "group": group, **({"replay": replay} if replay else {})}
+        return self._json("/sessions", Json, body=body)
 
     def finish(self, session_id: str, metadata: Json) -> None:
         self._json(f"{_session_path(session_id)}/finish", Json, body={"metadata": metadata})

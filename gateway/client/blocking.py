@@ -79,16 +79,32 @@ class Client:
         train: bool | None = None,
         limits: Mapping[str, float | None] | None = None,
         record: str | Sequence[str] | None = None,
+        resume: str | None = None,
+        fork: str | None = None,
+        at: int | str | None = None,
+        replay: Mapping[str, Any] | None = None,
     ) -> Iterator[Session]:
         """Leaving the block frees the session's place. Only `finish` puts it in the feed.
 
         `policy` names the models being trained. With `train=False` the rollout is recorded and gives no samples.
         `limits` may hold `max_turns`, `max_completion_tokens` and `max_seconds`.
         `record` replaces the gateway's `--record`: "routed_experts", "sampling_mask", "top_logprobs=K".
+        `resume` or `fork` names a session whose record answers this one, up to `at`: a count of turns or a trace id.
+        The harness runs its tool calls again. `replay` is the field of `POST /sessions` that these stand for.
         """
+        order = sessions.replay_order(replay, resume, fork, at)
         opened = self._gateway.run(
             sessions.create(
-                self._shards, session_id, group, metadata, sampling_params, policy, train, limits, record
+                self._shards,
+                session_id,
+                group,
+                metadata,
+                sampling_params,
+                policy,
+                train,
+                limits,
+                record,
+                order,
             )
         )
         try:

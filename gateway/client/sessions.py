@@ -15,6 +15,7 @@ from gateway.client.results import Rollout
 from gateway.client.shards import Shards, ask_all
 
 _IDS_PER_CALL = 500  # the longest ids then still fit into a body of 1 MiB
+_TRIES_PER_SHARD = 20  # at an id that the front puts beside a replay's source; all miss twice in a billion
 
 
 @dataclass(slots=True)
@@ -43,6 +44,25 @@ def batches(session_ids: list[str]) -> Iterator[list[str]]:
         yield session_ids[start : start + _IDS_PER_CALL]
 
 
+def replay_order(
+    replay: Mapping[str, Any] | None, resume: str | None, fork: str | None, at: int | str | None
+) -> dict[str, Any] | None:
+    """The `replay` field of a new session. With `resume` or `fork`, `replay` changes what they imply."""
+    if resume is not None and fork is not None:
+        raise ValueError("Give resume or fork, not both.")
+    if resume is None and fork is None and "session_id" not in (replay or {}):
+        if replay is not None or at is not None:
+            raise ValueError("Name the session to replay, with resume or fork.")
+        return None
+    order: dict[str, Any] = {}
+    if resume is not None or fork is not None:
+        source = fork if resume is None else resume
+        order = {"session_id": source, "on_divergence": "follow", "train": resume is not None}
+    if at is not None:
+        order["trace_id" if isinstance(at, str) else "turns"] = at
+    return order | dict(replay or {})
+
+
 def create(
     shards: Shards,
     session_id: str | None,
@@ -53,15 +73,9 @@ def create(
     train: bool | None,
     limits: Mapping[str, float | None] | None,
     record: str | Sequence[str] | None,
+    replay: dict[str, Any] | None,
 ) -> Steps[Opened]:
-    if session_id and len(shards.urls) > 1 and not shards.front_url:
-        yield from shards.check_unused_elsewhere(session_id)
-    session_id = session_id or str(uuid.uuid4())
-    if shards.front_url and not (session_id.isprintable() and session_id == session_id.strip()):
-        raise ValueError(f"The id {session_id!r} cannot go in the header by which the front picks its shard.")
-    url = shards.front_url or shards.place(session_id)
     body: dict[str, Any] = {
-        "session_id": session_id,
         "group": group,
         "metadata": metadata,
         "sampling_params": sampling_params,
@@ -76,6 +90,31 @@ def create(
         body["limits"] = dict(limits)
     if record is not None:
         body["record"] = [record] if isinstance(record, str) else list(record)
+    if replay is None:
+        return (yield from _open(shards, session_id, body, None))
+    body["replay"] = replay
+    home = (yield from shards.find([replay["session_id"]]))[replay["session_id"]]
+    if not shards.front_url or len(shards.urls) == 1:
+        return (yield from _open(shards, session_id, body, home))
+    # The front picks a shard by the new id, and only the source's shard has the record.
+    for _ in range(1 if session_id else _TRIES_PER_SHARD * len(shards.urls)):
+        try:
+            return (yield from _open(shards, session_id, body, home))
+        except PaneError as error:
+            if error.code != "session_not_found":
+                raise
+    message = f"{shards.front_url} did not put the replay on {home}, its source's shard. Let the client choose its id."
+    raise PaneError(message, "session_not_found", status=404)
+
+
+def _open(shards: Shards, given_id: str | None, body: dict[str, Any], home: str | None) -> Steps[Opened]:
+    session_id = given_id or str(uuid.uuid4())
+    if shards.front_url and not (session_id.isprintable() and session_id == session_id.strip()):
+        raise ValueError(f"The id {session_id!r} cannot go in the header by which the front picks its shard.")
+    url = shards.front_url or home or shards.place(session_id)
+    if given_id and len(shards.urls) > 1 and not shards.front_url:
+        yield from shards.check_unused_elsewhere(session_id, url)
+    body = {"session_id": session_id} | body
     reply = yield HttpRequest(f"{url}/sessions", body, session_id=session_id if shards.front_url else None)
     if shards.front_url:
         yield from _check_placed(shards, session_id)

@@ -33,9 +33,9 @@ class Shards:
         """The shard for a new session. It depends on the id alone, so that all clients choose the same shard."""
         return sorted(self.urls)[zlib.crc32(session_id.encode()) % len(self.urls)]
 
-    def check_unused_elsewhere(self, session_id: str) -> Steps[None]:
+    def check_unused_elsewhere(self, session_id: str, home: str) -> Steps[None]:
         """A client with another list of shards may have put this id elsewhere. Shards that are down are skipped."""
-        others = [url for url in self.urls if url != self.place(session_id)]
+        others = [url for url in self.urls if url != home]
         outcomes = yield Together([_caught(_look_for(url, [session_id])) for url in others])
         if holders := [url for url, lacking in zip(others, outcomes, strict=True) if lacking == {}]:
             raise PaneError(

@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway.client.admin import AdminClient
 from gateway.commands.connecting import add_url, connect
+from gateway.commands.differences import replay_lines
 from gateway.commands.table import table
 from gateway.runtime.logs import printable
 
@@ -54,6 +55,8 @@ def _heading(outline: Json) -> Iterator[str]:
     if timing:
         spent = (f"{timing[f'{part}_s']:.2f} s {part}" for part in ("model", "held", "environment"))
         yield f"time     {', '.join(spent)}"
+    if replay := session.get("replay"):
+        yield from replay_lines(replay, "replay   ")
 
 
 def _tree_row(node: Json, nodes: dict[str, Json]) -> Json:
@@ -68,6 +71,7 @@ def _tree_row(node: Json, nodes: dict[str, Json]) -> Json:
         "ms": round(node["latency_ms"]),
         "break": node["prefix_break"] and node["prefix_break"]["kind"],
         "status": node["status"]
+        + ", replayed" * bool(node.get("replay_of"))
         + ", superseded" * node["superseded"]
         + ", untrainable" * (not node["trainable"]),
     }

@@ -86,3 +86,21 @@ def test_a_finished_session_is_not_run_again(gateway, session_id):
     runs = [pane_run(gateway, "--session", session_id, "--group", group, "--", "true") for group in "ab"]
     assert [run.returncode for run in runs] == [0, 2]
     assert gateway.get(f"/sessions/{session_id}")["group"] == "a"
+
+
+def test_a_fork_and_a_resume_tell_what_was_replayed(gateway, session_id):
+    def run(name, *flags, agent=AGENT):
+        return pane_run(gateway, "--session", session_id + name, *flags, "--", sys.executable, "-c", agent)
+
+    run("")
+    assert "1 of 1 turns forked" in run("-fork", "--fork", session_id, "--at", "1").stderr
+    assert [bool(trace["replay_of"]) for trace in gateway.traces(f"{session_id}-fork")] == [True, False]
+    changed = AGENT.replace('"content": base', '"content": base + " again"')
+    resumed = run("-resumed", "--resume", session_id, "--on-divergence", "live", agent=changed).stderr
+    show = [sys.executable, "-m", "gateway", "show", f"{session_id}-resumed", "--url", gateway.url]
+    for told in (resumed, subprocess.run(show, capture_output=True, text=True, timeout=60).stdout):
+        assert "0 of 2 turns resumed" in told
+        assert "request 1 differs in message 0 (went live)" in told and "OPENAI again" in told
+    for flags, cause in ((["--resume", session_id], "trains these turns"), (["--at", "1"], "need --resume")):
+        refused = run("-refused", *flags)
+        assert (refused.returncode, cause in refused.stderr) == (2, True)

@@ -81,6 +81,12 @@ class Rollout:
         script = recipe(heading).replace("pane run --", f"pane run --session {session_id} --")
         return self._start(script, inputs | env)
 
+    def start_anew(self, heading, task, flags, folder):
+        """Starts a recipe with flags for `pane run`, and with a home and a working folder of its own."""
+        self.folder = folder
+        script = recipe(heading).replace("pane run --", f"pane run {flags} --")
+        return self._start(script, {"TASK": task, "MODEL": self.sim.options.model})
+
     def _session_ids(self):
         return {session["session_id"] for session in self.gateway.get("/sessions")}
 
