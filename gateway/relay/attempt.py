@@ -225,7 +225,7 @@ class Attempt:
         prepared = await exact_prompt(self._relay, self._slot, call, self.overrides, self._token_route)
         if prepared.no_token_route:
             raise _cannot_record(prepared.no_token_route)
-        if self._wants_token_route and prepared.may_pass:
+        if self._token_route == "required" and prepared.may_pass:
             prepared.by_tokens = True  # it is not proved yet, but the chat route would surely lose a signal
         self.facts.sent_prompt, self.facts.not_bridged = prepared.sent, prepared.declined
         refuse_if_required(self._relay, prepared)
