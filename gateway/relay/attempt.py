@@ -1,66 +1,28 @@
-"""One try at a model call, on one worker: bridge, splice, send, and relay the reply."""
+"""One try at a model call, on one worker: what it asks for, its prompt, and how it ended."""
 
-import asyncio
 import math
-import time
-from collections.abc import AsyncGenerator
-from functools import partial
-from typing import Any, NamedTuple
 
 from gateway.engines.pins import check_translatable
-from gateway.engines.protocol import Answered, Pieces, Rejected, TokenOrder, TokenTurn, Unfit, Wanted
-from gateway.engines.reply import TokenLimits
+from gateway.engines.protocol import Unfit
 from gateway.engines.signals import recording_of, why_no_mask
-from gateway.engines.splice import NO_LIMIT, PATHS, pinned_keys, splice
+from gateway.engines.splice import pinned_keys
 from gateway.fleet.slot import Slot
-from gateway.http.body import is_whole_object
-from gateway.http.pool import Headers, Response, Unreachable, UpstreamError
+from gateway.http.pool import Unreachable, UpstreamError
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import AttemptFacts, Prepared, TokenRoute
 from gateway.relay.context import Relay
 from gateway.relay.cut_turn import CutTurn, extended, has_one_known_version, read_cut_stream
-from gateway.relay.downstream import JSON, Downstream, reply_headers
+from gateway.relay.engine_call import EngineCall
 from gateway.relay.exact_tokens import exact_prompt, refuse_if_required
-from gateway.relay.images import with_images
-from gateway.relay.model_call import ModelCall
-from gateway.relay.reply_writer import ReplyWriter, filter_whole
+from gateway.relay.order import Cut, Order, Overloaded
+from gateway.relay.reply_relay import ReplyRelay
 from storage.vocabulary import ASIDE, MAIN, Note
-
-TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
-
-
-class Aborted(Exception):
-    """The engine gave the turn up, though it answered 200."""
-
-
-class Cut(Exception):
-    """A pause or a drain would not wait for the turn."""
-
-
-class Overloaded(Exception):
-    """The engine answered 503, so the same request may pass later or elsewhere."""
-
-
-class _NoRoom(Exception):
-    """The engine refused the request's `max_tokens`."""
-
-
-class Order(NamedTuple):
-    """What every attempt of one exchange is to do, and for whom."""
-
-    call: ModelCall
-    overrides: dict[str, Any]  # the session's pins, and `--model`
-    choices: int
-    client: Downstream
-    writer: ReplyWriter
-    token_cap: int | None = None  # what the session's budget allows each choice
-    cut: CutTurn | None = None  # the turn goes on from here
 
 
 class Attempt:
     def __init__(self, relay: Relay, order: Order, slot: Slot) -> None:
-        self._relay, self._slot, self.worker, self._order = relay, slot, slot.worker, order
-        self._call, self._client, self._writer = order.call, order.client, order.writer
+        self._relay, self._slot, self.worker = relay, slot, slot.worker
+        self._call, self._writer = order.call, order.writer
         head, worker, engine = order.call.read.head, slot.worker, slot.worker.engine
         if order.call.dialect.to_chat:
             check_translatable(engine.keys, order.overrides, order.call.dialect.name)
@@ -93,23 +55,15 @@ class Attempt:
             and (order.writer.holds or not head.stream)
         ):
             self._token_route = "if_any"
-        self._token_turn: TokenTurn | None = None
-        self._has_unshown_chunk = False
-        self._model = self.overrides.get("model", head.model)
-        if engine.echoes_any_model and self._model not in worker.report.models:
+        if engine.echoes_any_model and self.overrides.get("model", head.model) not in worker.report.models:
             self.facts.served_model = worker.base_model(None)
         # An engine refuses a limit beyond its context, and there the context is the tighter limit anyway.
         if order.token_cap is not None and order.token_cap < (self.facts.context_length or math.inf):
             self.overrides |= pinned_keys({"max_tokens": order.token_cap}, order.call.route)
-        self._limits = TokenLimits.of(
-            self.overrides.get("max_tokens", head.max_tokens), self.facts.context_length
-        )
 
         self.received, slot.streamed = slot.received, bool(head.stream)
-        self.sent_at: float | None = None
-        self.first_byte_at: float | None = None  # when the harness got its first byte
-        self.heard_at = 0.0  # when that byte had come from the worker
-        self.recorded: asyncio.Future[None] | None = None  # set once the harness has seen every choice finish
+        self.reply = ReplyRelay(relay, order, slot, self.facts)
+        self.engine_call = EngineCall(relay, order, slot, self.facts, self.overrides, self.notes, self.reply)
 
     @property
     def is_complete(self) -> bool:
@@ -146,7 +100,7 @@ class Attempt:
         except Overloaded:
             self._tell_outliers("it answered 503")
             raise
-        if self._filter.failed or (self.facts.http_status or 0) >= 500:
+        if self.reply.filter.failed or (self.facts.http_status or 0) >= 500:
             self._tell_outliers("it answered with an error")
         elif self.facts.http_status == 200:
             self._tell_outliers(None)
@@ -160,10 +114,10 @@ class Attempt:
             or slot.finished
         ):
             return self.cut
-        if self._token_turn:
-            begun = self._token_turn.progress()
+        if self.engine_call.token_turn:
+            begun = self.engine_call.token_turn.progress()
         elif self.facts.streamed:
-            chunks_shown = len(self.received) - self._has_unshown_chunk if self._writer.seen else 0
+            chunks_shown = len(self.received) - self.reply.has_unshown_chunk if self._writer.seen else 0
             begun, shown = await read_cut_stream(
                 slot.session.id, self.worker.engine, self.received, chunks_shown
             )
@@ -184,7 +138,7 @@ class Attempt:
             if self._writer.seen:
                 message = f"The turn was lost, try again: it was cut, and cannot go on since {unfit}."
                 raise Refusal(503, "turn_lost", message) from unfit
-            self.cut = self._token_turn = facts.sent_prompt = facts.not_bridged = None
+            self.cut = self.engine_call.token_turn = facts.sent_prompt = facts.not_bridged = None
             facts.earlier_spans = []
             self.notes.append(Note.REDONE.because(f"it was cut, and could not go on since {unfit}"))
             return False
@@ -232,201 +186,22 @@ class Attempt:
         return prepared
 
     async def _call_engine(self, prepared: Prepared) -> None:
-        """Some engines refuse a limit that does not fit beside the prompt. Without one, they sample what fits."""
-        max_tokens, length = self._limits
-        is_panes_limit = self._call.route == "chat" and bool(
-            self._call.dialect.to_chat or "max_tokens" in self.overrides
-        )
-        self._may_lift_limit = is_panes_limit and not (self.worker.wants_room and max_tokens == length)
+        """A prompt that the token route cannot take is left to the engine to render."""
         try:
-            await self._send(prepared, {} if self._may_lift_limit or not is_panes_limit else NO_LIMIT)
-        except _NoRoom:
-            self.worker.wants_room, self._may_lift_limit = True, False
-            if not Note.MAX_TOKENS_CLAMPED.among(self.notes):
-                self.notes.append(Note.MAX_TOKENS_CLAMPED.because(f"{max_tokens} to what the prompt leaves"))
-            await self._send(prepared, NO_LIMIT)
+            await self.engine_call.run(prepared, self.cut)
         except Unfit as unfit:
             if self.cut:
                 raise
-            self._token_turn = None
+            self.engine_call.token_turn = None
             if self.facts.sent_prompt:
                 self.facts.sent_prompt, self.facts.not_bridged = None, str(unfit)
                 refuse_if_required(self._relay, Prepared(declined=str(unfit)))
             await self._call_engine(Prepared())
-        if tokens := self._filter.context_tokens:
+        if tokens := self.reply.filter.context_tokens:
             if self._call.agent_headers.agent not in (None, MAIN):
                 tokens = max(tokens, self._slot.session.claim)  # the main agent's context is still wanted
             self._relay.fleet.gate.note_turn(self._slot, tokens)
 
-    async def _send(self, prepared: Prepared, last_keys: dict[str, Any]) -> None:
-        call, engine, head = self._call, self.worker.engine, self._call.read.head
-        wanted = self._wanted(prepared)
-        capture = engine.capture(head, self._order.choices, self._limits, wanted)
-        self.facts.experts_from = capture.experts_from
-        self._filter, self._restreams = capture.filter, capture.unstreamed
-        if capture.unstreamed:
-            self._slot.streamed = False
-            self._writer.hold()
-        self._writer.begin_attempt(self._slot.session.id, capture)
-        body = engine.in_own_terms(call.body) if call.dialect.to_chat else call.body
-        keys = self.overrides | last_keys
-        if prepared.by_tokens:
-            if not self._model:  # unlike the chat route, the token route would then name none in its answer
-                keys["model"] = self.worker.base_model(None)
-            wanted = wanted._replace(experts_from=capture.experts_from)
-            put_back = partial(with_images, call.images)
-            order = TokenOrder(
-                head, body, keys, self._limits, prepared.prompt, wanted, prepared.images, put_back
-            )
-            await self._relay_answer(await self._by_tokens(order))
-            return
-        target = self._client.with_query((self.worker.api_path + PATHS[call.route]).encode())
-        pieces = splice(body, head, keys | capture.keys, prepared.prompt)
-        response = await self._request(target, with_images(call.images, pieces))
-        try:
-            self.facts.http_status = response.status
-            self.facts.streamed = response.status == 200 and response.header(b"content-type").startswith(
-                b"text/event"
-            )
-            if self.facts.streamed:
-                await self._relay_stream(response)
-            else:
-                whole = await response.read_all()
-                await self._relay_answer(Answered(response.status, whole, whole), reply_headers(response))
-        finally:
-            response.close()
-
-    def _wanted(self, prepared: Prepared) -> Wanted:
-        report, settings = self.worker.report, self._relay.settings
-        loses_logprobs = report.streams_lose_logprobs and self._call.route == "chat"
-        return Wanted(
-            unstreamed=prepared.unstreamed or prepared.by_tokens or loses_logprobs,
-            version_spans=settings.stream == "whole" or self.facts.versions_from_labels,
-            adapter=self._model if self._model in report.parents else None,
-            recording=self.facts.recording,
-            experts_from=prepared.sent.experts_held if prepared.sent else 0,
-        )
-
-    async def _request(self, target: bytes, body: Pieces) -> Response:
-        worker = self.worker
-        rank_headers = [] if worker.rank is None else worker.engine.rank_headers(worker.rank)
-        headers = self._client.forwarded_headers([name for name, _ in rank_headers])
-        self._slot.sent, self.sent_at = True, self.sent_at or time.monotonic()
-        return await worker.pool.request(b"POST", target, headers, body)
-
-    async def _by_tokens(self, order: TokenOrder) -> Answered:
-        async def post(path: str, body: Pieces) -> AsyncGenerator[bytes, None]:
-            response = await self._request(path.encode(), body)
-            try:
-                if response.status != 200:
-                    raise Rejected(response.status, await response.read_all())
-                while chunk := await response.read_some():
-                    yield chunk
-            finally:
-                response.close()
-
-        if cut := self.cut:
-            order = order._replace(begun=cut.begun, shown=cut.shown and cut.shown.message)
-        self._token_turn = self.worker.engine.token_turn(order)
-        try:
-            return await self._token_turn.run(post)
-        except Rejected as rejected:
-            status, body, _ = rejected.answer
-            if cut and status < 500 and not self.worker.engine.limit_leaves_no_room(body):
-                raise Unfit(f"the token route answered {status}") from rejected
-            return rejected.answer
-
-    async def _relay_answer(self, answer: Answered, headers: Headers = JSON) -> None:
-        status, visible, heard_at = answer.status, answer.body, time.monotonic()
-        self.facts.http_status = status
-        if status == 200:
-            visible, self._filter = await filter_whole(self._slot.session.id, self._filter, visible)
-            if not is_whole_object(visible):
-                raise UpstreamError("the reply is not a whole JSON object")
-        elif status >= 500:
-            await self._check_it_is_alive()
-            if status == 503:
-                raise Overloaded
-        elif self._may_lift_limit and self.worker.engine.limit_leaves_no_room(visible):
-            raise _NoRoom
-        else:
-            visible = self.worker.engine.in_usual_words(visible)
-        self.received.append(answer.record)
-        if self._filter.aborted:
-            raise Aborted
-        await self._wait_for_weights()
-        self._slot.finished = True
-        self._note_first_byte(heard_at)
-        if status == 200 and self._restreams:
-            await self._writer.restream(
-                visible, with_usage=self._call.read.head.streams_usage, after=self.cut and self.cut.shown
-            )
-        else:
-            await self._writer.reply(status, headers, visible)
-
-    async def _relay_stream(self, response: Response) -> None:
-        slot, writer, shown, headers = self._slot, self._writer, self._filter, reply_headers(response)
-        while chunk := await (_read_tail(response) if slot.finished else response.read_some()):
-            self.received.append(chunk)
-            self._has_unshown_chunk = True
-            heard_at = 0.0 if writer.seen else time.monotonic()
-            events = shown.events(chunk)
-            if shown.aborted:
-                raise Aborted
-            if shown.failed and (self._may_continue or not writer.seen):
-                await self._check_it_is_alive()
-                if shown.overloaded:
-                    raise Overloaded
-            if has_finished := shown.finished and not slot.finished:
-                await self._wait_for_weights()
-                slot.finished = True
-            if events:
-                if not (writer.seen or writer.holds):
-                    self._note_first_byte(heard_at)
-                slot.waits_for_harness = True
-                await writer.events(headers, events)
-                slot.waits_for_harness = False
-            self._has_unshown_chunk = False
-            if has_finished and not writer.holds:
-                # The harness has its turn and may hang up, but the usage that proves the turn is still to come.
-                # From here on reads wait for the record, so the record must not wait for the harness.
-                self._client.may_leave = writer.never_waits = True
-                self.recorded = self._relay.sessions.expect_record(slot.session.id)
-            if slot.finished:
-                response.fast_path = None  # it could overtake what the writer has kept back
-            elif writer.seen and not response.fast_path:
-                response.fast_path = writer.fast_path(self.received)
-        if shown.ended_early:
-            raise UpstreamError("the stream ended before the turn did")
-        if writer.holds:
-            self._note_first_byte(time.monotonic())
-        await writer.end_stream(headers)
-
-    async def _wait_for_weights(self) -> None:
-        """A turn that was frozen and thawed is cut if its worker turns out to lack the new weights."""
-        if self._slot.weights_judged:
-            await self._slot.weights_judged.wait()
-            if self._slot.cut_reason:
-                raise Cut(self._slot.cut_reason)
-
-    async def _check_it_is_alive(self) -> None:
-        """A dying engine answers with errors for a moment. Those of a living one are the harness's to see."""
-        await self._relay.checks.after_failure(self.worker)
-        if not self.worker.healthy:
-            raise Unreachable(self.worker.state.fault)
-
-    def _note_first_byte(self, heard_at: float) -> None:
-        self.heard_at, self.first_byte_at = heard_at, time.monotonic()
-        self._relay.metrics.first_byte.observe(self.first_byte_at - self._call.arrived)
-
 
 def _cannot_record(cause: str) -> Refusal:
     return Refusal(400, "signal_unavailable", f"This turn cannot be recorded as `record` asks: {cause}.")
-
-
-async def _read_tail(response: Response) -> bytes:
-    try:
-        async with asyncio.timeout(TAIL_TIMEOUT_S):
-            return await response.read_some()
-    except TimeoutError:
-        raise UpstreamError("the stream did not end after its last choice") from None

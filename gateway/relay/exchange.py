@@ -17,7 +17,7 @@ from gateway.fleet.worker import EndedTurn, Worker
 from gateway.http.pool import UpstreamError
 from gateway.http.refusal import Refusal
 from gateway.ipc.calls import NO_LIMITS, AskReplay, Ending, Record
-from gateway.relay.attempt import Aborted, Attempt, Cut, Order, Overloaded
+from gateway.relay.attempt import Attempt
 from gateway.relay.budget import Reservation, max_tokens_of
 from gateway.relay.context import Relay
 from gateway.relay.cut_turn import CutTurn
@@ -25,6 +25,7 @@ from gateway.relay.downstream import ClientGone, Downstream
 from gateway.relay.images import hand_over_images
 from gateway.relay.model_call import ModelCall
 from gateway.relay.model_choice import model_for
+from gateway.relay.order import Aborted, Cut, Order, Overloaded
 from gateway.relay.reply_writer import ReplyWriter
 from storage.vocabulary import Note
 
@@ -211,8 +212,8 @@ class Exchange:
             await attempt.run()
         finally:
             self._notes += [note for note in attempt.notes if note not in self._notes]
-            if self._own_time_s is None and attempt.sent_at:
-                self._own_time_s = attempt.sent_at - self._call.arrived - self._held_s
+            if self._own_time_s is None and attempt.engine_call.sent_at:
+                self._own_time_s = attempt.engine_call.sent_at - self._call.arrived - self._held_s
 
     def _record(self, ending: Ending, error: str | None, body: bytes) -> Record:
         call, attempt = self._call, self._attempt
@@ -231,7 +232,7 @@ class Exchange:
             agent=call.agent_headers.agent,
             kind=call.agent_headers.kind,
             marked_by=call.agent_headers.source,
-            after_finish=self._life.is_after_finish(attempt.recorded if attempt else None),
+            after_finish=self._life.is_after_finish(attempt.reply.recorded if attempt else None),
             latency_ms=self._ms_until(time.monotonic()),
             held_ms=self._held_s * 1000,
             images=list(call.images),
@@ -242,9 +243,9 @@ class Exchange:
         attempt, record = self._attempt, self._record(ending, error, self._call.body)
         if attempt:
             record.attempt, record.reply = attempt.facts, b"".join(attempt.received)
-        if attempt and attempt.first_byte_at:
-            record.first_byte_ms = self._ms_until(attempt.first_byte_at)
-            added_s = (self._own_time_s or 0) + attempt.first_byte_at - attempt.heard_at
+        if attempt and attempt.reply.first_byte_at:
+            record.first_byte_ms = self._ms_until(attempt.reply.first_byte_at)
+            added_s = (self._own_time_s or 0) + attempt.reply.first_byte_at - attempt.reply.heard_at
             self._relay.metrics.added_latency.observe(added_s)
         if self._reservation:
             self._budget.settle(self._reservation, record)
@@ -253,8 +254,8 @@ class Exchange:
             if attempt:
                 for worker in {attempt.worker, *(attempt.cut.workers if attempt.cut else ())}:
                     worker.unconfirmed.append(EndedTurn(time.monotonic(), record.session_id, self._id))
-        if attempt and attempt.recorded is not None:
-            attempt.recorded.set_result(None)
+        if attempt and attempt.reply.recorded is not None:
+            attempt.reply.recorded.set_result(None)
 
     def _ms_until(self, moment: float) -> float:
         return round((moment - self._call.arrived) * 1000, 3)
