@@ -10,16 +10,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import httpx
 
+from gateway.client import PaneError
+from gateway.commands import demo_training
+from gateway.commands.demo_agent import Json, turns
 from gateway.runtime.errors import UsageError
 from gateway.runtime.local import LocalGateway
-from gateway.simulator import Options, running
-from gateway.simulator.tokenizer import Tokenizer
-
-Json = dict[str, Any]
+from gateway.simulator import Options, Simulator, running
 
 WORKERS, ROLLOUTS, TURNS = 2, 8, 12
 SESSIONS = [f"demo-{number}" for number in range(ROLLOUTS)]
@@ -28,28 +27,11 @@ MODEL = Options(tool_turns=TURNS - 1, reply_words=8, noncanonical=0.004, tap=Fal
 # A column of the report, and the flags of its gateway. The last is the one shown in detail and kept.
 SETUPS: dict[str, list[str]] = {"off": ["--exact-tokens=off"], "on": []}
 
-TOOL_RESULTS = {
-    "list_files": "search.py page.py test_search.py",
-    "run_tests": "1 test failed: the search result is not in the list",
-    "read_file": "def search(page, value): return [line for line in page if value in line]",
-}
-TOOL_ARGUMENTS = {"read_file": {"path": {"type": "string", "enum": ["search.py", "page.py"]}}}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": name,
-            "parameters": {"type": "object", "properties": TOOL_ARGUMENTS.get(name, {})},
-        },
-    }
-    for name in TOOL_RESULTS
-]
-
 
 @dataclass(slots=True)
 class DemoResult:
     gateway: LocalGateway
-    tokenizer: Tokenizer
+    workers: list[Simulator]
     traces: list[Json]
     samples: list[Json]
 
@@ -71,7 +53,9 @@ class Interruption:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--keep", action="store_true", help="leave the gateway running until Ctrl-C")
+    parser.add_argument(
+        "--keep", action="store_true", help="add a made-up training run, and stay up until Ctrl-C"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -82,10 +66,15 @@ def run(arguments: argparse.Namespace) -> None:
     with ExitStack() as stack:
         try:
             outcomes = {name: _run_setup(flags, stack, interruption) for name, flags in SETUPS.items()}
-        except (httpx.HTTPError, UsageError) as error:
+            *_, shown = outcomes.values()
+            if arguments.keep:
+                print(f"Adding a made-up training run of {demo_training.STEPS} steps ...", flush=True)
+                demo_training.fill(
+                    shown.gateway.url, shown.workers, MODEL.model, interruption.exit_if_signalled
+                )
+        except (httpx.HTTPError, PaneError, UsageError) as error:
             interruption.exit_if_signalled()  # Ctrl-C reaches the gateway too, and may stop it first
             raise UsageError(f"the demo failed: {error}") from error
-        *_, shown = outcomes.values()
         sections = (_table(outcomes), _mask_glimpse(shown), _next_steps(shown, arguments.keep))
         print("".join(f"\n{line}" for section in sections for line in (*section, "")), end="", flush=True)
         while arguments.keep and not interruption.signum:
@@ -99,45 +88,14 @@ def _run_setup(flags: Sequence[str], stack: ExitStack, interruption: Interruptio
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pane-demo-")))
     workers = [stack.enter_context(running(MODEL)) for _ in range(WORKERS)]
     gateway = stack.enter_context(LocalGateway(folder, [worker.url for worker in workers], *flags))
-    outcome = DemoResult(gateway, workers[0].tokenizer, traces=[], samples=[])
+    outcome = DemoResult(gateway, workers, traces=[], samples=[])
     with httpx.Client(base_url=gateway.url, timeout=30, trust_env=False, verify=False) as http:
         for number, session_id in enumerate(SESSIONS):
             interruption.exit_if_signalled()
-            _roll_out(http, session_id, seed=number, stream=number % 2 == 1)
+            list(turns(http, session_id, MODEL.model, task=number, seed=number, stream=number % 2 == 1))
             outcome.traces += http.get(f"/sessions/{session_id}/traces").raise_for_status().json()
             outcome.samples += http.get(f"/sessions/{session_id}/samples").raise_for_status().json()
     return outcome
-
-
-def _roll_out(http: httpx.Client, session_id: str, seed: int, stream: bool) -> None:
-    """An ordinary agent loop. All that it knows of Pane is the session's base URL."""
-    messages: list[Json] = [{"role": "user", "content": f"Find the error in task {seed} and fix the test."}]
-    request = {"model": MODEL.model, "messages": messages, "tools": TOOLS, "seed": seed, "stream": stream}
-    while True:
-        reply = http.post(f"/sessions/{session_id}/v1/chat/completions", json=request).raise_for_status()
-        message = _streamed_message(reply.text) if stream else reply.json()["choices"][0]["message"]
-        if not message.get("tool_calls"):
-            return
-        messages.append(message)
-        for call in message["tool_calls"]:
-            result = TOOL_RESULTS[call["function"]["name"]]
-            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-
-
-def _streamed_message(events: str) -> Json:
-    content = ""
-    calls: dict[int, Json] = {}
-    for line in events.splitlines():
-        if not line.startswith("data: {"):
-            continue
-        for choice in json.loads(line.removeprefix("data: "))["choices"]:
-            content += choice["delta"].get("content") or ""
-            for piece in choice["delta"].get("tool_calls") or ():
-                blank = {"id": piece.get("id"), "type": "function", "function": {"name": "", "arguments": ""}}
-                function = calls.setdefault(piece["index"], blank)["function"]
-                for key in function:
-                    function[key] += piece["function"].get(key) or ""
-    return {"role": "assistant", "content": content, "tool_calls": list(calls.values())}
 
 
 def _figures(outcome: DemoResult) -> dict[str, str]:
@@ -168,13 +126,13 @@ def _table(outcomes: dict[str, DemoResult]) -> Iterator[str]:
 
 def _mask_glimpse(outcome: DemoResult, stretches: int = 4) -> Iterator[str]:
     sample = max(outcome.samples, key=lambda sample: len(sample["trace_ids"]))
-    turns, length = len(sample["trace_ids"]), len(sample["token_ids"])
-    yield f"A sample of {sample['session_id']} packs {turns} turns into {length:,} tokens. It begins:"
+    packed, length = len(sample["trace_ids"]), len(sample["token_ids"])
+    yield f"A sample of {sample['session_id']} packs {packed} turns into {length:,} tokens. It begins:"
     yield "  tokens     mask  text"
     start = 0
     for mask, stretch in itertools.islice(itertools.groupby(sample["loss_mask"]), stretches):
         end = start + len(list(stretch))
-        text = outcome.tokenizer.decode(sample["token_ids"][start:end]).replace("\n", "\\n")
+        text = outcome.workers[0].tokenizer.decode(sample["token_ids"][start:end]).replace("\n", "\\n")
         shortened = text if len(text) <= 75 else f"{text[:35]} ... {text[-35:]}"
         yield f"  {f'{start}-{end - 1}':<11}{mask:>4}  {shortened}"
         start = end
@@ -189,8 +147,9 @@ def _next_steps(outcome: DemoResult, keep: bool) -> Iterator[str]:
         yield "`pane demo --keep` (or `make demo ARGS=--keep`) stays up and prints these with its URL:"
     yield f"  {url}/ui"
     yield f"  pane status --url {url}"
+    yield f"  pane status --url {url} --by weight_version --has untrainable"
     yield f"  pane show --url {url} {SESSIONS[0]}"
-    yield f"  curl {url}/sessions"
+    yield f'  curl "{url}/sessions?has=reward&sort=reward&limit=3"'
     yield f"  curl {url}/sessions/{SESSIONS[0]}/samples"
     yield f'  curl "{url}/sessions/{SESSIONS[0]}/traces?limit=1"'
     yield f"  curl {url}/admin/workers"

@@ -77,12 +77,33 @@ def test_the_demo_prints_a_packed_result_and_ends(tmp_path):
     assert re.findall(r"^  \d+-\d+ +([01])  ", report, re.MULTILINE) == ["0", "1", "0", "1"]
 
 
+def check_the_training_run(http):
+    def found(query):
+        return http.get(f"/sessions?{query}").raise_for_status().json()
+
+    steps = http.get("/stats?by=weight_version&has=reward").json()["rows"]
+    assert [row["key"] for row in steps] == [0, 1, 2, 3, 4]
+    assert steps[0]["mean_reward"] < steps[2]["mean_reward"] < steps[4]["mean_reward"]
+    assert max(steps, key=lambda row: row["logprob_gap"])["key"] == 2
+    assert sum(row["equal_reward_groups"] for row in steps) > 0
+    for query, incident in {
+        "has=breaks": "edits_history",
+        "has=untrainable": "biases_logits",
+        "note=steered": "sets_a_penalty",
+        "state=cancelled": "is_cancelled",
+        "state=budget_exhausted": "runs_out_of_budget",
+    }.items():
+        assert found(query) == found(f"metadata.incident={incident}") != []
+    assert [session["replay"]["replayed"] for session in found("has=replay")] == [1]
+
+
 @pytest.mark.slow
 def test_a_kept_gateway_bears_out_the_report_and_answers_its_commands(tmp_path):
     with demo(tmp_path, "--keep") as process:
         report = report_of(process)
         with httpx.Client(base_url=re.search(r"http://[\d.:]+", report)[0], trust_env=False) as http:
-            sessions = http.get("/sessions").json()
+            sessions = http.get("/sessions?search=demo-").json()
+            check_the_training_run(http)
             samples = [
                 sample
                 for session in sessions

@@ -57,7 +57,8 @@ def test_the_demo_and_the_page_work(sources, source, version, tmp_path):
                 assert line, f"the demo ended early:\n{report}"
                 report += line
             with httpx.Client(base_url=url[0], trust_env=False, follow_redirects=True) as http:
-                assert [session["trace_count"] for session in http.get("/sessions").json()] == [12] * 8
+                compared = http.get("/sessions?search=demo-").json()
+                assert [session["trace_count"] for session in compared] == [12] * 8
                 served = files_of_the_page(http)
         finally:
             demo.terminate()
