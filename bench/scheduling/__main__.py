@@ -1,17 +1,15 @@
 """python -m bench.scheduling: prints each policy's finishing time and cache hits, as a Markdown table."""
 
 import argparse
-import asyncio
-import time
 from collections.abc import Callable
 from statistics import mean
 
 from bench.scheduling.clock import simulate
+from bench.scheduling.fleet import WORKERS, play_all
 from bench.scheduling.gpu import KV_TOKENS, Gpu
 from bench.scheduling.policies import POLICIES, Play
 from bench.scheduling.workload import Rollout, batch, steady
 
-WORKERS = 4
 LOADS = (0.25, 2.0)  # the live contexts, as a multiple of the fleet's KV capacity
 
 
@@ -20,18 +18,8 @@ async def run(
 ) -> tuple[float, float]:
     """The seconds until the last rollout has ended, and the share of prompt tokens that were cached."""
     gpus = [Gpu() for _ in range(WORKERS)]
-    play, remaining = policy(gpus), iter(rollouts)
-
-    async def lane() -> None:
-        for rollout in remaining:
-            await play(rollout)
-
-    async with asyncio.TaskGroup() as tasks:
-        engines = [tasks.create_task(gpu.run()) for gpu in gpus]
-        await asyncio.gather(*(lane() for _ in range(at_once)))
-        for engine in engines:
-            engine.cancel()
-    return time.monotonic(), sum(gpu.cached_tokens for gpu in gpus) / sum(gpu.prompt_tokens for gpu in gpus)
+    seconds = await play_all(gpus, policy(gpus), rollouts, at_once)
+    return seconds, sum(gpu.cached_tokens for gpu in gpus) / sum(gpu.prompt_tokens for gpu in gpus)
 
 
 def main() -> None:

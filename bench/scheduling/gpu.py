@@ -17,6 +17,7 @@ READ_S_PER_TOKEN = 58e-9  # reading a decoding request's context, at every step
 PREFILL_S_PER_TOKEN = 40e-6
 ATTENTION_S_PER_PAIR = 1.5e-9
 CHUNK_TOKENS = 8192
+SYNC_S = 2.0  # loading new weights
 BLOCK_TOKENS = 512  # far coarser than vLLM's, to keep the simulation quick
 
 
@@ -29,10 +30,12 @@ class _Request:
 
 
 class Gpu:
-    def __init__(self) -> None:
+    def __init__(self, *, continues: bool = False) -> None:
+        self._continues = continues  # a cut turn keeps its tokens
+        self._must_sync = False
         self.waiting: deque[_Request] = deque()
         self.running: list[_Request] = []
-        self.prompt_tokens = self.cached_tokens = 0
+        self.prompt_tokens = self.cached_tokens = self.sampled_tokens = 0
         self._cache = PrefixCache(BLOCK_TOKENS, KV_TOKENS // BLOCK_TOKENS)
         self._arrival = asyncio.Event()
 
@@ -45,8 +48,17 @@ class Gpu:
         self._arrival.set()
         await request.done.wait()
 
+    def sync(self) -> None:
+        """After the current step, cuts every turn and loads weights, for which the cache is of no use."""
+        self._must_sync = True
+        self._arrival.set()
+
     async def run(self) -> None:
         while True:
+            while self._must_sync:
+                self._must_sync = False
+                self._cut()
+                await asyncio.sleep(SYNC_S)
             self._arrival.clear()
             prefills = self._schedule()
             if not self.running:
@@ -63,12 +75,23 @@ class Gpu:
                 steps = 1
             else:
                 steps = await self._decode(step_s, min(map(_tokens_left, decoding)))
+            self.sampled_tokens += steps * len(decoding)
             for request in decoding:
                 request.computed += steps
                 if not _tokens_left(request):
                     self.running.remove(request)
                     self._cache.unpin(request.blocks)
                     request.done.set()
+
+    def _cut(self) -> None:
+        while self.running:
+            request = self.running.pop()
+            prompt, reply, environment_s = request.turn
+            kept = max(0, request.computed - prompt) if self._continues else 0
+            request.turn = Turn(prompt + kept, reply - kept, environment_s)
+            self._cache.unpin(request.blocks)
+            self.waiting.appendleft(request)
+        self._cache.clear()
 
     def _schedule(self) -> list[tuple[_Request, int]]:
         """First come, first served. A reply's room is reserved at once, so nothing is ever preempted."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 GROUP_SIZE = 8
+REPLY_TOKENS = 150
 MAX_CONTEXT_TOKENS = 65_536
 
 
@@ -22,7 +23,7 @@ class Rollout(NamedTuple):
     turns: list[Turn]  # the first one's prompt is the same throughout the group
 
 
-def rollouts(seed: int) -> Iterator[Rollout]:
+def rollouts(seed: int, reply_tokens: int = REPLY_TOKENS) -> Iterator[Rollout]:
     rng = random.Random(seed)
 
     def about(median: float, sigma: float) -> float:
@@ -33,7 +34,7 @@ def rollouts(seed: int) -> Iterator[Rollout]:
         for member in range(GROUP_SIZE):
             turns, context = [], task_tokens
             for _ in range(math.ceil(about(usual_turns, 0.5))):
-                reply = math.ceil(about(150, 0.8))
+                reply = math.ceil(about(reply_tokens, 0.8))
                 if context + reply > MAX_CONTEXT_TOKENS:
                     break
                 turns.append(Turn(context, reply, about(2.0, 1.0)))
@@ -54,10 +55,12 @@ def batch(seed: int, tokens: float) -> tuple[list[Rollout], int]:
     return chosen, len(chosen)
 
 
-def steady(seed: int, tokens: float) -> tuple[list[Rollout], int]:
+def steady(seed: int, tokens: float, reply_tokens: int = REPLY_TOKENS) -> tuple[list[Rollout], int]:
     """As many at once as hold `tokens` on average. Each that ends is replaced, until four times as many have run."""
     sizes = [
-        turn.prompt_tokens for rollout in itertools.islice(rollouts(seed), 1000) for turn in rollout.turns
+        turn.prompt_tokens
+        for rollout in itertools.islice(rollouts(seed, reply_tokens), 1000)
+        for turn in rollout.turns
     ]
     at_once = round(tokens * len(sizes) / sum(sizes))
-    return list(itertools.islice(rollouts(seed), 4 * at_once)), at_once
+    return list(itertools.islice(rollouts(seed, reply_tokens), 4 * at_once)), at_once
