@@ -18,6 +18,7 @@ from storage.vocabulary import (
     Problem,
     Route,
     Signal,
+    State,
     Status,
     cause_of,
 )
@@ -240,6 +241,23 @@ class StoredSession(msgspec.Struct, kw_only=True):
     turn_rewards: dict[str, float] = {}  # by trace id
     may_lack_turns: bool = False
     live: bool = False  # whether the relay counts it as open, so that a turn may be on its way
+    logprob_gap: float | None = None  # the mean gap in its last logprob check
+
+    # The summary of its turns. It is None for a session of schema version 1, until the recorder has come to it.
+    oldest_version: int | None = None
+    newest_version: int | None = None
+    untrainable_turns: int | None = None
+    completion_tokens: int | None = None
+    models: list[str] | None = None
+    problems: dict[str, int] | None = None  # how many turns have each
+    notes: dict[str, int] | None = None
+
+    @property
+    def state(self) -> State:
+        """What stopped it outranks the finish that follows. storage/queries.py has the same rule in SQL."""
+        if self.ended_by:
+            return "cancelled" if self.ended_by == "cancelled" else "budget_exhausted"
+        return "open" if self.finished_at is None else "finished"
 
     @property
     def replaying(self) -> bool:

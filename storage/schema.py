@@ -101,6 +101,20 @@ MIGRATIONS = [
     ALTER TABLE sessions ADD COLUMN cancelled INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE sessions ADD COLUMN record TEXT;
     ALTER TABLE sessions ADD COLUMN replay TEXT;
+    ALTER TABLE sessions ADD COLUMN checked INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN logprob_gap REAL;
+    ALTER TABLE sessions ADD COLUMN oldest_version INTEGER;
+    ALTER TABLE sessions ADD COLUMN newest_version INTEGER;
+    ALTER TABLE sessions ADD COLUMN untrainable_turns INTEGER;
+    ALTER TABLE sessions ADD COLUMN completion_tokens INTEGER;
+    ALTER TABLE sessions ADD COLUMN models TEXT;
+    ALTER TABLE sessions ADD COLUMN problems TEXT;
+    ALTER TABLE sessions ADD COLUMN notes TEXT;
+    ALTER TABLE sessions ADD COLUMN packed_tokens INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sessions ADD COLUMN unpacked_tokens INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE changed_sessions (number INTEGER PRIMARY KEY AUTOINCREMENT, session_id TEXT NOT NULL UNIQUE);
+    INSERT INTO state SELECT 'last_unsummarised', rowid FROM sessions ORDER BY rowid DESC LIMIT 1;
+
     ALTER TABLE turns ADD COLUMN signals BLOB;
     ALTER TABLE finished ADD COLUMN train INTEGER NOT NULL DEFAULT 1;
     ALTER TABLE finished ADD COLUMN member_number INTEGER;

@@ -12,6 +12,7 @@ Status = Literal["complete", "truncated", "aborted", "failed", "client_gone"]
 Signal = Literal["routed_experts", "sampling_mask", "top_logprobs"]  # kept beyond ids and logprobs
 OnDivergence = Literal["live", "follow", "refuse"]
 EndedBy = Literal["cancelled", "max_turns", "max_completion_tokens", "max_seconds"]  # of a rollout
+State = Literal["open", "finished", "cancelled", "budget_exhausted"]  # of a rollout
 BreakKind = Literal[
     "template",
     "tokenization",

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 from typing import Any
 
-from storage import media
-from storage.codec import EncodedTurn, to_json
+from storage import media, summaries
+from storage.codec import EncodedTurn, decode_facts, to_json
 from storage.reading import find_session, load_state, session_of_trace
 from storage.rows import StoredSession
 from storage.vocabulary import EndedBy
@@ -31,10 +31,10 @@ def save_session(db: Connection, new: StoredSession, train: bool | None = None) 
             "train cannot change once the session is finished, since it has its place in the feed."
         )
     db.execute(
-        """INSERT INTO sessions
+        f"""INSERT INTO sessions
                (session_id, created_at, group_id, metadata, sampling_params, key_nonce, policy, train, limits, record,
-                live)
-           VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, 1)
+                live, {summaries.EMPTY_COLUMNS})
+           VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, 1, {summaries.EMPTY_VALUES})
            ON CONFLICT (session_id) DO UPDATE SET
                group_id = ?3, metadata = ?4, sampling_params = ?5, key_nonce = ?6, policy = ?7, train = ?8,
                limits = ?9, record = ?10, live = 1""",
@@ -51,6 +51,8 @@ def save_session(db: Connection, new: StoredSession, train: bool | None = None) 
             to_json(old.record if new.record is None else new.record),
         ),
     )
+    if old.trace_count and train not in (None, old.train):
+        summaries.forget_packing(db, new.session_id)
 
 
 def _merged(old: dict[str, Any], new: dict[str, Any]) -> str:
@@ -63,8 +65,9 @@ def _merged(old: dict[str, Any], new: dict[str, Any]) -> str:
 def _create_if_missing(db: Connection, session_id: str, at: float) -> None:
     """For a session that nobody announced. If retention took an unfinished one of this id, this may be its rest."""
     db.execute(
-        """INSERT OR IGNORE INTO sessions (session_id, created_at, may_lack_turns, train)
-           SELECT ?1, ?2, count(*), ifnull(min(train), 1) FROM removed_sessions WHERE id = ?1 AND may_go_on""",
+        f"""INSERT OR IGNORE INTO sessions (session_id, created_at, may_lack_turns, train, {summaries.EMPTY_COLUMNS})
+           SELECT ?1, ?2, count(*), ifnull(min(train), 1), {summaries.EMPTY_VALUES}
+           FROM removed_sessions WHERE id = ?1 AND may_go_on""",
         (session_id, at),
     )
 
@@ -177,6 +180,8 @@ def add_turn(db: Connection, row: EncodedTurn) -> None:
                 turn.total_tokens,
             ),
         )
+        # `turn` is the tree's own object, which an audit may have changed since the row was made.
+        summaries.count_turn(db, decode_facts(row.facts))
 
 
 def add_image(db: Connection, session_id: str, at: float, sha256: str, data: bytes, *, live: bool) -> bool:
@@ -188,7 +193,9 @@ def add_image(db: Connection, session_id: str, at: float, sha256: str, data: byt
 
 
 def update_facts(db: Connection, trace_id: str, facts: str) -> None:
-    db.execute("UPDATE turns SET facts = ? WHERE trace_id = ?", (facts, trace_id))
+    for (old,) in db.execute("SELECT facts FROM turns WHERE trace_id = ?", (trace_id,)).fetchall():
+        db.execute("UPDATE turns SET facts = ? WHERE trace_id = ?", (facts, trace_id))
+        summaries.count_turn(db, decode_facts(facts), decode_facts(old))
 
 
 def set_aside(
@@ -215,6 +222,7 @@ def delete_sessions(db: Connection, session_ids: Sequence[str]) -> int:
     drop_empty_places(db, places, groups)
     db.execute(f"DELETE FROM set_aside WHERE {chosen}", ids)
     db.execute(f"DELETE FROM scripts WHERE {chosen}", ids)
+    db.execute(f"DELETE FROM changed_sessions WHERE {chosen}", ids)
     media.let_go(db, session_ids)
     return db.execute(f"DELETE FROM turns WHERE {chosen}", ids).rowcount
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from typing import Annotated
 
 import msgspec
@@ -15,8 +16,11 @@ from gateway.api.store import Store, store_of
 from gateway.http.bounds import MAX_IDS, Natural
 from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteTable
+from gateway.ipc.calls import SaveGap
 from gateway.training.gaps import Gaps, Limits, Scored
 from gateway.training.logprob_check import Report, check
+
+log = logging.getLogger(__name__)
 
 ROUTES = RouteTable("api")
 
@@ -47,6 +51,10 @@ async def logprob_check(request: Request, session_id: str, body: CheckRequest) -
     # In an asynchronous run every old rollout fails as all_stale, and pinning them all would explain nothing.
     if not report.ok and report.cause != "all_stale":
         await pin_failed(request, scored, report)
+    try:
+        await request.app.state.recorder.ask(SaveGap(session_id, report.mean_gap))
+    except Refusal as refusal:  # the trainer still gets its verdict
+        log.warning("the gap of a logprob check was not stored: %s", refusal.message)
     return report
 
 

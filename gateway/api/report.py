@@ -42,7 +42,7 @@ def report(request: Request, query: ReportQuery) -> TimeReport:
     if (query.gpu_hour is None) != (query.env_hour is None):
         raise Refusal(400, "bad_request", "Shares of the bill need both gpu_hour and env_hour.")
     if query.group is None:
-        newest = store.newest_sessions(query.since)
+        newest = reading.newest_sessions(store.db, query.since)
     else:
         newest = reading.newest_in_group(store.db, query.group, query.since)
     sessions = (session for session in newest if session.trace_count)

@@ -10,15 +10,29 @@ from gateway.api import (
     monitoring,
     openapi,
     page,
+    queries,
     report,
     sessions,
     snapshots,
+    stats,
 )
 from gateway.api.shapes import Json
 from gateway.http.routes import RULES_PATH, RouteRule, RouteTable
 
 ROUTES = RouteTable("api")
-for module in (page, monitoring, feed, bulk, logprob_check, snapshots, media, report, sessions):
+for module in (
+    page,
+    monitoring,
+    feed,
+    bulk,
+    logprob_check,
+    snapshots,
+    media,
+    report,
+    stats,
+    queries,
+    sessions,
+):
     ROUTES.extend(module.ROUTES)
 
 FOR_THE_RELAY = RouteTable("api")  # the relay learns no rule for these, so no outside request reaches them

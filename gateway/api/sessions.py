@@ -1,6 +1,5 @@
 """Routes that read sessions, their turns and their samples."""
 
-import itertools
 from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any
@@ -31,12 +30,6 @@ class Page(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 class TraceQuery(Page):
     session_ids: Annotated[list[str], msgspec.Meta(max_length=MAX_IDS)] = []
-
-
-@ROUTES.get("/sessions", "List sessions, newest first", reply=list[Session])
-def list_sessions(request: Request, query: Page) -> Response:
-    sessions = store_of(request).newest_sessions(query.since)
-    return json_list(map(session_view, itertools.islice(sessions, query.limit)))
 
 
 @ROUTES.get(

@@ -5,7 +5,6 @@ import json
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, Literal
@@ -18,18 +17,19 @@ from gateway.http.refusal import Refusal
 from gateway.training.packing import Packer
 from gateway.training.sample import Sample
 from gateway.training.selection import LatestVersions
-from storage import media, reading
+from storage import media, reading, summaries
 from storage.history import History
 from storage.retention import find_tombstone
 from storage.rows import StoredSession
 from storage.schema import open_for_reading
+
+SUMMARIES_WAIT_S = 3.0
 
 
 class Store(threading.local):
     """Each thread gets a read-only connection of its own. Queries block, so never use it on the event loop."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
         self.db: Connection = open_for_reading(path)
 
     def session(self, session_id: str) -> StoredSession:
@@ -83,10 +83,16 @@ class Store(threading.local):
     def latest_versions(self) -> LatestVersions:
         return msgspec.convert(self.saved_fleet(), LatestVersions)
 
-    def newest_sessions(self, since: float | None) -> Iterator[StoredSession]:
-        """A streamed answer moves between threads, so it cannot borrow one thread's connection."""
-        with closing(open_for_reading(self._path)) as db:
-            yield from reading.newest_sessions(db, since)
+    def wait_for_summaries(self) -> None:
+        """An answer that rests on summaries would be wrong while sessions of schema version 1 lack theirs."""
+        deadline = time.monotonic() + SUMMARIES_WAIT_S
+        while last := reading.load_state(self.db, summaries.LAST_UNSUMMARISED):
+            if time.monotonic() > deadline:
+                message = (
+                    f"Sessions of an earlier release are being summarised, up to {last} more. Ask again soon."
+                )
+                raise Refusal(503, "unavailable", message)
+            time.sleep(0.05)
 
 
 def store_of(request: Request) -> Store:

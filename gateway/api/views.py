@@ -14,6 +14,7 @@ from gateway.training.sample import Sample
 from gateway.training.selection import superseded
 from storage.history import History
 from storage.rows import StoredSession, Turn
+from storage.vocabulary import State
 
 _UNKNOWN_SAMPLING = dict.fromkeys((*CORE_SAMPLING, "logprobs_mode"))
 PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status trainable problems notes finish_reason
@@ -21,14 +22,16 @@ PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status tra
     latency_ms held_ms first_byte_ms parent_id prefix_break bridged forced signals replay_of trained_in""".split()
 SESSION_FIELDS = """session_id created_at group metadata sampling_params worker_id last_turn_at trace_count
     prefix_breaks context_tokens finished_at reward turn_rewards may_lack_turns policy train record replay
-    limits spent_turns spent_tokens ended_by""".split()
+    limits spent_turns spent_tokens ended_by state models oldest_version newest_version untrainable_turns
+    completion_tokens problems notes logprob_gap""".split()
 
 # The reply types take their fields' types from the stored rows. The views below build the turns as dicts.
 _TURN = {
     name: kind for name, kind in (field_types(Turn) | {"trainable": bool}).items() if name in PLAIN_FACTS
 }
 _ROLE = {"agent": str, "label": Label, "labelled_by": str, "superseded": bool}
-Session: Any = shape("Session", **{name: field_types(StoredSession)[name] for name in SESSION_FIELDS})
+_SESSION = field_types(StoredSession) | {"state": State}
+Session: Any = shape("Session", **{name: _SESSION[name] for name in SESSION_FIELDS})
 Trace: Any = shape(
     "Trace",
     **_TURN,

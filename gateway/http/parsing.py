@@ -42,7 +42,16 @@ def _check_nesting(value: Any, levels_left: int) -> None:
 
 
 def query_of(request: Request, shape: type[T]) -> T:
+    """`a.b=c` gives the key b of the field a. Any other name with an empty value counts as left out."""
+    fields: dict[str, Any] = {}
+    nested: dict[str, dict[str, str]] = {}
+    for name, value in request.query_params.items():
+        field, dot, key = name.partition(".")
+        if dot and field in getattr(shape, "__struct_fields__", ()):
+            nested.setdefault(field, {})[key] = value
+        elif value:
+            fields[name] = value
     try:
-        return msgspec.convert({k: v for k, v in request.query_params.items() if v}, shape, strict=False)
+        return msgspec.convert(nested | fields, shape, strict=False)
     except msgspec.ValidationError as error:
         raise Refusal(400, "bad_request", f"Bad query: {error}") from error

@@ -396,6 +396,13 @@ class MarkHandedOut(Call[None]):
     places: list[int]
 
 
+class SaveGap(Call[None]):
+    """A logprob check of this session found this mean gap."""
+
+    session_id: str
+    gap: float | None
+
+
 class PinSnapshot(Call[None]):
     blobs = ("packed",)
 

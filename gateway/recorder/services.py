@@ -25,6 +25,7 @@ from gateway.recorder.replaying import Replaying
 from gateway.recorder.retention import Retention
 from gateway.recorder.sessions import SessionService
 from gateway.recorder.store import StoreService
+from gateway.recorder.summarising import keep_summaries
 from gateway.recorder.token_count import count_tokens
 from gateway.recorder.tree_cache import TreeCache
 from gateway.recorder.workers import Workers
@@ -100,7 +101,12 @@ async def running_services(
         await inbox.empty_all()
         return calls.Scraped(await metrics.text())
 
-    background = (relay.stay_connected(), trees.learn_stored_ids(), retention.run())
+    background = (
+        relay.stay_connected(),
+        trees.learn_stored_ids(),
+        retention.run(),
+        keep_summaries(reader, writer),
+    )
     tasks = [asyncio.create_task(work) for work in background]
     yield [
         calls.ReadBody.answered_by(lambda call: bodies.read_body(call, bodies.limits_of(settings))),
@@ -127,6 +133,7 @@ async def running_services(
         calls.Goodbye.answered_by(store.goodbye),
         calls.SaveFleet.answered_by(store.save_fleet),
         calls.MarkHandedOut.answered_by(store.mark_handed_out),
+        calls.SaveGap.answered_by(store.save_gap),
         calls.PinSnapshot.answered_by(store.pin_snapshot),
         calls.DeleteSnapshot.answered_by(store.delete_snapshot),
         calls.Reclaim.answered_by(store.reclaim),

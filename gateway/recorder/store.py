@@ -10,7 +10,7 @@ from gateway.http.refusal import Refusal
 from gateway.ipc import calls
 from gateway.ipc.known_ids import KnownIds
 from gateway.recorder.inbox import Inbox
-from storage import snapshots, writing
+from storage import snapshots, summaries, writing
 from storage.async_reading import AsyncReader
 from storage.rows import StoredSession
 from storage.writer import Writer
@@ -46,6 +46,9 @@ class StoreService:
 
     async def mark_handed_out(self, call: calls.MarkHandedOut) -> None:
         await self._writer.submit(lambda db: writing.mark_handed_out(db, call.places))
+
+    async def save_gap(self, call: calls.SaveGap) -> None:
+        await self._writer.submit(lambda db: summaries.save_gap(db, call.session_id, call.gap), hurry=True)
 
     async def pin_snapshot(self, call: calls.PinSnapshot) -> None:
         names = (call.snapshot_id, call.sample_id, call.session_id, call.cause)

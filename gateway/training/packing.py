@@ -179,6 +179,22 @@ def paths_through(turns: Mapping[str, Turn], chosen: Iterable[Turn]) -> list[lis
     )
 
 
+def sizes_of(session: StoredSession, turns: Mapping[str, Turn]) -> tuple[int, int]:
+    """The tokens in the session's default samples, and the tokens that the same turns have one by one."""
+    chosen, _ = choose(session, turns, SampleOptions(), LatestVersions())
+    # A turn ends a sample unless a later one of its model extends it. `paths_through` may take quadratic time.
+    extended: set[tuple[str, str]] = set()
+    packed = 0
+    for end in reversed(chosen):
+        model = end.answering_model
+        packed += 0 if (end.trace_id, model) in extended else end.total_tokens
+        step = turns.get(end.extends_id or "")
+        while step and (step.trace_id, model) not in extended:
+            extended.add((step.trace_id, model))
+            step = turns.get(step.extends_id or "")
+    return packed, sum(turn.total_tokens for turn in chosen)
+
+
 def each_turn_once(paths: Iterable[list[Turn]]) -> list[list[Turn]]:
     """The turns that each path trains: [[1, 2], [1, 3]] gives [[1, 2], [3]]."""
     taken: set[str] = set()

@@ -1,0 +1,93 @@
+"""Finding sessions: filters, sorts and cursors."""
+
+import base64
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.api.store import store_of
+from gateway.api.views import Session, session_view
+from gateway.http.bounds import Natural
+from gateway.http.replies import json_list
+from gateway.http.routes import RouteTable
+from storage import queries
+from storage.queries import SORT_COLUMNS, Filters, Place
+from storage.reading import PAGE_ROWS
+
+NEXT_HEADER = "x-pane-next"
+_SORTS_ON_SUMMARIES = ("tokens", "untrainable", "weight_version")
+
+ROUTES = RouteTable("api")
+
+
+class SessionsQuery(Filters, kw_only=True):
+    sort: str = "-created_at"
+    limit: Natural | None = None
+    after: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sort.removeprefix("-") not in SORT_COLUMNS:
+            raise ValueError(
+                f"sort is {self.sort!r}, but it takes {', '.join(SORT_COLUMNS)}, each with or without -"
+            )
+        self.place()
+
+    def place(self) -> Place | None:
+        if self.after is None:
+            return None
+        try:
+            text = base64.urlsafe_b64decode(self.after + "==")
+            sort, value, session_id = msgspec.json.decode(text, type=tuple[str, float | None, str])
+        except ValueError:
+            raise ValueError(f"after is no cursor from the header {NEXT_HEADER}") from None
+        if sort != self.sort:
+            raise ValueError(f"after is a cursor for sort={sort}, not for sort={self.sort}")
+        return value, session_id
+
+    def needs_summaries(self) -> bool:
+        return self.sort.removeprefix("-") in _SORTS_ON_SUMMARIES or super().needs_summaries()
+
+
+def sort_key(session: Mapping[str, Any], sort: str) -> tuple[Any, ...]:
+    """Sorting sessions' JSON by this key gives the order of GET /sessions."""
+    value, session_id = _place_of(session, sort)
+    if sort.startswith("-"):  # the final 1 puts "a" after "ab"
+        return value is None, -(value or 0), (*(-ord(character) for character in session_id), 1)
+    return value is None, value or 0, session_id
+
+
+def cursor_after(session: Mapping[str, Any], sort: str) -> str:
+    """It names a place in the order and no row, so it holds after a deletion, and on any shard."""
+    return _cursor(_place_of(session, sort), sort)
+
+
+def _place_of(session: Mapping[str, Any], sort: str) -> Place:
+    return session[SORT_COLUMNS[sort.removeprefix("-")]], session["session_id"]
+
+
+def _cursor(place: Place, sort: str) -> str:
+    return base64.urlsafe_b64encode(msgspec.json.encode((sort, *place))).decode().rstrip("=")
+
+
+@ROUTES.get("/sessions", "Find sessions, by default newest first", reply=list[Session])
+def list_sessions(request: Request, query: SessionsQuery) -> Response:
+    store, limit = store_of(request), query.limit
+    if query.needs_summaries():
+        store.wait_for_summaries()
+    with store.db:  # the first rows are read in the snapshot that chose them
+        store.db.execute("BEGIN")
+        found = queries.places(store.db, query, query.sort, query.place(), limit and limit + 1)
+        places = found[:limit]
+        first = queries.sessions_at(store.db, places[:PAGE_ROWS])
+    # The answer moves between threads, so `store.db` is looked up anew for each batch.
+    starts = range(PAGE_ROWS, len(places), PAGE_ROWS)
+    rest = (queries.sessions_at(store.db, places[start : start + PAGE_ROWS]) for start in starts)
+    reply = json_list(map(session_view, itertools.chain(first, itertools.chain.from_iterable(rest))))
+    if len(found) > len(places):
+        reply.headers[NEXT_HEADER] = _cursor(places[-1], query.sort)
+    return reply
