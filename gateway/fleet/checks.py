@@ -55,14 +55,15 @@ class Checks:
         self._self_tests: WeakValueDictionary[Worker, asyncio.Task[None]] = WeakValueDictionary()
         self._background: set[asyncio.Task[None]] = set()
 
-    async def check_all(self) -> None:
+    async def start(self) -> None:
         await asyncio.gather(*map(self.check, self._fleet.at_work()))
+        await self.prove_due()
 
     async def keep_checking(self) -> None:
         alarmed = False
         for count in itertools.count(1):
             await asyncio.sleep(self._settings.health_interval_s)
-            await asyncio.gather(*map(self.check, self._due_for_check()))
+            await self._check_due()
             for worker in self._fleet.at_work():
                 cut_stalled(worker, self._settings.turn_stall_s)
                 if (
@@ -82,7 +83,7 @@ class Checks:
                 )
             alarmed = overlong
 
-    def _due_for_check(self) -> list[Worker]:
+    async def _check_due(self) -> None:
         due: list[Worker] = []
         idle: list[Worker] = []
         for worker in self._fleet.at_work():
@@ -90,9 +91,11 @@ class Checks:
             restart_shows = worker.same_process or not any(
                 each.state.weight_version for each in worker.served_models()
             )
-            is_idle = worker.in_service and not (worker.slots or worker.seated or worker.missed_checks)
+            in_use = worker.slots or worker.seated or worker.turns_on_shards is not None
+            is_idle = worker.in_service and not (in_use or worker.missed_checks)
             (idle if is_idle and restart_shows else due).append(worker)
-        return due + heapq.nsmallest(_IDLE_PER_ROUND, idle, key=lambda worker: worker.checked_at)
+        due += heapq.nsmallest(_IDLE_PER_ROUND, idle, key=lambda worker: worker.checked_at)
+        await asyncio.gather(*map(self.check, due))
 
     def is_stale(self, worker: Worker) -> bool:
         """Whether it has been idle, and left out of the latest rounds of checks."""
@@ -256,6 +259,7 @@ class Checks:
                 await asyncio.wait([test], timeout=PROBE_GRACE_S)
             await seal([worker])
         self._fleet.gate.reconsider()
+        await self._fleet.save()
 
     async def let_audits_finish(self) -> None:
         """A trainer reads its samples right after a pause or a drain, and needs the verdicts on the last turns."""
@@ -305,7 +309,7 @@ class Checks:
                 worker.state.apply(Event.SELF_TEST_FAILED if fault else Event.SELF_TEST_PASSED, fault)
                 worker.bridge_failed &= fault is not None
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._background.add(task)
         task.add_done_callback(self._background.discard)

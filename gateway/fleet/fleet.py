@@ -3,6 +3,7 @@
 import os
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -30,6 +31,8 @@ class _Saved(msgspec.Struct):
     session_policies: set[str] = set()
     pause: Pause | None = None  # of the whole fleet, which a worker joins when it is added
     left_frozen: set[str] = set()  # servers that were removed while paused, to be thawed if they return
+    shards: dict[str, str] = {}  # of a front: their URLs, by id
+    follows: str | None = None  # of a shard: its front's `salt_prefix`
     rebuilds: int = 0
     # Another store may count its rebuilds on the same workers, under other weights.
     salt_prefix: str = msgspec.field(default_factory=lambda: f"pane-{os.urandom(4).hex()}")
@@ -42,8 +45,14 @@ class Fleet:
         self.saved = msgspec.json.decode(saved or "{}", type=_Saved)
         self.workers: dict[str, Worker] = {}
         self.models = Models(self.workers, settings.policy, self.saved.session_policies)
-        placement = Placement(self.workers, settings.kv_share, lambda: self.saved.pause is not None)
-        self.gate = Gate(placement, recorder, settings.hold_timeout_s)
+        self.awaits_front = False  # a shard holds its requests until it knows what it has missed
+        self.share: Callable[[], Awaitable[None]] | None = (
+            None  # a front's way to tell its shards of a change
+        )
+        self.placement = Placement(
+            self.workers, settings.kv_share, lambda: self.saved.pause is not None or self.awaits_front
+        )
+        self.gate = Gate(self.placement, recorder, settings.hold_timeout_s)
         self._leaving: list[Worker] = []
         # The audit of a removed worker's last turn comes a moment after that turn has ended.
         self._removed: deque[Worker] = deque(maxlen=MAX_REMOVED)
@@ -180,7 +189,19 @@ class Fleet:
             session.sit_on(None)
         self.gate.reconsider()
 
+    def enlist_as_told(self, spec: WorkerSpec) -> Worker:
+        """For a shard, whose front has already judged the worker."""
+        worker = self._enlist(spec)
+        worker.is_new, self.saved.added_workers[worker.id] = False, spec
+        return worker
+
     async def save(self) -> None:
+        """Returns once the state is on disk, and with every shard that can be reached."""
+        await self.store()
+        if self.share:
+            await self.share()
+
+    async def store(self) -> None:
         self.saved.states.update((worker.id, worker.saved()) for worker in self.workers.values())
         await self._recorder.ask(SaveFleet(msgspec.json.encode(self.saved).decode()))
 

@@ -13,7 +13,7 @@ _SETTLE_S = 0.1  # for replies that left the engine just before it froze
 
 async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
     """Stops the turns that run on these workers where they are. Returns warnings."""
-    busy, warnings = [ranks for ranks in _by_server(workers) if _slots_of(ranks)], []
+    busy, warnings = [ranks for ranks in _by_server(workers) if any(each.has_turns for each in ranks)], []
     for ranks in busy:
         for worker in ranks:
             worker.state.apply(Event.FREEZE)
@@ -30,17 +30,32 @@ async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
             return
         label = await weights.version_label()
         await asyncio.sleep(_SETTLE_S)
-        for slot in _slots_of(ranks):
-            slot.frozen = slot.sent and not slot.finished
-            slot.learn_label(weights.unset_label if label == "" else label, slot.worker.state.weight_version)
+        note_frozen_turns(ranks, label)
 
     await asyncio.gather(*map(freeze_server, busy))
     await fleet.save()
     return warnings
 
 
+def note_frozen_turns(ranks: list[Worker], label: str | None) -> None:
+    for slot in _slots_of(ranks):
+        slot.frozen, worker = slot.sent and not slot.finished, slot.worker
+        slot.learn_label(
+            worker.engine.weights.unset_label if label == "" else label, worker.state.weight_version
+        )
+
+
+def note_thawed_turns(ranks: list[Worker], weights_judged: asyncio.Event, *, labelled: bool) -> None:
+    for slot in _slots_of(ranks):
+        slot.frozen, slot.weights_judged, version = False, weights_judged, slot.worker.state.weight_version
+        if labelled:
+            slot.learn_label(str(version), version)
+        else:
+            slot.version_labels = {}
+
+
 async def reopen(
-    workers: list[Worker], weights_judged: asyncio.Event, *, reset_cache: bool
+    fleet: Fleet, workers: list[Worker], weights_judged: asyncio.Event, *, reset_cache: bool
 ) -> tuple[dict[str, bool], list[str]]:
     """Readies each server for its new weights. Returns whose cache was reset, by worker id, and warnings.
 
@@ -59,32 +74,34 @@ async def reopen(
                 for worker in ranks:
                     worker.cut_all("its cache could not be rebuilt")
                 await until(lambda: not _slots_of(ranks))
-        if frozen and (fault := await _thaw(ranks, weights_judged)):
+        if frozen and (fault := await _thaw(fleet, ranks, weights_judged)):
             warnings.append(f"worker {first.id} is left out until its engine resumes: {fault}")
 
     await asyncio.gather(*map(reopen_server, _by_server(workers)))
     return was_reset, warnings
 
 
-async def _thaw(ranks: list[Worker], weights_judged: asyncio.Event) -> str | None:
+async def _thaw(fleet: Fleet, ranks: list[Worker], weights_judged: asyncio.Event) -> str | None:
     weights, version = ranks[0].engine.weights, ranks[0].state.weight_version
     labelled = await weights.set_version_label(
         str(version)
     )  # so that a reply's spans tell old tokens from new
     for worker in ranks if labelled else ():
         worker.state.label, worker.label_is_new = str(version), False
-    for slot in _slots_of(ranks):
-        slot.frozen, slot.weights_judged = False, weights_judged
-        if labelled:
-            slot.learn_label(str(version), version)
-        else:
-            slot.version_labels = {}
+    note_thawed_turns(ranks, weights_judged, labelled=labelled)
     try:
+        if fleet.share:
+            for worker in ranks:
+                worker.thaw_is_labelled = labelled
+            await fleet.share()
         await weights.thaw()
     except EngineError as error:
         for worker in ranks:
             worker.cut_all(f"worker {worker.id} did not resume")
         return str(error)
+    finally:
+        for worker in ranks:
+            worker.thaw_is_labelled = None
     for worker in ranks:
         worker.state.apply(Event.THAW)
     return None

@@ -52,7 +52,7 @@ class Placement:
         # While the whole fleet is paused its workers may be replaced, so having none is no error.
         self._all_paused = all_paused
         self._workers = workers
-        self._kv_share = kv_share
+        self.kv_share = kv_share
         self._gaps_s: deque[float] = deque(maxlen=256)  # between a session's turns
 
     def pool_key(self, model: str | None) -> str | None:
@@ -178,7 +178,7 @@ class Placement:
         return worker
 
     def _budget(self, worker: Worker) -> float:
-        return (worker.report.kv_tokens or 0) * self._kv_share or math.inf
+        return (worker.report.kv_tokens or 0) * self.kv_share or math.inf
 
     def _has_room(self, worker: Worker, tokens: int) -> bool:
         claimed = worker.claimed_tokens

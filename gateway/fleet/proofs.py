@@ -215,7 +215,7 @@ async def _learn_logprobs_mode(worker: Worker) -> None:
 
 
 def _is_idle(worker: Worker) -> bool:
-    return not (worker.slots or worker.probes)
+    return not (worker.has_turns or worker.probes)
 
 
 def _can_be_scored(served: ServedModel) -> bool:

@@ -156,6 +156,14 @@ class Pause(msgspec.Struct):
     of_model: bool = False  # the caller named the model, so a resume of the others leaves it alone
 
 
+class Doubts(msgspec.Struct, frozen=True):
+    """How often a worker's ended turns were put in doubt, and why the last time. Shards do the same to theirs."""
+
+    count: int
+    cause: str
+    unless_labelled: bool
+
+
 class SavedState(msgspec.Struct, kw_only=True):
     """What outlives a restart of the gateway. The field names are part of the stored format."""
 
@@ -170,6 +178,7 @@ class SavedState(msgspec.Struct, kw_only=True):
     label_is_known: bool = False
     unannounced: str | None = None
     unexplained_pause: bool = False
+    doubts: Doubts | None = None
     fingerprints: tuple[Fingerprint, ...] = ()
     adapters: dict[str, "SavedState"] = {}
     # What it served, so that no other model answers in its place while it is down.
@@ -203,6 +212,7 @@ class WorkerState:
     )
     fingerprints: tuple[Fingerprint, ...] = ()  # that it served with: its first, and its latest few
     last_refused: Fingerprint | None = None
+    doubts: Doubts | None = None
 
     def apply(self, event: Event, cause: str | None = None) -> bool:
         """Whether the event applied to the state that the worker was in."""
@@ -246,6 +256,10 @@ class WorkerState:
     @property
     def drained(self) -> bool:
         return self.duty is not Duty.SERVING
+
+    @property
+    def emptied(self) -> bool:
+        return self.duty is Duty.DRAINED
 
     @property
     def frozen(self) -> bool:
@@ -310,13 +324,14 @@ class WorkerState:
             label_is_known=self.label_is_known,
             unannounced=self.unannounced,
             unexplained_pause=self.unexplained_pause,
+            doubts=self.doubts,
             fingerprints=self.fingerprints,
         )
 
     @classmethod
     def restored(cls, saved: SavedState) -> "WorkerState":
         state = cls(weight_version=saved.weight_version, salt=saved.salt, started_at=saved.started_at)
-        state.label, state.fingerprints = saved.label, saved.fingerprints
+        state.label, state.fingerprints, state.doubts = saved.label, saved.fingerprints, saved.doubts
         state.label_is_known, state.unexplained_pause = saved.label_is_known, saved.unexplained_pause
         if saved.unannounced:
             state.apply(Event.CHANGED_UNANNOUNCED, saved.unannounced)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -15,7 +15,7 @@ from gateway.fleet.probes import seal
 from gateway.fleet.proofs import Proofs
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.slot import Slot, until
-from gateway.fleet.state import Event, Pause, PauseMode
+from gateway.fleet.state import Event, Pause, PauseMode, WorkerState
 from gateway.fleet.versions import assign, lacks, restore_adapter
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
@@ -47,6 +47,17 @@ class Resumed(msgspec.Struct, kw_only=True):
     unchanged: bool | msgspec.UnsetType = msgspec.UNSET  # no worker shows other weights than before
 
 
+class Pausing(NamedTuple):
+    """A pause whose gates are shut, and whose turns may still be running."""
+
+    mode: PauseMode
+    started: float
+    chosen: list[ServedModel]
+    pauses: list[tuple[WorkerState, Pause | None]]
+    slots: set[Slot]
+    warnings: list[str]
+
+
 class WeightSync:
     def __init__(self, fleet: Fleet, checks: Checks, proofs: Proofs) -> None:
         self._fleet = fleet
@@ -58,23 +69,40 @@ class WeightSync:
         self, mode: PauseMode, timeout_s: float, worker_ids: list[str] | None, model: str | None
     ) -> Stopped:
         """Returns once no token is being sampled on these models, and none will be until `resume`."""
-        started, fleet = time.monotonic(), self._fleet
+        return await self._finish_pause(await self._begin_pause(mode, worker_ids, model), timeout_s)
+
+    async def _begin_pause(self, mode: PauseMode, worker_ids: list[str] | None, model: str | None) -> Pausing:
+        started = time.monotonic()
         async with self._changing:
             chosen = await self._synced(worker_ids, model)
             whole = [served.worker for served in chosen if served.adapter is None]
             if mode == "continue" and len(whole) < len(chosen):
                 message = "The mode 'continue' freezes a whole engine, so it cannot pause one adapter."
                 raise Refusal(400, "bad_request", message)
-            if worker_ids is None and model is None:
-                fleet.saved.pause = fleet.saved.pause or Pause(mode, time.time())
-            for served in chosen:
-                served.state.begin_pause(mode, of_model=model is not None)
+            self._shut_gates(
+                chosen, mode, of_fleet=worker_ids is None and model is None, of_model=model is not None
+            )
             pauses, slots = [(served.state, served.state.pause) for served in chosen], _slots_of(chosen)
-            await fleet.save()
-            stopped = Stopped(workers=_ids_of(chosen))
-            if mode == "continue":
-                await self._checks.let_audits_finish()  # a frozen engine would not answer them
-                stopped.warnings += await freeze(fleet, whole)
+            await self._fleet.save()
+            warnings = await self._freeze(whole) if mode == "continue" else []
+        return Pausing(mode, started, chosen, pauses, slots, warnings)
+
+    def _shut_gates(
+        self, chosen: list[ServedModel], mode: PauseMode, *, of_fleet: bool, of_model: bool
+    ) -> None:
+        if of_fleet:
+            self._fleet.saved.pause = self._fleet.saved.pause or Pause(mode, time.time())
+        for served in chosen:
+            served.state.begin_pause(mode, of_model=of_model)
+
+    async def _freeze(self, workers: list[Worker]) -> list[str]:
+        await self._checks.let_audits_finish()  # a frozen engine would not answer them
+        return await freeze(self._fleet, workers)
+
+    async def _finish_pause(self, pausing: Pausing, timeout_s: float) -> Stopped:
+        mode, started, chosen, pauses, slots, warnings = pausing
+        whole = [served.worker for served in chosen if served.adapter is None]
+        stopped = Stopped(workers=_ids_of(chosen), warnings=warnings)
 
         def check_still_paused() -> None:
             if any(state.pause is not pause for state, pause in pauses):
@@ -105,7 +133,7 @@ class WeightSync:
         check_still_paused()
         await seal(whole)
         if mode == "rollout":
-            await fleet.save()
+            await self._fleet.save()
             check_still_paused()
         log.info("paused %d workers (%s) in %.2f s", len(stopped.workers), mode, time.monotonic() - started)
         return _counted(stopped, chosen, slots, started)
@@ -164,7 +192,8 @@ class WeightSync:
             self._fleet.gate.reconsider()
             await self._checks.prove_due()
 
-    async def drain(self, worker: Worker, timeout_s: float) -> Stopped:
+    async def drain(self, worker: Worker, timeout_s: float, *, warm: bool = False) -> Stopped:
+        """`warm` is for a front to pass on. A gateway warms its own sessions once it has answered."""
         started, slots = time.monotonic(), set(worker.slots)
         stopped = Stopped(workers=[worker.id])
         worker.state.apply(Event.DRAIN)
@@ -246,7 +275,7 @@ class WeightSync:
         claims = [claim for claim in claims if not claim.served.worker.state.sickness or claim.served.slots]
         weights_judged = asyncio.Event()
         try:
-            reopened = await reopen(whole, weights_judged, reset_cache=kv == "rebuild")
+            reopened = await reopen(self._fleet, whole, weights_judged, reset_cache=kv == "rebuild")
             resumed.cache_reset, resumed.warnings = reopened
             for claim in claims:
                 claim.served.worker.proving = True

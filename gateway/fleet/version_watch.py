@@ -21,7 +21,7 @@ from gateway.fleet.fleet import Fleet
 from gateway.fleet.probes import takes_probes
 from gateway.fleet.proofs import Proofs
 from gateway.fleet.served_model import ServedModel
-from gateway.fleet.state import Event
+from gateway.fleet.state import Doubts, Event
 from gateway.fleet.worker import Worker
 from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
@@ -55,7 +55,7 @@ class VersionWatch:
         if self._from_labels and version is not None:
             state.salt = self._fleet.new_salt()
             self._fleet.state_version(ServedModel(worker), version)
-            await self._doubt_ended_turns(worker, cause, unless_labelled=True)
+            await self._note_doubt(worker, cause, unless_labelled=True)
             return True
         if before is not None or self._from_labels:
             # A reply that names the worker's own version has passed as being of that version.
@@ -79,7 +79,8 @@ class VersionWatch:
                     await self._flag(changed, _PAUSED, unless_labelled=False)
 
     def confirm_until(self, worker: Worker, looked_at: float) -> None:
-        if worker.unconfirmed and not worker.state.unexplained_pause:
+        if not worker.state.unexplained_pause:
+            worker.confirmed_at = max(worker.confirmed_at, looked_at)
             worker.unconfirmed = [turn for turn in worker.unconfirmed if turn.at > looked_at]
 
     async def confirm(self, session_id: str | None, poll: Callable[[Worker], Awaitable[None]]) -> None:
@@ -111,9 +112,21 @@ class VersionWatch:
                 log.error("the turns of %s are untrainable until it is given a version: %s", served, cause)
             for slot in served.slots:
                 slot.unannounced = cause
-        await self._doubt_ended_turns(worker, cause, unless_labelled=unless_labelled)
+        if self._fleet.saved.follows:
+            worker.own_finding = cause
+        await self._note_doubt(worker, cause, unless_labelled=unless_labelled)
 
-    async def _doubt_ended_turns(self, worker: Worker, cause: str, *, unless_labelled: bool) -> None:
+    async def take_finding(self, worker: Worker, cause: str) -> None:
+        """A shard has seen this while its front was away."""
+        if not worker.state.unannounced:
+            await self._flag([ServedModel(worker)], cause, unless_labelled=False)
+
+    async def _note_doubt(self, worker: Worker, cause: str, *, unless_labelled: bool) -> None:
+        earlier = worker.state.doubts
+        worker.state.doubts = Doubts(earlier.count + 1 if earlier else 1, cause, unless_labelled)
+        await self.doubt_ended_turns(worker, cause, unless_labelled=unless_labelled)
+
+    async def doubt_ended_turns(self, worker: Worker, cause: str, *, unless_labelled: bool = False) -> None:
         exchanges = [(turn.session_id, turn.exchange_id) for turn in worker.unconfirmed]
         worker.unconfirmed = []
         with contextlib.suppress(Refusal):  # the recorder is far behind, and still gets both calls

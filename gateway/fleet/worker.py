@@ -34,6 +34,11 @@ class EndedTurn(NamedTuple):
     exchange_id: str
 
 
+class Cut(NamedTuple):
+    at: float
+    reason: str
+
+
 class WorkerSpec(msgspec.Struct, kw_only=True):
     """What is said of a worker when it is added. It is stored, so it tolerates unknown fields."""
 
@@ -105,6 +110,12 @@ class Worker:
         self.slots: set[Slot] = set()
         self.probes: set[Probe] = set()
         self.idle_since = 0.0
+        # What a front keeps for its shards' turns, which it never sees.
+        self.turns_on_shards: int | None = None  # None if no shard has a session here
+        self.confirmed_at = -math.inf  # turns that ended before this had the version that they were given
+        self.last_cut: Cut | None = None
+        self.thaw_is_labelled: bool | None = None  # None unless its frozen turns are being let go
+        self.own_finding: str | None = None  # of a shard: a change of weights that its front has not seen
         self.seated: set[LiveSession] = set()
         self.claimed_tokens = 0
         self._key, self._run_probe = key, run_probe
@@ -144,6 +155,10 @@ class Worker:
     @property
     def in_service(self) -> bool:
         return self.state.in_service
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.slots or self.turns_on_shards)
 
     @property
     def served_model(self) -> str | None:
@@ -206,6 +221,7 @@ class Worker:
             state.apply(Event.CHECK_PASSED)
 
     def cut_all(self, reason: str) -> None:
+        self.last_cut = Cut(time.time(), reason)
         for slot in self.slots:
             slot.cut(reason)
 

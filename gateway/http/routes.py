@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     needs_key: bool  # true by default
     flush: Flush  # the turns to commit first; by default all for the api process, and nothing for the relay
     hands_out_turns: bool  # the workers' labels are looked at first, in case the weights changed unannounced
+    changes_fleet: bool  # a shard passes it on to its front
     long_poll: bool  # a shutdown ends it at once
     reply: Any  # for a handler that returns a Response: the type of its JSON, or else its media type
     other_statuses: Mapping[int, str]  # those besides 200 that come with the same type, and their meaning
@@ -52,6 +53,7 @@ class RouteRule(msgspec.Struct):
     flush: Flush
     long_poll: bool
     hands_out_turns: bool
+    changes_fleet: bool
 
     def match(self, method: str, path: str) -> re.Match[str] | None:
         return re.match(self.path_pattern, path) if method in self.methods else None
@@ -82,6 +84,7 @@ class TrainerRoute(Route):
             flush=options.get("flush", "all" if process == "api" else "nothing"),
             long_poll=options.get("long_poll", False),
             hands_out_turns=options.get("hands_out_turns", False),
+            changes_fleet=options.get("changes_fleet", False),
         )
         self._handler = handler
         self._read_body = options.get("read_body", body_of)

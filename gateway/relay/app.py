@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.dialects.routes import MODEL_ROUTES
+from gateway.fleet.shards.follower import Follower
 from gateway.http.json import encode
 from gateway.http.parsing import MAX_CONTROL_BODY_BYTES
 from gateway.http.pool import Pool, UpstreamError
@@ -134,6 +135,9 @@ class App:
     async def _serve_control(self, client: Downstream, rule: RouteRule, session_id: str | None) -> None:
         # The body is read here, not by the route, so that it counts against max_buffered_bytes.
         body = await client.read_body(MAX_CONTROL_BODY_BYTES) if rule.needs_key else b""
+        if rule.changes_fleet and isinstance(follower := self._relay.checks, Follower):
+            await _pass_through(client, follower.front, client.scope["raw_path"], body)
+            return
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def receive() -> Message:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import socket
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
@@ -11,6 +12,9 @@ from starlette.requests import Request
 from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.proofs import Proofs
+from gateway.fleet.shards.follower import Follower
+from gateway.fleet.shards.roster import Roster
+from gateway.fleet.shards.sync import FrontSync, ShardSync
 from gateway.fleet.sync import WeightSync
 from gateway.http.pool import Pool
 from gateway.ipc.caller import Caller
@@ -34,6 +38,7 @@ class Relay:
     fleet: Fleet
     checks: Checks
     sync: WeightSync
+    roster: Roster | None  # of a front
     sessions: Sessions
     backpressure: Backpressure
     access: Access
@@ -58,6 +63,19 @@ def relay_of(request: Request) -> Relay:
     return relay
 
 
+def _watchers(
+    launch: Launch, fleet: Fleet, recorder: Caller, roster: Roster | None
+) -> tuple[Checks, WeightSync]:
+    settings = launch.settings
+    proofs = Proofs(fleet, enabled=settings.fingerprint == "on")
+    if settings.join:
+        with socket.socket(fileno=os.dup(launch.listener_fd)) as listener:
+            follower = Follower(settings, fleet, recorder, listener.getsockname()[:2])
+        return follower, ShardSync(fleet, follower, proofs)
+    checks = Checks(settings, fleet, proofs, recorder)
+    return checks, FrontSync(fleet, checks, proofs, roster) if roster else WeightSync(fleet, checks, proofs)
+
+
 @contextlib.asynccontextmanager
 async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
     settings = launch.settings
@@ -73,12 +91,13 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
         recorder, KnownIds(welcome.known_ids), fleet, settings.session_idle_s, settings.overload_wait_s
     )
     tasks.append(asyncio.create_task(answer_recorder(fleet, sessions, launch.socket_path("relay"))))
-    proofs = Proofs(fleet, enabled=settings.fingerprint == "on")
-    checks = Checks(settings, fleet, proofs, recorder)
+    roster = Roster(settings, fleet) if settings.role == "front" else None
+    checks, sync = _watchers(launch, fleet, recorder, roster)
     sessions.restore(welcome.open_sessions)
-    await fleet.save()
-    await checks.check_all()
-    await checks.prove_due()
+    await fleet.store()
+    await checks.start()
+    if roster:  # not earlier, since the shards could not yet ask for the view
+        fleet.share = roster.share
     tasks += map(asyncio.create_task, (checks.keep_checking(), sessions.keep_forgetting_idle()))
     backpressure = Backpressure(settings, recorder)
     tasks.append(asyncio.create_task(backpressure.keep_watching_set_asides()))
@@ -88,7 +107,8 @@ async def running_relay(launch: Launch) -> AsyncIterator[Relay]:
         api=Pool("http://pane", unix_path=launch.socket_path("api")),
         fleet=fleet,
         checks=checks,
-        sync=WeightSync(fleet, checks, proofs),
+        sync=sync,
+        roster=roster,
         sessions=sessions,
         backpressure=backpressure,
         access=Access(settings),

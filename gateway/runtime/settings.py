@@ -18,6 +18,7 @@ from gateway.runtime.errors import UsageError
 
 MIB = 1 << 20
 Key = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
+HttpUrl = Annotated[str, Meta(pattern=r"\Ahttps?://[!-~]*[!-.0-~]\Z")]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 
@@ -36,6 +37,16 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     shards: Annotated[
         int, Meta(ge=1, le=256, description="gateways to run, on consecutive ports and with a database each")
     ] = 1
+    role: Annotated[
+        Literal["gateway", "front"],
+        Meta(description="front: own the workers, and answer the trainer for the shards that join"),
+    ] = "gateway"
+    join: Annotated[HttpUrl | None, Meta(description="URL of the front of which this gateway is a shard")] = (
+        None
+    )
+    shard_url: Annotated[
+        HttpUrl | None, Meta(description="where the front and harnesses reach this shard, if not at --host")
+    ] = None
     model: Annotated[str | None, Meta(description="model name that replaces the harness's")] = None
     policy: Annotated[
         list[str], Meta(description="a model or adapter that is being trained; repeat the flag for more")
@@ -215,6 +226,10 @@ def load_settings(flags: argparse.Namespace, environ: Mapping[str, str]) -> Sett
         raise UsageError("--harness-port demands a key of every caller, so it needs PANE_ADMIN_KEY")
     if settings.harness_host is not None and settings.harness_port is None:
         raise UsageError("--harness-host needs --harness-port")
+    if settings.join and (settings.workers or settings.role == "front"):
+        raise UsageError(
+            "a shard gets its workers from its front, so --join takes no --worker or --role front"
+        )
     return settings
 
 

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.control.workers import Worker, list_workers
+from gateway.fleet.shards.follower import Follower
 from gateway.http.pool import UpstreamError
 from gateway.http.replies import json_reply
 from gateway.http.routes import RouteTable
@@ -47,6 +48,8 @@ async def health(request: Request) -> Response:
     fault = relay.backpressure.fault if relay.recorder.connected else "the recorder is not running"
     fault = fault or relay.backpressure.set_aside_fault
     fleet = relay.fleet
+    if fleet.awaits_front and isinstance(relay.checks, Follower):
+        fault = fault or f"the shard has not caught up with its front: {relay.checks.fault}"
     state = Health(
         status="failing" if fault else "ok",
         fault=fault,

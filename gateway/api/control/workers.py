@@ -14,7 +14,7 @@ from gateway.fleet.worker import ListedWorker
 from gateway.http.bounds import Natural
 from gateway.http.replies import json_reply
 from gateway.http.routes import RouteTable
-from gateway.relay.context import relay_of
+from gateway.relay.context import Relay, relay_of
 from gateway.relay.warming import warm
 
 Timeout = Annotated[float, msgspec.Meta(ge=0, le=86_400)]
@@ -71,7 +71,7 @@ async def list_workers(request: Request) -> list[Worker]:
     return [_as_reply(worker.describe()) for worker in relay_of(request).fleet.workers.values()]
 
 
-@ROUTES.post("/admin/workers", "Add a worker")
+@ROUTES.post("/admin/workers", "Add a worker", changes_fleet=True)
 async def add_worker(request: Request, body: ListedWorker) -> Worker:
     relay = relay_of(request)
     worker = await relay.fleet.add(body.spec())
@@ -79,7 +79,7 @@ async def add_worker(request: Request, body: ListedWorker) -> Worker:
     return _as_reply(worker.describe())
 
 
-@ROUTES.delete("/admin/workers/{worker_id:path}", "Remove a worker")
+@ROUTES.delete("/admin/workers/{worker_id:path}", "Remove a worker", changes_fleet=True)
 async def remove_worker(request: Request, worker_id: str) -> Removed:
     await relay_of(request).fleet.remove(worker_id)
     return Removed(worker_id)
@@ -90,33 +90,36 @@ async def get_weight_version(request: Request, query: ModelQuery) -> WeightVersi
     return WeightVersion(relay_of(request).fleet.latest_version(query.model), query.model)
 
 
-@ROUTES.post("/admin/weight_version", "Set it without a pause")
+@ROUTES.post("/admin/weight_version", "Set it without a pause", changes_fleet=True)
 async def set_weight_version(request: Request, body: WeightVersion) -> WeightVersion:
     await relay_of(request).sync.relabel(body.weight_version, body.model)
     return body
 
 
-@ROUTES.post("/admin/pause", "Close the gate, and wait until a swap is safe")
+@ROUTES.post("/admin/pause", "Close the gate, and wait until a swap is safe", changes_fleet=True)
 async def pause(request: Request, body: PauseRequest) -> Stopped:
     return await relay_of(request).sync.pause(body.mode, body.timeout_s, body.workers, body.model)
 
 
-@ROUTES.post("/admin/resume", "Open the gate under new weights")
+@ROUTES.post("/admin/resume", "Open the gate under new weights", changes_fleet=True)
 async def resume(request: Request, body: ResumeRequest) -> Resumed:
     return await relay_of(request).sync.resume(body.weight_version, body.kv, body.workers, body.model)
 
 
-@ROUTES.post("/admin/workers/{worker_id:path}/drain", "Take a worker out", reply=Stopped)
+@ROUTES.post("/admin/workers/{worker_id:path}/drain", "Take a worker out", changes_fleet=True, reply=Stopped)
 async def drain(request: Request, worker_id: str, body: DrainRequest) -> Response:
-    relay = relay_of(request)
+    return await drain_worker(relay_of(request), worker_id, body)
+
+
+async def drain_worker(relay: Relay, worker_id: str, body: DrainRequest) -> Response:
     worker = relay.fleet.find(worker_id)
     sessions = list(worker.seated)
-    reply = json_reply(await relay.sync.drain(worker, body.timeout_s))
+    reply = json_reply(await relay.sync.drain(worker, body.timeout_s, warm=body.warm))
     reply.background = BackgroundTask(warm, relay, sessions) if body.warm else None
     return reply
 
 
-@ROUTES.post("/admin/workers/{worker_id:path}/restore", "Bring a worker back")
+@ROUTES.post("/admin/workers/{worker_id:path}/restore", "Bring a worker back", changes_fleet=True)
 async def restore(request: Request, worker_id: str, body: RestoreRequest) -> Worker:
     relay = relay_of(request)
     worker = relay.fleet.find(worker_id)

@@ -1,0 +1,209 @@
+"""A shard's checks. It takes the front's word for the workers, and watches them itself only while the front is away."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+import msgspec
+
+from gateway.fleet.checks import POLL_TIMEOUT_S, Checks
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.placement import LEAST_SESSION_TOKENS
+from gateway.fleet.proofs import TIMEOUT_S as PROOF_TIMEOUT_S
+from gateway.fleet.proofs import Proofs
+from gateway.fleet.shards.adoption import adopt
+from gateway.fleet.shards.messages import NEWS_PATH, VIEW_PATH, Entry, FleetView, Load, News, WorkerView, call
+from gateway.fleet.worker import Worker
+from gateway.http.pool import Pool, UpstreamError, bearer
+from gateway.http.refusal import Refusal
+from gateway.ipc.caller import Caller
+from gateway.runtime.settings import Settings
+
+log = logging.getLogger(__name__)
+
+VIEW_TIMEOUT_S = 4.0
+_JOIN_RETRY_S = 0.2
+_WORKERS_AT_ONCE = 32  # are read between two turns of the event loop
+
+
+class Follower(Checks):
+    def __init__(self, settings: Settings, fleet: Fleet, recorder: Caller, address: tuple[str, int]) -> None:
+        # Only the front fingerprints. While it is away, a worker that may have restarted stays in doubt.
+        super().__init__(settings, fleet, Proofs(fleet, enabled=False), recorder)
+        self.front = Pool(str(settings.join), bearer(settings.admin_key))
+        self.fault: str | None = "it has not been asked yet"  # why the front is away
+        host, self._port = address
+        own_url = f"http://{f'[{host}]' if ':' in host else host}:{self._port}"
+        self._url = settings.shard_url or (None if host in ("0.0.0.0", "::") else own_url)
+        self._viewing = asyncio.Lock()
+        self._seen: dict[Worker, msgspec.Raw] = {}
+        self._epochs: dict[Worker, int] = {}
+        self._shared_policies: set[str] = set()
+        fleet.awaits_front = True
+
+    @property
+    def _on_its_own(self) -> bool:
+        return self.fault is not None and not self._fleet.awaits_front
+
+    async def start(self) -> None:
+        await self.catch_up()
+
+    async def keep_checking(self) -> None:
+        while self._fleet.awaits_front:
+            await asyncio.sleep(_JOIN_RETRY_S)
+            await self.catch_up()
+        await super().keep_checking()
+
+    async def _check_due(self) -> None:
+        if not await self.catch_up():
+            await super()._check_due()
+        for worker in self._fleet.workers.values():
+            worker.pool.close_idle()
+
+    async def check(self, worker: Worker, *, suspect: bool = False, afresh: bool = False) -> None:
+        if not await self._have_front_look(News(failed=[worker.id]), [worker.id]) and self._on_its_own:
+            await super().check(worker, suspect=suspect, afresh=afresh)
+
+    async def poll(self, worker: Worker) -> None:
+        if not await self._have_front_look(News(to_poll=[worker.id]), [worker.id]) and self._on_its_own:
+            await super().poll(worker)
+
+    async def refresh_models(self) -> None:
+        if not await self._have_front_look(News(to_poll=list(self._fleet.workers)), None):
+            await super().refresh_models()
+
+    async def prove_due(self, *, retry_doubted: bool = False) -> None:
+        if self._on_its_own:
+            await super().prove_due()
+        for worker in self._fleet.workers.values():
+            self.self_test_if_due(worker)
+
+    async def _have_front_look(self, news: News, only: list[str] | None) -> bool:
+        return self.fault is None and await self._tell(news) and await self.catch_up(only)
+
+    async def _tell(self, news: News) -> bool:
+        """Never while a view is being taken: the front may answer the news by having every shard take one."""
+        try:
+            await asyncio.wait_for(
+                call(self.front, NEWS_PATH, news, object), POLL_TIMEOUT_S + PROOF_TIMEOUT_S
+            )
+        except (UpstreamError, Refusal, TimeoutError) as error:
+            self._note_absence(error)
+            return False
+        return True
+
+    async def catch_up(self, only: list[str] | None = None) -> bool:
+        """Takes a view that is newer than this call. Whether the front gave one."""
+        if (news := self._own_findings()) != News():
+            self._spawn(self._tell(news))
+        async with self._viewing:
+            only, asked_at = None if self.fault else only, time.monotonic()
+            try:
+                view = await asyncio.wait_for(
+                    call(self.front, VIEW_PATH, self._load(only), FleetView), VIEW_TIMEOUT_S
+                )
+            except (UpstreamError, Refusal, TimeoutError) as error:
+                self._note_absence(error)
+                return False
+            if self.fault:
+                log.info("following the front at %s", self._settings.join)
+                self._seen.clear()  # its own checks may have changed what it had from the front
+            self.fault = None
+            with contextlib.suppress(Refusal):  # the recorder is far behind, and still gets its calls
+                await self._take(view, asked_at, whole=only is None)
+        return True
+
+    def _note_absence(self, error: Exception) -> None:
+        fault = str(error) or "it gave no answer in time"
+        if self.fault is None or (isinstance(error, Refusal) and fault != self.fault):
+            log.warning("cannot follow the front at %s: %s", self._settings.join, fault)
+        self.fault = fault
+
+    def _own_findings(self) -> News:
+        workers = self._fleet.workers.values()
+        return News(
+            unannounced={each.id: each.own_finding for each in workers if each.own_finding},
+            policies=[] if self.fault else sorted(self._fleet.saved.session_policies - self._shared_policies),
+        )
+
+    def _load(self, only: list[str] | None) -> Load:
+        fleet, workers = self._fleet, self._fleet.workers.values()
+        claimed, seated = (
+            sum(each.claimed_tokens for each in workers),
+            sum(len(each.seated) for each in workers),
+        )
+        return Load(
+            shard_id=fleet.saved.salt_prefix.replace("pane", "s"),
+            url=self._url,
+            port=self._port,
+            fleet_id=fleet.saved.follows,
+            weight_version=fleet.saved.weight_version,
+            wanted_tokens=claimed + fleet.gate.held * max(LEAST_SESSION_TOKENS, claimed // (seated or 1)),
+            turns={each.id: len(each.slots) for each in workers if each.slots or each.seated},
+            only=only,
+        )
+
+    async def _take(self, view: FleetView, asked_at: float, *, whole: bool) -> None:
+        fleet, saved = self._fleet, self._fleet.saved
+        before = msgspec.structs.astuple(saved)
+        changed = not saved.session_policies.issuperset(view.session_policies)
+        if not (view.was_member or fleet.awaits_front):
+            for worker in list(fleet.workers.values()):
+                worker.cut_all("the front had given this shard up")
+                await self.versions.doubt_ended_turns(worker, "the front had given this shard up")
+        for name in fleet.workers.keys() - view.workers.keys() if whole else ():
+            await self._drop(name)
+        saved.follows, saved.pause = view.fleet_id, view.pause
+        saved.weight_version, saved.model_versions = view.weight_version, view.model_versions
+        saved.session_policies.update(view.session_policies)
+        self._shared_policies = set(view.session_policies)
+        fleet.placement.kv_share = view.kv_share
+        for count, (name, entry) in enumerate(view.workers.items(), 1):
+            changed |= await self._take_worker(name, entry, asked_at)
+            if count % _WORKERS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        if changed or fleet.awaits_front or before != msgspec.structs.astuple(saved):
+            fleet.awaits_front = False
+            fleet.models.refresh()
+            fleet.gate.reconsider()
+            await fleet.store()
+        await self.prove_due()
+
+    async def _drop(self, name: str) -> None:
+        worker = self._fleet.workers[name]
+        self._seen.pop(worker, None)
+        self._epochs.pop(worker, None)
+        await self._fleet.remove(name)
+
+    async def _take_worker(self, name: str, entry: Entry, asked_at: float) -> bool:
+        """Whether more than its load has changed."""
+        worker, changed = self._fleet.workers.get(name), False
+        if worker is None or worker.own_finding or self._seen.get(worker) != entry.view:
+            view = msgspec.json.decode(entry.view, type=WorkerView)
+            if worker and worker.spec.url != view.spec.url:  # its id has gone to another server
+                await self._drop(name)
+                worker = None
+            if worker is None or self._epochs.get(worker) != view.epoch:
+                worker = self._fleet.enlist_as_told(view.spec)
+                worker.self_test_due, self._epochs[worker] = self._settings.exact_tokens != "off", view.epoch
+            before, known_doubts = (worker.saved(), worker.in_service), worker.state.doubts
+            # What it found while the front was away stands, until the front has heard of it.
+            if view.base.saved.unannounced or view.base.saved.weight_version != worker.state.weight_version:
+                worker.own_finding = None
+            view.base.saved.unannounced = view.base.saved.unannounced or worker.own_finding
+            adopt(worker, view)
+            worker.state.doubts, self._seen[worker] = view.base.saved.doubts, entry.view.copy()
+            if (doubts := worker.state.doubts) and doubts != known_doubts:
+                missed_none = doubts.count == (known_doubts.count if known_doubts else 0) + 1
+                excused = doubts.unless_labelled and missed_none
+                for slot in () if excused else worker.slots:
+                    slot.unannounced = doubts.cause
+                await self.versions.doubt_ended_turns(worker, doubts.cause, unless_labelled=excused)
+            changed = before != (worker.saved(), worker.in_service)
+        # The view was made after it was asked for, so these times err on the early side.
+        worker.polled_at, worker.reported_at = asked_at - entry.polled_s, asked_at - entry.reported_s
+        if worker.report.queued:
+            worker.queued_at = worker.reported_at
+        self.versions.confirm_until(worker, asked_at - entry.confirmed_s)
+        return changed
