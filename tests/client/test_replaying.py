@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gateway.client import AsyncClient, Client
+from gateway.client import AsyncClient, Client, PaneError
 from tests.support.agent import Agent
 
 
@@ -39,3 +39,15 @@ def test_a_replay_needs_one_source(gateway, keys):
         client.session(**keys),
     ):
         pass
+
+
+def test_a_front_must_put_a_replay_beside_its_source(gateway, own_gateway, session_id):
+    """Each shard stands in for a front that sends everything to it."""
+    urls = [gateway.url, own_gateway.url]
+    Agent(gateway, session_id).run("one")
+    with Client(urls, front_url=gateway.url) as client, client.session(fork=session_id) as fork:
+        assert gateway.get(f"/sessions/{fork.id}")["replay"]["turns"] == 1
+    refused = pytest.raises(PaneError, match="its source's shard")
+    with Client(urls, front_url=own_gateway.url) as client, refused, client.session(fork=session_id):
+        pass
+    assert own_gateway.get("/sessions") == []

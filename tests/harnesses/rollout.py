@@ -74,18 +74,11 @@ class Rollout:
         self.samples = self.gateway.samples(session_id)
         assert not self.sim.state()["scripts"], "the harness left scripted turns out"
 
-    def start(self, heading, task, session_id, **env):
-        """Starts a recipe in a session that exists. The caller ends the process's group."""
+    def start(self, heading, task, flags, **env):
+        """Starts a recipe with more flags for `pane run`. The caller ends the process's group."""
         served = self.sim.options
         inputs = {"TASK": task, "MODEL": served.model, "CONTEXT": str(served.max_model_len)}
-        script = recipe(heading).replace("pane run --", f"pane run --session {session_id} --")
-        return self._start(script, inputs | env)
-
-    def start_anew(self, heading, task, flags, folder):
-        """Starts a recipe with flags for `pane run`, and with a home and a working folder of its own."""
-        self.folder = folder
-        script = recipe(heading).replace("pane run --", f"pane run {flags} --")
-        return self._start(script, {"TASK": task, "MODEL": self.sim.options.model})
+        return self._start(recipe(heading).replace("pane run --", f"pane run {flags} --"), inputs | env)
 
     def _session_ids(self):
         return {session["session_id"] for session in self.gateway.get("/sessions")}

@@ -6,13 +6,14 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from tests.harnesses.rollout import SHELLS, TIMEOUT_S
+from tests.harnesses.rollout import SHELLS, TIMEOUT_S, call
 from tests.support.gateway import eventually
 
 
 @contextmanager
 def killed_afterwards(rollout, harness, flags, folder):
-    process = rollout.start_anew(harness, "Write the files.", flags, folder)
+    rollout.folder = folder  # which gets a new home and a new working folder
+    process = rollout.start(harness, "Write the files.", flags)
     try:
         yield process
     finally:
@@ -60,3 +61,30 @@ def test_a_killed_harness_is_resumed_without_sampling_a_turn_again(rollout, harn
         assert sample[column][: len(recorded[column])] == recorded[column]
     last = sim.requests()[-1]["choices"][0]
     assert sample["token_ids"] == last["prompt_token_ids"] + last["token_ids"]
+
+
+def test_claude_code_is_resumed_inside_a_subagent(rollout, session_id, tmp_path):
+    gateway, sim, shell = rollout.gateway, rollout.sim, SHELLS["Claude Code"]
+    second, resumed = tmp_path / "second", f"{session_id}-resumed"
+    task = {"description": "Write", "prompt": "Write both files.", "run_in_background": False}
+    sim.script(text=call("Agent", subagent_type="general-purpose", **task))
+    sim.script(text=shell("echo one > a.txt; pwd") + shell("echo two > b.txt"))
+    sim.script(text="Let me think about this for a good while.", hold="kill", hold_at=4)
+    with killed_afterwards(rollout, "Claude Code", f"--session {session_id}", tmp_path / "first"):
+        eventually(lambda: sim.state()["held"].get("kill"), TIMEOUT_S)
+    eventually(lambda: len(gateway.traces(session_id)) == 3)
+    before = engine_turns(sim)
+
+    sim.script(text="Both are written.")
+    sim.script(text="All done.")
+    flags = f"--session {resumed} --resume {session_id}"
+    with killed_afterwards(rollout, "Claude Code", flags, second) as process:
+        assert process.wait(TIMEOUT_S) == 0
+
+    assert files_in(second) == {"a.txt": "one\n", "b.txt": "two\n"}
+    assert engine_turns(sim) - before == 2
+    samples = gateway.samples(resumed)
+    assert sorted((each["label"], len(each["trace_ids"])) for each in samples) == [
+        ("main", 2),
+        ("subagent", 2),
+    ]

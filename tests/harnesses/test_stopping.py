@@ -16,7 +16,7 @@ ONE_TRY = {"MSWEA_MODEL_RETRY_STOP_AFTER_ATTEMPT": "1"}
 
 @contextmanager
 def running(rollout, harness, session_id):
-    process = rollout.start(harness, "Look around.", session_id, **ONE_TRY)
+    process = rollout.start(harness, "Look around.", f"--session {session_id}", **ONE_TRY)
     try:
         yield process
     finally:
