@@ -76,7 +76,8 @@ class Sessions:
         for facts in open_sessions:
             session = self._make_live(facts)
             session.last_seen -= max(0, time.time() - (facts.last_turn_at or time.time()))
-            if not session.closed and (worker := self._fleet.workers.get(facts.worker_id or "")):
+            worker = self._fleet.workers.get(facts.worker_id or "")
+            if worker and not worker.state.drained and not session.closed:
                 session.sit_on(worker)
                 session.set_claim(facts.context_tokens)
                 session.salt = worker.state.salt

@@ -113,3 +113,6 @@ export function pager(start, size, total, noun, go) {
     ],
   );
 }
+
+/** A link that looks like a button, and shows whether it is the chosen one. */
+export const chip = (place, text, chosen) => Object.assign(link(place, text), { className: chosen ? "chip chosen" : "chip" });

@@ -2,7 +2,9 @@
 
 export const count = (number) => number.toLocaleString("en");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-export const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
+/** A small share keeps two digits, so that five in 3,000 does not read as none. */
+export const percent = (part, whole) =>
+  whole ? (part / whole).toLocaleString("en", { style: "percent", maximumFractionDigits: 1, maximumSignificantDigits: 2, roundingPriority: "morePrecision" }) : "–";
 export const ratio = (part, whole) => (whole ? `${(part / whole).toFixed(1)}×` : "–");
 /** A recorded value, never rounded: a string as it is, and anything else as JSON. */
 export const exact = (value) => (typeof value === "string" ? value : JSON.stringify(value));

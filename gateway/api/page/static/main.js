@@ -2,20 +2,24 @@
 
 import { hasKey, keepKey } from "./api.js";
 import { card, el, failure, fill } from "./dom.js";
+import { figuresView } from "./figures-view.js";
+import { groupView } from "./group.js";
 import { overview } from "./overview.js";
 import { sessionView } from "./session.js";
 import { sessionList } from "./session-list.js";
 
 const main = document.querySelector("main");
+const VIEWS = { overview, sessions: sessionList, figures: figuresView, group: groupView, session: sessionView };
 
 function route() {
   const place = new URLSearchParams(location.hash.slice(1));
-  const inSessions = place.has("session") || place.get("view") === "sessions";
-  document.querySelectorAll("nav a").forEach((link, index) => {
-    link.ariaCurrent = index === Number(inSessions) ? "page" : null;
-  });
-  if (place.has("session")) fill(main, sessionView(place));
-  else fill(main, inSessions ? sessionList(place) : overview());
+  const name = place.has("session") ? "session" : Object.hasOwn(VIEWS, place.get("view")) ? place.get("view") : "overview";
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.dataset.views.split(" ").includes(name) ? "page" : null;
+  // A view is empty until its data arrives, so the page is kept tall enough for Back to return to the same row.
+  const top = history.state?.top ?? 0;
+  main.style.minHeight = top ? `${top + innerHeight}px` : "";
+  fill(main, VIEWS[name](place));
+  scrollTo(0, top);
 }
 
 function askForKey() {
@@ -32,6 +36,8 @@ function askForKey() {
   input.focus();
 }
 
+history.scrollRestoration = "manual";
+addEventListener("click", () => history.replaceState({ top: scrollY }, ""), { capture: true });
 addEventListener("hashchange", route);
 addEventListener("unauthorized", askForKey);
 route();

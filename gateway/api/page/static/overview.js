@@ -1,72 +1,114 @@
-// The gateway now: its gate, workers, loops and prefix breaks.
+// The run so far, and the gateway now: its gate, workers, loops and prefix breaks.
 
 import { get, getHealth, getText } from "./api.js";
-import { badge, card, el, empty, failure, fill, meter, stat, table } from "./dom.js";
-import { count, duration, percent, plural, ratio } from "./format.js";
+import { charts } from "./charts.js";
+import { badge, card, chip, el, empty, failure, link, meter, redraw, stat, table } from "./dom.js";
+import { rowsBy, totalOf, totals } from "./figures.js";
+import { count, duration, exact, percent, plural } from "./format.js";
 import { Metrics } from "./metrics.js";
+import { rolloutsOf } from "./place.js";
 import { sessionTable } from "./session-list.js";
 import { stallList } from "./stalls.js";
 
 const REFRESH_MS = 2000;
 const PATIENCE_MS = 5000;
+// The figures of a large store are dear, so a loop rests this many times as long as it worked.
+const REST_FACTOR = 10;
+const LONGEST_REST_MS = 30000;
 
-export function overview() {
-  const [alarm, figures, stalls, newest] = [el("div.alarm"), el("div.stack"), el("div"), el("div")];
-  const view = el("div.stack", alarm, figures, card("stalls", "Stalls", stalls), card("", "Newest sessions", newest));
-  const drawStalls = stallList(stalls);
+export function overview(place) {
+  const [alarm, now, run, fleet] = [el("div.alarm"), el("div.stack"), el("div.stack"), el("div.stack")];
+  const [stalls, newest] = [el("div"), el("div")];
+  const view = el("div.stack", alarm, now, run, fleet, card("stalls", "Stalls", stalls), card("newest", "Newest sessions", newest));
 
   /** Each part has a loop of its own: when one process is stuck, the others still answer. */
-  async function keepFresh(update) {
+  async function keepFresh(update, restFactor = 0) {
     const fault = alarm.appendChild(el("div"));
     do {
+      const started = performance.now();
       if (!document.hidden) {
         const late = new Error("The gateway is slow to answer, so some figures are old.");
-        const timer = setTimeout(() => fill(fault, failure(late)), PATIENCE_MS);
-        fill(fault, await update().then(() => null, failure));
+        const timer = setTimeout(() => redraw(fault, failure(late)), PATIENCE_MS);
+        redraw(fault, await update().then(() => null, failure));
         clearTimeout(timer);
       }
-      await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+      const rest = Math.min(LONGEST_REST_MS, restFactor * (performance.now() - started));
+      await new Promise((resolve) => setTimeout(resolve, Math.max(REFRESH_MS, rest)));
     } while (view.isConnected);
   }
 
   keepFresh(async () => {
     const [health, workers, text] = await Promise.all([getHealth(), get("admin/workers"), getText("metrics")]);
     const metrics = new Metrics(text);
-    fill(
-      figures,
+    redraw(
+      now,
+      headline(health, workers, metrics),
       health.fault && failure(new Error(`The gateway is failing: ${health.fault}.`)),
       metrics.sum("pane_unscraped_processes") > 0 && failure(new Error("A process did not answer, so its counts are missing.")),
-      headline(health, metrics),
+    );
+    redraw(
+      fleet,
       card("workers", "Workers", workerTable(workers)),
-      el("div.halves", card("lag", "Loop lag", lagTable(metrics)), card("kinds", "Prefix breaks", breakTable(metrics))),
+      el("div.halves", card("lag", "Loop lag", lagTable(metrics)), card("kinds", "Kinds of prefix break", breakTable(metrics))),
     );
   });
-  keepFresh(async () => drawStalls(await get("admin/stalls")));
-  keepFresh(async () => fill(newest, sessionTable((await get("ui/api/sessions", { limit: 8 })).sessions)));
+  keepFresh(async () => redraw(run, await runSoFar(place.get("by"))), REST_FACTOR);
+  keepFresh(async () => redraw(stalls, stallList(await get("admin/stalls"))));
+  keepFresh(async () => redraw(newest, sessionTable(await get("sessions", { limit: 8 }))));
   return view;
 }
 
-function headline(health, metrics) {
-  const [tokens, packed] = [metrics.sum("pane_tokens_total"), metrics.sum("pane_packed_tokens_total")];
-  const gate = health.paused ? `Paused ${duration(health.paused_s)}` : "Open";
-  const tone = health.pause_alarm ? "bad" : health.paused ? "warn" : "good";
+async function runSoFar(chosen) {
+  let [total, found] = await Promise.all([totalOf({}), rowsBy(chosen === "time" ? chosen : "weight_version", {})]);
+  // One version makes no curve.
+  if (!chosen && found.rows.filter((row) => row.filters).length < 2) found = await rowsBy("time", {});
+  const choices = Object.entries({ weight_version: "Version", time: "Time" }).map(([by, name]) => chip({ by }, name, by === found.by));
+  const asTable = link({ view: "figures", by: found.by }, "Filter, or read as a table");
+  return [totals(total, {}), card("run", "The run", el("div.chips", el("span.label", "By"), choices, asTable), charts(found))];
+}
+
+function headline(health, workers, metrics) {
   const hits = metrics.sum("pane_cached_tokens_total");
   const cached = hits ? percent(hits, metrics.sum("pane_tokens_total", { kind: "prompt" })) : "–";
+  const version = exact(health.weight_version);
   return el(
     "div.stats",
-    stat("Gate", gate, `${count(health.held_requests)} held, ${count(metrics.sum("pane_requests_in_flight"))} running`, tone),
-    stat("Weight version", String(health.weight_version), "the latest given to a worker"),
-    stat("Turns", count(metrics.sum("pane_turns_total")), `${count(metrics.sum("pane_untrainable_turns_total"))} untrainable`),
-    stat("Packing ratio", ratio(tokens, packed), `${count(tokens)} tokens in ${count(packed)}`),
+    stat("Gate", ...gateOf(health, workers)),
+    stat("Requests", `${count(metrics.sum("pane_requests_in_flight"))} running`, `${count(health.held_requests)} held`),
+    stat("Weight version", link(rolloutsOf({ weight_version: version }), version), "the latest given to a worker"),
     stat("Prefix cache", cached, hits ? "of prompt tokens" : "no worker has reported a hit"),
   );
 }
 
+/** Whether a request would be served now, as `[headline, note, tone]`. */
+function gateOf(health, workers) {
+  const wanted = workers.filter((worker) => !worker.drained);
+  const serving = wanted.filter((worker) => worker.in_service && !worker.paused);
+  const paused = wanted.filter((worker) => worker.paused);
+  const modes = [...new Set(paused.map((worker) => worker.pause_mode))].join(" and ");
+  const note = [
+    `${serving.length} of ${plural(workers.length, "worker")} serving`,
+    paused.length && `${paused.length} paused in ${modes} mode`,
+    health.paused && !paused.length && wanted.length && "a model is paused",
+    workers.length > wanted.length && `${workers.length - wanted.length} drained`,
+  ].filter(Boolean).join(", ");
+  const pauseTone = health.pause_alarm ? "bad" : "warn";
+  if (health.fault) return ["Failing", note, "bad"];
+  if (serving.length) return ["Open", note, health.paused ? pauseTone : serving.length < wanted.length ? "warn" : "good"];
+  if (paused.some((worker) => worker.in_service)) return [`Paused ${duration(health.paused_s)}`, note, pauseTone];
+  return ["No worker can serve", note, "bad"];
+}
+
 function stateOf(worker) {
-  if (!worker.healthy) return badge("unhealthy", "bad");
-  if (worker.drained) return badge("drained", "warn");
-  if (!worker.in_service) return badge("out of service", "bad");
-  return worker.paused ? badge("paused", "warn") : badge("serving", "good");
+  // A worker is drained so that it can be shut down, and its silence is then no fault.
+  if (worker.drained) return [badge("drained"), el("div.note", worker.healthy ? "still up" : "shut down")];
+  const adapters = Object.entries(worker.adapters).filter(([, adapter]) => adapter.paused);
+  const notes = [worker.paused && `${worker.pause_mode} mode`, ...adapters.map(([name]) => `${name} is paused`), worker.fault, worker.unannounced];
+  const [state, tone] = !worker.healthy ? ["unhealthy", "bad"]
+    : !worker.in_service ? ["out of service", "bad"]
+    : worker.paused ? ["paused", "warn"]
+    : ["serving", "good"];
+  return [badge(state, tone), notes.filter(Boolean).map((note) => el("div.note", note))];
 }
 
 function workerTable(workers) {
@@ -78,16 +120,16 @@ function workerTable(workers) {
       : el("div.note", `${count(used)} tokens, capacity unknown`);
     return [
       [el("code", worker.worker_id), el("div.note", worker.url)],
-      [stateOf(worker), el("div.note", worker.fault)],
+      stateOf(worker),
       load,
-      worker.weight_version,
+      exact(worker.weight_version),
       worker.open_sessions,
       worker.active_requests,
       worker.queued_requests,
       worker.exact_tokens ? "yes" : ["no", el("div.note", worker.exact_tokens_fault)],
     ];
   });
-  return table(["Worker", "State", "KV load", "Version", "Sessions", "Running", "Queued", "Exact tokens"], rows);
+  return table(["Worker", "State", "KV load", "Version", "Sessions", "Running", "Queued", "Exact tokens"], rows, workers.map((worker) => worker.worker_id));
 }
 
 function lagTable(metrics) {
