@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import Literal, NamedTuple
 
-from storage import media
+from storage import media, scripts
 from storage.reading import load_state
 from storage.writing import drop_empty_places, save_state
 
@@ -34,7 +34,7 @@ def removable(db: Connection, unused_since: float, limit: int) -> list[str]:
 
 def first_batch(db: Connection, session_ids: Sequence[str], enough_bytes: int = BATCH_BYTES) -> list[str]:
     """The leading sessions that one short transaction can delete; at least one."""
-    query = f"""SELECT {media.HELD_BYTES} +
+    query = f"""SELECT {media.HELD_BYTES} + {scripts.HELD_BYTES} +
         (SELECT total(length(facts) + length(tokens) + length(text) + ifnull(length(signals), 0))
              FROM turns WHERE session_id = ?1)
         + (SELECT total(length(request) + length(reply)) FROM set_aside WHERE session_id = ?1)

@@ -9,6 +9,8 @@ from storage.rows import Replay
 
 TURNS = "SELECT trace_id, facts, tokens, text, replayable FROM scripts WHERE session_id = ? ORDER BY seq"
 SIGNALS = "SELECT signals FROM scripts WHERE session_id = ? AND trace_id = ?"
+HELD_BYTES = """(SELECT total(length(facts) + length(tokens) + length(text) + ifnull(length(signals), 0))
+    FROM scripts WHERE session_id = ?1)"""
 
 
 def copy(db: Connection, session_id: str, source_id: str, last_id: str, replayable: Collection[str]) -> None:
@@ -19,6 +21,11 @@ def copy(db: Connection, session_id: str, source_id: str, last_id: str, replayab
            WHERE session_id = ?2 AND seq <= (SELECT seq FROM turns WHERE trace_id = ?3) ORDER BY seq""",
         (session_id, source_id, last_id, json.dumps(list(replayable))),
     )
+
+
+def set_problems(db: Connection, session_id: str, trace_id: str, problems: list[str]) -> None:
+    query = "UPDATE scripts SET facts = json_set(facts, '$.problems', json(?)) WHERE session_id = ? AND trace_id = ?"
+    db.execute(query, (json.dumps(problems), session_id, trace_id))
 
 
 def save_progress(db: Connection, session_id: str, replay: Replay) -> None:

@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import msgspec
@@ -40,8 +40,15 @@ GATE_WAIT_S = 600.0  # how long an audit waits for its worker to be resumed or r
 
 class Followups:
     def __init__(
-        self, trees: TreeCache, writer: Writer, workers: Workers, images: ImageStore, metrics: RecorderMetrics
+        self,
+        trees: TreeCache,
+        writer: Writer,
+        workers: Workers,
+        images: ImageStore,
+        metrics: RecorderMetrics,
+        on_amended: Callable[[Turn], Awaitable[None]],
     ) -> None:
+        self._on_amended = on_amended
         self._images = images
         self._trees = trees
         self._writer = writer
@@ -210,12 +217,13 @@ class Followups:
 
     async def _amend(self, session_id: str, change: Callable[[Turn], bool]) -> None:
         """Offers every turn of the session to `change`, in order, and stores those that it changed."""
-        for node in (await self._trees.tree(session_id)).nodes.values():
-            if change(node.turn):
-                store = functools.partial(
-                    writing.update_facts, trace_id=node.turn.trace_id, facts=to_json(node.turn)
-                )
-                self._trees.changed(session_id, self._writer.submit(store))
+        tree = await self._trees.tree(session_id)
+        changed = [node.turn for node in tree.nodes.values() if change(node.turn)]
+        for turn in changed:
+            store = functools.partial(writing.update_facts, trace_id=turn.trace_id, facts=to_json(turn))
+            self._trees.changed(session_id, self._writer.submit(store))
+        for turn in changed:
+            await self._on_amended(turn)
 
 
 def _keys_of(body: bytes) -> dict[str, Any]:

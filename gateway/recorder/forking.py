@@ -40,13 +40,14 @@ async def begin_replay(
     # Nothing is awaited from here until it is submitted, so that two sessions cannot both take the same turns.
     chosen = _chosen([node.turn for node in tree.nodes.values()], order)
     turns = [turn for choices in chosen for turn in choices]
-    taken = _take_over(turns, session_id) if order.train and call.session.train is not False else []
+    trains = order.train and call.session.train is not False
+    taken = _take_over(turns, session_id) if trains else []
     facts = [(turn.trace_id, to_json(turn)) for turn in taken]
     new = _inheriting(stored_from(call.session), source)
     replay = Replay(
         session_id=source.session_id,
         on_divergence=order.on_divergence,
-        train=order.train,
+        train=trains,
         turns=len(chosen),
         live=not chosen,
     )

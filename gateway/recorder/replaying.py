@@ -24,7 +24,7 @@ from gateway.sessions.script import Counterpart, Mismatch, Script
 from gateway.sessions.tree import Node, Tree
 from storage import scripts, writing
 from storage.async_reading import AsyncReader
-from storage.codec import decode_signals, encode_signals
+from storage.codec import decode_signals, encode_signals, to_json
 from storage.rows import Difference, Replay, Turn
 from storage.vocabulary import FOLLOWED
 from storage.writer import Writer
@@ -32,7 +32,8 @@ from storage.writer import Writer
 MAX_DIFFERENCES = 100
 # What a turn's tokens say of it, wherever it stands. Its other facts come from the request that it answers now.
 _KEPT_FACTS = """choice route model served_model status problems notes http_status finish_reason stop_reason worker_id
-    weight_version final_version version_spans labelled sampling bridged with_tools in_policy forced signals""".split()
+    weight_version final_version version_spans labelled sampling bridged with_tools in_policy forced signals
+    experts_shape""".split()
 
 
 class Replaying:
@@ -49,6 +50,30 @@ class Replaying:
             while (answer := await self._try_to_answer(call)) is None:
                 pass
             return answer
+
+    async def pass_on(self, source: Turn) -> None:
+        """A turn may be found faulty after it was resumed. The session that now trains it must know."""
+        if not (source.resumed and (session_id := source.trained_in)):
+            return
+        async with self._locks.setdefault(session_id, asyncio.Lock()):
+            tree = await self._trees.tree(session_id)
+            copies = [node.turn for node in tree.nodes.values() if node.turn.replay_of == source.trace_id]
+            script, problems = self._scripts.get(tree), list(source.problems)
+            waiting = script.recorded.nodes.get(source.trace_id) if script else None
+            for turn in [*copies, waiting.turn] if waiting else copies:
+                turn.problems = list(problems)
+            facts = [(turn.trace_id, to_json(turn)) for turn in copies]
+
+            def store(db: Connection) -> None:
+                scripts.set_problems(db, session_id, source.trace_id, problems)
+                for trace_id, changed in facts:
+                    writing.update_facts(db, trace_id, changed)
+
+            committed = self._writer.submit(store, hurry=True)
+            self._trees.changed(session_id, committed)
+            await committed
+        for turn in copies:
+            await self.pass_on(turn)
 
     async def _try_to_answer(self, call: calls.AskReplay) -> calls.Replayed | None:
         """None if the session's tree was evicted meanwhile."""

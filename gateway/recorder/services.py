@@ -52,14 +52,13 @@ async def running_services(
             relay.tell(SessionFull(session_id))
 
     images = ImageStore(reader, writer, trees, on_growth)
-    followups = Followups(trees, writer, workers, images, metrics)
+    replaying = Replaying(reader, writer, trees)
+    followups = Followups(trees, writer, workers, images, metrics, replaying.pass_on)
     recording = Recording(trees, writer, workers, locator, followups, metrics, suspects, on_growth)
     inbox = Inbox(recording.record, writer.hurry)
     retention = Retention(settings, reader, writer, trees, inbox, metrics)
     sessions = SessionService(reader, writer, trees, inbox, followups, retention)
     store = StoreService(reader, writer, inbox)
-
-    replaying = Replaying(reader, writer, trees)
 
     async def replay(call: calls.AskReplay) -> calls.Replayed:
         await sessions.catch_up(call.record.session_id)

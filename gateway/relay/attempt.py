@@ -46,6 +46,7 @@ class Attempt:
         self._may_continue = (
             relay.settings.cut_turns == "continue"
             and order.choices == 1
+            and not self.facts.versions_from_labels  # a cut reply never says which weights sampled it
             and engine.may_continue(head, self.facts.recording)
         )
         # An unstreamed chat call that is cut has given nothing, whereas the token route gives each id as it comes.

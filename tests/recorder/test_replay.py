@@ -1,10 +1,16 @@
 """Answering a session from another's record."""
 
+import sqlite3
+from contextlib import closing
+
 import openai
 import pytest
 
 from gateway.simulator import Options, running
+from storage import retention
 from tests.support.agent import Agent, in_each_way
+from tests.support.gateway import Gateway
+from tests.support.rollouts import LOOK, Rollout
 
 RESULTS = ["one", "two", "three", "four"]
 
@@ -152,3 +158,50 @@ def test_a_replay_goes_on_after_a_restart(own_gateway, session_id):
     first = agent.turn("one")
     own_gateway.restart()
     assert [first, *agent.run("two", "three")] == said
+
+
+def test_compaction_parallel_calls_and_choices_are_replayed(gateway, sim, session_id):
+    def roll_out(name):
+        rollout = Rollout(gateway, name, tools=True)
+        rollout.say("Begin.")
+        calls = rollout.history[-1]["tool_calls"]
+        rollout.history += [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in calls]
+        [reply] = rollout.say("Sum it up.", n=2)
+        rollout.history = []
+        rollout.say(f"So far: {reply['choices'][1]['message']['content']}")
+        rollout.answer_call("ok")
+        assert len(calls) == 2
+        return [(each["token_ids"], each["loss_mask"], each["logprobs"]) for each in gateway.samples(name)]
+
+    sim.script(text=LOOK + LOOK)
+    sim.script(text=["I looked.", "I looked twice."])
+    recorded, before = roll_out(session_id), engine_turns(sim)
+    assert roll_out(replay(gateway, session_id, train=True, on_divergence="refuse")) == recorded
+    assert (len(recorded), engine_turns(sim)) == (3, before)
+
+
+def test_a_resume_that_is_not_trained_passes_no_turns_on(gateway, source):
+    order = {"session_id": source, "train": True}
+    gateway.post("/sessions", session_id=f"{source}-eval", train=False, replay=order)
+    Agent(gateway, f"{source}-eval").run(*RESULTS[:3])
+    third = replay(gateway, f"{source}-eval", train=True)
+    Agent(gateway, third).run(*RESULTS[:3])
+    assert (len(trained(gateway, source)), trained(gateway, third)) == (3, [])
+
+
+def test_retention_counts_a_script(own_gateway, session_id):
+    Agent(own_gateway, session_id).run(*RESULTS)
+    forks = [replay(own_gateway, session_id, name) for name in "ab"]
+    with closing(sqlite3.connect(own_gateway.db)) as db:
+        assert retention.first_batch(db, forks, enough_bytes=1000) == forks[:1]
+
+
+def test_only_the_trainer_can_ask_for_a_replay(tmp_path, sim):
+    with Gateway(
+        tmp_path, [sim.url], env={"PANE_ADMIN_KEY": "trainer", "PANE_API_KEY": "harness"}
+    ) as gateway:
+        order, harness = {"replay": {"session_id": "source"}}, {"authorization": "Bearer harness"}
+        gateway.chat("source", [{"role": "user", "content": "Hello"}], harness).raise_for_status()
+        assert gateway.http.post("/sessions", json=order, headers=harness).status_code in (401, 403)
+        gateway.chat("own", [{"role": "user", "content": "Hello"}], harness, **order).raise_for_status()
+        assert [trace["replay_of"] for trace in gateway.traces("own")] == [None]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.agent import WAYS, Agent, Said, in_each_way
-from tests.support.cluster import logprobs_under
+from tests.support.cluster import cluster_on, logprobs_under
 from tests.support.gateway import Gateway, eventually
 
 CALL = '{"name": "look", "arguments": {"path":"the search page"}}'
@@ -113,3 +113,14 @@ def test_a_stream_that_cannot_go_on_fails_as_before(cluster, session_id):
     with pytest.raises(Exception, match="lost"):
         drained_turn(cluster, session_id, WAYS[1], "I will", seed=1).result(30)
     assert cluster.gateway.samples(session_id) == []
+
+
+def test_a_turn_is_redone_where_only_its_whole_reply_names_its_weights(tmp_path, session_id):
+    flags = ("--cut-turns=continue", "--weight-versions=engine")
+    with Gateway(tmp_path, [], *flags) as gateway, cluster_on(gateway) as cluster:
+        labelled = {"scale_out": True, "return_weight_versions": True, "weight_version": "0"}
+        said = start(cluster, cluster.add("a", **labelled), session_id, WAYS[0], 4)
+        cluster.add("b", **labelled).script(text=TEXT)
+        cluster.drain("a", timeout_s=0)
+        assert said.result(30) == WHOLE
+        assert sampled_by(cluster.sims["b"]) == gateway.traces(session_id)[0]["completion_token_ids"]
