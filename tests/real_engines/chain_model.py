@@ -46,10 +46,11 @@ def main(source, target):
     for name, tensor in tensors.items():
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             tensor[links] = 0
+            tensor /= 10  # or the context would drown the link
     head[chain, 0] = 3
     prompt_end = tokenizer.encode("\n").ids
     for feature, (token, following) in enumerate(itertools.pairwise(prompt_end + chain), 1):
-        embedding[token, feature], head[following, feature] = 4, 5
+        embedding[token, feature], head[following, feature] = 4, 3
     save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
 
 

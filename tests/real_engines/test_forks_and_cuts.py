@@ -3,8 +3,9 @@
 import json
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
@@ -12,12 +13,13 @@ import httpx
 import pytest
 
 from tests.real_engines import vllm
-from tests.real_engines.tap import TOKEN_ROUTE, reply_objects
+from tests.real_engines.tap import TOKEN_ROUTE, Exchange, reply_objects
 from tests.real_engines.vllm import MODEL, TINY
 from tests.support.agent import FUNCTION, WAYS, Agent, Said
-from tests.support.gateway import Gateway
+from tests.support.gateway import Gateway, eventually
 
 WHOLE = Said("I will read it now.", [("look", {"path": "the search page"})])
+GREEDY = {"temperature": 0, "max_tokens": 60}
 REASONING = "Check that file first"
 
 
@@ -25,6 +27,7 @@ class Call(NamedTuple):
     port: int
     prompt: list
     sampled: list
+    logprobs: list
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Wire:
 
     calls: list = field(default_factory=list)
     cuts: list = field(default_factory=list)
+    may_break: threading.Event = field(default_factory=threading.Event)
 
 
 def unfinished(events):
@@ -51,22 +55,22 @@ def worker(engine, wire):
             is_turn = self.path.endswith(("/chat/completions", TOKEN_ROUTE)) and params.get("max_tokens") != 1
             # A busy server joins tokens into one event, so only a limit ends a stream at a chosen token.
             if is_cut := bool(is_turn and wire.cuts):
+                params.pop("max_completion_tokens", None)
                 params["max_tokens"] = wire.cuts.pop(0)
             reply = engine.request(self.command, self.path, json=body or None)
             content = reply.content
             if is_turn and reply.is_success:
-                events = reply_objects(content)
-                choices = [choice for event in events for choice in event["choices"]]
-                sampled = [token for choice in choices for token in choice.get("token_ids") or ()]
-                prompt = body.get("token_ids") or events[0]["prompt_token_ids"]
-                wire.calls.append(Call(self.server.server_port, prompt, sampled))
-                content = unfinished(events) if is_cut else content
+                [tokens] = Exchange(self.path, None, body, bytearray(content)).tokens()
+                wire.calls.append(Call(self.server.server_port, *astuple(tokens)))
+                content = unfinished(reply_objects(content)) if is_cut else content
             self.send_response_only(reply.status_code)
             self.send_header("content-type", reply.headers.get("content-type", "text/plain"))
             self.send_header("content-length", str(len(content) + is_cut))
             self.send_header("connection", "close")
             self.end_headers()
             self.wfile.write(content)
+            if is_cut:
+                wire.may_break.wait(30)
 
         do_GET = do_POST = forward
 
@@ -108,20 +112,20 @@ def gateway(tmp_path_factory, engine, wire):
 
 
 def greedy(gateway, session_id, way=WAYS[0]):
-    gateway.post("/sessions", session_id=session_id, sampling_params={"temperature": 0})
+    gateway.post("/sessions", session_id=session_id, sampling_params=GREEDY)
     return Agent(gateway, session_id, way)
 
 
 def test_eight_forks_share_three_turns_and_then_differ(gateway, wire, session_id):
     results = ("one", "two", "three")
-    said = Agent(gateway, session_id, temperature=0).run(*results, "four")
+    said = Agent(gateway, session_id, **GREEDY).run(*results, "four")
     source = gateway.traces(session_id)
     prefix, endings = source[3]["prompt_token_ids"], set()
     for number in range(8):
         fork = f"{session_id}-{number}"
         gateway.post("/sessions", session_id=fork, replay={"session_id": session_id, "turns": 3})
         wire.calls.clear()
-        agent = Agent(gateway, fork, temperature=0)
+        agent = Agent(gateway, fork, **GREEDY)
         assert agent.run(*results) == said[:3] == [WHOLE] * 3
         messages = [{"role": "system", "content": agent.system}, *agent.history]
         keys = {"tools": [{"type": "function", "function": FUNCTION}], "temperature": 2, "seed": number}
@@ -132,6 +136,25 @@ def test_eight_forks_share_three_turns_and_then_differ(gateway, wire, session_id
         assert sample["loss_mask"] == [0] * len(prefix) + [1] * len(call.sampled)
         endings.add(tuple(call.sampled))
     assert len(endings) > 4
+
+
+def cut_turn(gateway, wire, agent, at):
+    """The worker is being drained when its stream breaks, or the turn would go on there."""
+
+    def workers():
+        return {httpx.URL(each["url"]).port: each for each in gateway.get("/admin/workers")}
+
+    wire.calls, wire.cuts, wire.may_break = [], [at], threading.Event()
+    with ThreadPoolExecutor() as pool:
+        said = pool.submit(agent.turn)
+        port = eventually(lambda: wire.calls)[0].port
+        path = f"/admin/workers/{workers()[port]['worker_id']}"
+        drain = pool.submit(gateway.post, f"{path}/drain", warm=False, timeout_s=30)
+        eventually(lambda: workers()[port]["drained"])
+        wire.may_break.set()
+    drain.result()
+    gateway.post(f"{path}/restore")
+    return said.result()
 
 
 def without_ids(message):
@@ -160,15 +183,14 @@ def test_a_cut_turn_ends_on_the_other_worker_as_if_uncut(
         return engine.post("/detokenize", json={"tokens": ids[:end]}).json()["prompt"]
 
     at = next(end for end in range(1, len(ids)) if words in text(end))
-    wire.calls, wire.cuts = [], [at]
     agent = greedy(gateway, session_id, way)
-    assert agent.turn() == WHOLE
+    assert cut_turn(gateway, wire, agent, at) == WHOLE
     before, after = wire.calls
     assert before.port != after.port
     assert (before.sampled, after.prompt, after.sampled) == (ids[:at], prompt + ids[:at], ids[at:])
     [trace] = gateway.traces(session_id)
     assert (trace["prompt_token_ids"], trace["completion_token_ids"], trace["problems"]) == (prompt, ids, [])
-    assert trace["logprobs"] == pytest.approx(whole["logprobs"], abs=0.02)
+    assert trace["logprobs"] == before.logprobs + after.logprobs
     assert trace["response_message"]["reasoning"] == REASONING
     assert without_ids(trace["response_message"]) == without_ids(whole["response_message"])
 
