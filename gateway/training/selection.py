@@ -50,37 +50,42 @@ def choose(
     session: StoredSession, turns: Mapping[str, Turn], options: SampleOptions, latest: LatestVersions
 ) -> tuple[list[Turn], Counter[str]]:
     """The turns to train, and how many are left out for which reason."""
+    reasons = reasons_left_out(session, turns, options, latest)
+    return [turn for turn in turns.values() if turn.trace_id not in reasons], Counter(reasons.values())
+
+
+def reasons_left_out(
+    session: StoredSession, turns: Mapping[str, Turn], options: SampleOptions, latest: LatestVersions
+) -> dict[str, str]:
+    """By trace id, for each turn that is not trained."""
     abandoned = set() if options.include_superseded else superseded(turns.values())
     excluded_notes = options.excluded_notes()
-    chosen = []
-    left_out: Counter[str] = Counter()
+    reasons: dict[str, str] = {}
     for turn in turns.values():
         oldest = options.min_version
         if options.max_staleness is not None:
             oldest = max(oldest, latest.of_model(turn) - options.max_staleness)
         if reason := turn.outside_rollout if session.train else ASIDE:
-            left_out[reason] += 1
+            reasons[turn.trace_id] = reason
         elif turn.trained_in:
-            left_out["resumed" if turn.resumed else "replayed"] += 1
+            reasons[turn.trace_id] = "resumed" if turn.resumed else "replayed"
         elif not (turn.is_exact if options.include_mixed else turn.trainable):
-            left_out["untrainable"] += 1
+            reasons[turn.trace_id] = "untrainable"
         elif _came_after_finish(turn, session):
-            left_out["after_finish"] += 1
+            reasons[turn.trace_id] = "after_finish"
         elif turn.trace_id in abandoned:
-            left_out["superseded"] += 1
+            reasons[turn.trace_id] = "superseded"
         elif turn.oldest_version < oldest:
-            left_out["stale"] += 1
+            reasons[turn.trace_id] = "stale"
         elif options.status not in (None, turn.status):
-            left_out["status"] += 1
+            reasons[turn.trace_id] = "status"
         elif turn.total_tokens > (options.max_tokens or turn.total_tokens):
-            left_out["max_tokens"] += 1
+            reasons[turn.trace_id] = "max_tokens"
         elif not excluded_notes.isdisjoint(map(cause_of, turn.notes)):
-            left_out["notes"] += 1
+            reasons[turn.trace_id] = "notes"
         elif turn.forced and not count_sampled(turn):
-            left_out["forced"] += 1
-        else:
-            chosen.append(turn)
-    return chosen, left_out
+            reasons[turn.trace_id] = "forced"
+    return reasons
 
 
 def _came_after_finish(turn: Turn, session: StoredSession) -> bool:

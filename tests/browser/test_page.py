@@ -207,7 +207,15 @@ def test_the_key_is_asked_for_and_ids_stand_in_without_a_worker(page, tmp_path):
         talk(gateway, "locked", ["Hello"], headers={"authorization": f"Bearer {own}"})
         sim.configure(tokenize=False)
         with httpx.Client(base_url=gateway.url, trust_env=False) as keyless:
-            for route in ("sessions", "outline", "conversation", "tokens", "spellings"):
+            for route in (
+                "sessions",
+                "outline",
+                "conversation",
+                "tokens",
+                "token_text",
+                "live_workers",
+                "image",
+            ):
                 assert keyless.get(f"/ui/api/{route}?session=locked").status_code == 401
             assert keyless.get("/ui/missing.js").status_code == 404
         page.on("request", lambda request: urls.append(request.url))

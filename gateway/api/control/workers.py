@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.shapes import Removed, field_types, shape
+from gateway.engines.address import split_worker_url
 from gateway.fleet.state import PauseMode
 from gateway.fleet.sync import Kv, Resumed, Stopped
 from gateway.fleet.worker import ListedWorker
@@ -16,6 +17,8 @@ from gateway.http.replies import json_reply
 from gateway.http.routes import RouteTable
 from gateway.relay.context import Relay, relay_of
 from gateway.relay.warming import warm
+
+MAX_WORKERS_FOR_TEXT = 4
 
 Timeout = Annotated[float, msgspec.Meta(ge=0, le=86_400)]
 ModelName = Annotated[str, msgspec.Meta(min_length=1)]
@@ -69,6 +72,15 @@ def _as_reply(listed: ListedWorker) -> Worker:
 @ROUTES.get("/admin/workers", "List the workers")
 async def list_workers(request: Request) -> list[Worker]:
     return [_as_reply(worker.describe()) for worker in relay_of(request).fleet.workers.values()]
+
+
+@ROUTES.get("/ui/api/live_workers")
+async def live_workers(request: Request, query: ModelQuery) -> list[str]:
+    """The roots of a few servers that are up, for the page's token text. Those that serve the model come first."""
+    up = [worker for worker in relay_of(request).fleet.workers.values() if worker.healthy]
+    up.sort(key=lambda worker: (query.model not in worker.report.models, not worker.in_service))
+    roots = dict.fromkeys(split_worker_url(worker.full_url)[0] for worker in up)
+    return list(roots)[:MAX_WORKERS_FOR_TEXT]
 
 
 @ROUTES.post("/admin/workers", "Add a worker", changes_fleet=True)

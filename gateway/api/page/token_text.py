@@ -1,12 +1,13 @@
-"""The text of single tokens. Pane has no tokenizer, so it asks a worker, once for each id."""
+"""The text of tokens. Pane has no tokenizer, so it asks a worker, and remembers the answers."""
 
 import asyncio
-from typing import Annotated
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NamedTuple
 
-import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
+from gateway.api.page.sessions import TokensQuery, turn_of
 from gateway.api.shapes import Json
 from gateway.api.store import Store, store_of
 from gateway.engines.address import split_worker_url
@@ -14,82 +15,144 @@ from gateway.engines.client import EngineError
 from gateway.engines.registry import engine_at, recognised
 from gateway.http.routes import RouteTable
 from gateway.runtime.settings import Settings
-from storage import reading
+from storage.history import History
 
 CALLS_AT_ONCE = 4  # the workers have better things to do
-TIMEOUT_S = 2.0
-MAX_WORKERS_TRIED = 4
-MAX_CACHED_TOKENS = 300_000
+CALL_TIMEOUT_S = 2.0
+TOTAL_TIMEOUT_S = 30.0
+MAX_CACHED_TEXTS = 300_000
+MAX_PIECE_TOKENS = 8
+UNDECODED = "\ufffd"
 
 ROUTES = RouteTable("api")
 
+Ids = tuple[int, ...]
 
-class Wanted(msgspec.Struct):
-    session: str
-    trace: str
-    ids: Annotated[list[int], msgspec.Meta(max_length=4096)]
+
+class TextQuery(TokensQuery):
+    workers: str = ""
+    of_break: bool = False
+
+
+class Piece(NamedTuple):
+    """One token, or the few that only make whole characters together."""
+
+    ids: Ids
+    text: str | None
+
+
+def pieces_of(ids: Ids, text_of: Callable[[Ids], str | None]) -> Iterator[Piece]:
+    """Cuts `ids` wherever a character ends. A token that is no part of a whole character has no text.
+
+        ids      160    228 189 160    33
+        pieces   None   "你"           "!"
+
+    `text_of` gives None for a text that is not known yet.
+    """
+    start = 0
+    while start < len(ids):
+        piece = Piece(ids[start : start + 1], None)
+        for end in range(start + 1, min(start + MAX_PIECE_TOKENS, len(ids)) + 1):
+            last = text_of(ids[end - 1 : end])
+            if last is None or (end > start + 1 and _is_whole(last)):
+                break
+            if (text := text_of(ids[start:end])) is None:
+                break
+            if _is_whole(text):
+                piece = Piece(ids[start:end], text)
+                break
+        yield piece
+        start += len(piece.ids)
+
+
+def _is_whole(text: str) -> bool:
+    return UNDECODED not in text
 
 
 class TokenTexts:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._known: dict[tuple[str, int], str] = {}  # by model and id
-        self._last_helpful: str | None = None
+        self.settings = settings
+        self._known: dict[tuple[str, Ids], str] = {}  # by model and ids
         self._lock = asyncio.Lock()
 
     async def spell(
-        self, model: str, ids: list[int], added_urls: list[str]
-    ) -> tuple[dict[int, str], str | None]:
-        """The texts that could be had, and why any are missing."""
-        roots = dict.fromkeys(split_worker_url(url)[0] for url in (*self._settings.workers, *added_urls))
-        fault = "the gateway has no worker"
-        async with self._lock:
-            if len(self._known) > MAX_CACHED_TOKENS:
-                self._known.clear()
-            for root in sorted(roots, key=lambda root: root != self._last_helpful)[:MAX_WORKERS_TRIED]:
-                if missing := {id_ for id_ in ids if (model, id_) not in self._known}:
-                    fault = await self._ask(root, model, missing) or fault
-            texts = {id_: self._known[model, id_] for id_ in ids if (model, id_) in self._known}
-        return texts, None if len(texts) == len(set(ids)) else fault
+        self, model: str, runs: list[Ids], roots: list[str]
+    ) -> tuple[list[list[Piece]], str | None]:
+        """The pieces of each run of ids, and why any text could not be had."""
+        fault = "no worker is up"
+        try:
+            async with asyncio.timeout(TOTAL_TIMEOUT_S), self._lock:
+                if len(self._known) > MAX_CACHED_TEXTS:
+                    self._known.clear()
+                for root in roots:
+                    if self._cut(model, runs)[1]:
+                        fault = await self._ask(root, model, runs) or fault
+        except TimeoutError:
+            fault = f"the workers took over {TOTAL_TIMEOUT_S:g} s"
+        pieces, missing = self._cut(model, runs)
+        return pieces, fault if missing else None
 
-    async def _ask(self, root: str, model: str, missing: set[int]) -> str | None:
-        engine = await recognised(engine_at(root, self._settings.worker_key))
+    def _cut(self, model: str, runs: list[Ids]) -> tuple[list[list[Piece]], set[Ids]]:
+        """The pieces as far as they are known, and the texts to ask for next."""
+        missing = set()
+
+        def text_of(ids: Ids) -> str | None:
+            if (model, ids) not in self._known:
+                missing.add(ids)
+            return self._known.get((model, ids))
+
+        return [list(pieces_of(run, text_of)) for run in runs], missing
+
+    async def _ask(self, root: str, model: str, runs: list[Ids]) -> str | None:
+        engine = await recognised(engine_at(root, self.settings.worker_key))
         renderer = engine.renderer(model or None)  # a worker with another model's tokenizer then refuses
 
-        async def text_of(ids: list[int]) -> str:
-            return await asyncio.wait_for(renderer.detokenize(ids), TIMEOUT_S)
+        def detokenize(ids: list[int]) -> Awaitable[str]:
+            return asyncio.wait_for(renderer.detokenize(ids), CALL_TIMEOUT_S)
 
-        async def work_off(lead: list[int], lead_text: str) -> None:
+        async def work_off(missing: set[Ids], lead: list[int], lead_text: str) -> None:
             while missing:
-                id_ = missing.pop()
-                self._known[model, id_] = (await text_of([*lead, id_])).removeprefix(lead_text)
+                ids = missing.pop()
+                self._known[model, ids] = (await detokenize([*lead, *ids])).removeprefix(lead_text)
 
         fault = None
         try:
-            # Some tokenizers drop the space that opens a text, so each id is decoded behind another.
-            lead = await asyncio.wait_for(renderer.tokenize("a"), TIMEOUT_S)
-            lead_text = await text_of(lead)
-            async with asyncio.TaskGroup() as group:
-                for _ in range(CALLS_AT_ONCE):
-                    group.create_task(work_off(lead, lead_text))
-            self._last_helpful = root
+            # Some tokenizers drop the space that opens a text, so each piece is decoded behind another.
+            lead = await asyncio.wait_for(renderer.tokenize("a"), CALL_TIMEOUT_S)
+            lead_text = await detokenize(lead)
+            while missing := self._cut(model, runs)[1]:
+                async with asyncio.TaskGroup() as group:
+                    for _ in range(CALLS_AT_ONCE):
+                        group.create_task(work_off(missing, lead, lead_text))
         except* (EngineError, TimeoutError) as errors:
-            fault = f"{root}: {str(errors.exceptions[0]) or f'it gave no answer in {TIMEOUT_S:g} s'}"
+            fault = f"{root}: {str(errors.exceptions[0]) or f'it gave no answer in {CALL_TIMEOUT_S:g} s'}"
         finally:
             engine.client.pool.close_idle(0)
         return fault
 
 
-@ROUTES.post("/ui/api/spellings")
-async def spellings(request: Request, body: Wanted) -> Json:
-    """`{session, trace, ids}` answers `{texts, fault}`: each id's text under that turn's model, if a worker knows."""
-    model, added_urls = await run_in_threadpool(_model_and_workers, store_of(request), body)
-    texts, fault = await request.app.state.speller.spell(model, body.ids, added_urls)
-    return {"texts": texts, "fault": fault}
+@ROUTES.get("/ui/api/token_text", flush="nothing")
+async def token_text(request: Request, query: TextQuery) -> Json:
+    """`?session&trace&start&limit&workers` answers `{runs, fault}`, with one run: that window of the turn's tokens.
+
+    With `of_break=true` the runs are the two sides of its prefix break. A run is a list of `[ids, text]`.
+    `workers` has the URLs to try, with spaces between. Only the relay knows which are up, so the page asks it first.
+    """
+    speller: TokenTexts = request.app.state.speller
+    model, runs, added_urls = await run_in_threadpool(_read, store_of(request), query)
+    # The worker key goes with each call, so an address that is not a worker's is never called.
+    own = {split_worker_url(url)[0] for url in (*speller.settings.workers, *added_urls)}
+    roots = [root for root in dict.fromkeys(query.workers.split()) if root in own]
+    pieces, fault = await speller.spell(model, runs, roots)
+    return {"runs": [[tuple(piece) for piece in run] for run in pieces], "fault": fault}
 
 
-def _model_and_workers(store: Store, wanted: Wanted) -> tuple[str, list[str]]:
-    turns = reading.turns_of(store.db, wanted.session)
-    model = next((turn.served_model or turn.model for turn in turns if turn.trace_id == wanted.trace), "")
+def _read(store: Store, query: TextQuery) -> tuple[str, list[Ids], list[str]]:
+    history = History.read(store.db, store.session(query.session).session_id, with_text=False)
+    turn = turn_of(history, query.trace)
+    if query.of_break and turn.prefix_break:
+        runs = [tuple(turn.prefix_break.expected_ids), tuple(turn.prefix_break.found_ids)]
+    else:
+        runs = [tuple(history.sequence(turn)[query.start : query.start + query.limit].tolist())]
     added = store.saved_fleet().get("added_workers", {})
-    return model, [worker["url"] for worker in added.values()]
+    return turn.answering_model, runs, [worker["url"] for worker in added.values()]

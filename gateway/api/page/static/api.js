@@ -28,11 +28,6 @@ export async function getPage(path, query = {}) {
 }
 
 export const get = async (path, query) => (await getPage(path, query)).items;
+export const getBlob = async (path, query) => (await call(`${path}?${new URLSearchParams(query)}`)).blob();
 export const getText = async (path) => (await call(path)).text();
 export const getHealth = async () => (await call("health", {}, 503)).json();
-
-/** The text of these token ids, as `{texts, fault}`. */
-export async function spell(session, trace, ids) {
-  const body = JSON.stringify({ session, trace, ids: [...new Set(ids)] });
-  return (await call("ui/api/spellings", { method: "POST", body })).json();
-}

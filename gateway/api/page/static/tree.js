@@ -1,7 +1,7 @@
 // The turns as a tree. The longest chain stays in one column, and the others fork off it.
 
 import { badge, el } from "./dom.js";
-import { count } from "./format.js";
+import { count, reward } from "./format.js";
 
 export function tree(turns, choose) {
   const heights = new Map();
@@ -28,6 +28,8 @@ export function flagsOf(turn) {
     turn.status !== "complete" && badge(turn.status, turn.trainable ? "warn" : "bad"),
     turn.status === "complete" && !turn.trainable && badge("untrainable", "bad"),
     turn.superseded && badge("superseded"),
+    ![null, "untrainable", "superseded"].includes(turn.left_out) && badge(turn.left_out),
+    turn.reward != null && badge(`reward ${reward(turn.reward)}`, "good"),
     turn.label.endsWith("summary") && badge("summary"),
   ];
 }
