@@ -18,7 +18,7 @@ async function call(path, options = {}, alsoFine = 200) {
 
 /** An integer too large for a JavaScript number keeps its digits, which `JSON.stringify` writes out again. */
 function keepDigits(key, value, context) {
-  return Math.abs(value) > Number.MAX_SAFE_INTEGER && /^-?\d+$/.test(context?.source) ? JSON.rawJSON(context.source) : value;
+  return /^-?\d+$/.test(context?.source) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value;
 }
 
 /** One page of a list, as `{items, next}`. `next` is the cursor of the page after it, or null. */

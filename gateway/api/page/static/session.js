@@ -5,6 +5,7 @@ import { breaksTab } from "./breaks.js";
 import { conversationTab } from "./conversation.js";
 import { card, el, empty, fill, link, loader, recorded, stat } from "./dom.js";
 import { count, duration, plural, ratio, reward } from "./format.js";
+import { groupPlace } from "./place.js";
 import { sessionFacts } from "./session-facts.js";
 import { stateOf } from "./session-list.js";
 import { timeline } from "./timeline.js";
@@ -18,7 +19,7 @@ export function sessionView(place) {
   loader(view, async () => {
     const outline = await get("ui/api/outline", { session: place.get("session") });
     const { session } = outline;
-    const group = session.group != null && el("span.note.group", "in the group ", link({ view: "group", group: session.group }, recorded(session.group)));
+    const group = session.group != null && el("span.note.group", "in the group ", link(groupPlace(session.group), recorded(session.group)));
     return [
       el("div.title", el("h1", recorded(session.session_id)), stateOf(session), group),
       figures(outline),
@@ -76,7 +77,7 @@ function explorer({ session, nodes, paths, timing }, place) {
 
   function go(newTurn, newTab) {
     [turn, tab] = [newTurn, newTab];
-    history.replaceState(null, "", `#${new URLSearchParams({ session: session.session_id, turn: turn.trace_id, tab })}`);
+    history.replaceState(history.state, "", `#${new URLSearchParams({ session: session.session_id, turn: turn.trace_id, tab })}`);
     return draw();
   }
 
