@@ -1,6 +1,7 @@
 """Choosing and ordering sessions. Every piece of SQL is written here, and a caller's text is only ever a parameter."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Sequence
 from sqlite3 import Connection
@@ -56,7 +57,8 @@ _CONDITIONS = {
     "problem": "instr(problems, json_quote(:problem))",
     "note": "instr(notes, json_quote(:note))",
     "replay_of": "replay IS NOT NULL AND json_extract(replay, '$.session_id') = :replay_of",
-    "search": "instr(lower(session_id || ' ' || ifnull(group_id, '') || ' ' || metadata), lower(:search))",
+    "search": "session_id LIKE :search ESCAPE '!' OR group_id LIKE :search ESCAPE '!' "
+    "OR metadata LIKE :search ESCAPE '!'",
 }
 
 
@@ -76,7 +78,7 @@ class Filters(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     problem: Problem | None = None
     note: Note | None = None
     replay_of: str | None = None
-    search: str | None = None
+    search: Annotated[str, msgspec.Meta(max_length=1000, pattern=r"^[^\x00]*$")] | None = None
 
     def __post_init__(self) -> None:
         if unknown := self.traits() - _HAS.keys():
@@ -102,6 +104,8 @@ class Filters(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         """A condition on `sessions`, and its parameters."""
         values = {name: value for name in _CONDITIONS if (value := getattr(self, name)) is not None}
         conditions = [_HAS[name] for name in sorted(self.traits())] + [_CONDITIONS[name] for name in values]
+        if self.search is not None:
+            values["search"] = "%" + re.sub("[%_!]", r"!\g<0>", self.search) + "%"
         if self.state:
             conditions.insert(0, STATES[self.state])
         for number, (key, text) in enumerate(self.metadata.items()):
@@ -109,9 +113,11 @@ class Filters(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
             options = []
             for place, spelling in enumerate(_spellings(text)):
                 name = f"value{number}_{place}"
-                values[name] = spelling
+                values[name], values[f"pair_{name}"] = spelling, f"{to_json(key)}:{spelling}"
                 is_equal = f"{metadata_value(f'path{number}')} = '[' || :{name} || ',' || :{name} || ']'"
-                options.append(is_equal if spelling == "null" else f"instr(metadata, :{name}) AND {is_equal}")
+                options.append(
+                    is_equal if spelling == "null" else f"instr(metadata, :pair_{name}) AND {is_equal}"
+                )
             conditions.append(" OR ".join(options))
         return " AND ".join(f"({condition})" for condition in conditions) or "1", values
 

@@ -60,6 +60,7 @@ def totals(
     # group_concat passes over nulls, so rollouts without a group or without problems add nothing.
     rewards = """json_quote(group_id) || ':[' || rewarded || ',' ||
         CASE WHEN rewarded THEN quote(least) || ',' || quote(most) ELSE 'null,null' END || ']'"""
+    # Sorting by group first is quicker, since it settles most comparisons.
     rows = db.execute(
         f"""SELECT key, min(least), max(most), group_concat(problems, ' '), count(group_id),
                    count(CASE WHEN rewarded > 1 AND least = most THEN group_id END),
@@ -68,7 +69,7 @@ def totals(
             FROM (SELECT {key} AS key, group_id, min(reward) AS least, max(reward) AS most,
                          group_concat(nullif(problems, '{{}}'), ' ') AS problems,
                          {", ".join(f"{total} AS {name}" for name, total in _SUMS.items())}
-                  FROM sessions WHERE {where} GROUP BY {"1, 2" if by not in (None, "group") else "2"})
+                  FROM sessions WHERE {where} GROUP BY {"2, 1" if by not in (None, "group") else "2"})
             GROUP BY key ORDER BY {value} IS NULL, {value}, key LIMIT :limit""",
         values | {"limit": limit, "with_groups": with_groups},
     ).fetchall()

@@ -24,7 +24,9 @@ class SampleQuery(SampleOptions, kw_only=True):
     session_ids: Annotated[list[str], msgspec.Meta(max_length=MAX_IDS)]
 
 
-@ROUTES.post("/samples", "Pack many sessions as Arrow", hands_out_turns=True, reply=ARROW_STREAM)
+@ROUTES.post(
+    "/samples", "Pack many sessions as Arrow", flush="listed", hands_out_turns=True, reply=ARROW_STREAM
+)
 def query_samples(request: Request, body: SampleQuery) -> Response:
     try:
         from gateway.api.arrow_stream import stream_of

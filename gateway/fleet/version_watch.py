@@ -83,13 +83,13 @@ class VersionWatch:
             worker.confirmed_at = max(worker.confirmed_at, looked_at)
             worker.unconfirmed = [turn for turn in worker.unconfirmed if turn.at > looked_at]
 
-    async def confirm(self, session_id: str | None, poll: Callable[[Worker], Awaitable[None]]) -> None:
-        """Settles the ended turns of this session, or of all, as far as their workers answer."""
+    async def confirm(self, session_ids: set[str] | None, poll: Callable[[Worker], Awaitable[None]]) -> None:
+        """Settles the ended turns of these sessions, or of all, as far as their workers answer."""
         await asyncio.gather(
             *(
                 self.look_at(worker, poll)
                 for worker in self._fleet.workers.values()
-                if any(session_id in (None, turn.session_id) for turn in worker.unconfirmed)
+                if any(session_ids is None or turn.session_id in session_ids for turn in worker.unconfirmed)
             )
         )
 

@@ -28,7 +28,8 @@ from gateway.http.replies import json_reply
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 Process = Literal["relay", "api"]
-Flush = Literal["nothing", "session", "all"]  # "session" is the one that `session_id` in the path names
+# "session" is the one that `session_id` in the path names, and "listed" are those in the body's `session_ids`.
+Flush = Literal["nothing", "session", "listed", "all"]
 
 RULES_PATH = "/route_rules"  # where the api process tells the relay its routes' rules
 

@@ -20,6 +20,7 @@ class RecorderMetrics(Metrics):
         self._prompt_tokens, self._completion_tokens = tokens.labels("prompt"), tokens.labels("completion")
         self._cached = self.counter("pane_cached_tokens_total", "Prompt tokens that hit a worker's cache.")
         self._packed = self.counter("pane_packed_tokens_total", "Tokens that turns add to packed samples.")
+        self._unpacked = self.counter("pane_unpacked_tokens_total", "Tokens in the same turns, one by one.")
         self._bridged = self.counter("pane_bridged_turns_total", "Turns that ran on exact prompt ids.")
         self._breaks = self.counter("pane_prefix_breaks_total", "Prefix breaks by kind.", "kind")
         self._untrainable = self.counter(
@@ -38,6 +39,7 @@ class RecorderMetrics(Metrics):
             self._breaks.labels(kind)  # a rate needs the zero before the first break
 
     def count_turn(self, turn: Turn, extended: Turn | None) -> None:
+        """`extended` is the turn whose sample this one joins, if it joins one."""
         self._turns[turn.status].inc()
         self._completion_tokens.inc(turn.completion_tokens)
         if turn.choice == 0 or turn.route == "completions":
@@ -48,6 +50,7 @@ class RecorderMetrics(Metrics):
         if turn.problems:
             self.count_untrainable(turn.problems[0])
         else:
+            self._unpacked.inc(turn.total_tokens)
             self._packed.inc(turn.total_tokens - (extended.total_tokens if extended else 0))
 
     def count_untrainable(self, problem: str) -> None:

@@ -22,6 +22,7 @@ from gateway.recorder.workers import Workers
 from gateway.sessions.tree import Node, Tree
 from storage import writing
 from storage.codec import EncodedTurn
+from storage.rows import Turn
 from storage.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -90,8 +91,7 @@ class Recording:
                 tree.stored_bytes += row.size_bytes
                 nodes.append(node)
                 rows.append(row)
-                extended = tree.nodes.get(node.turn.extends_id or "")
-                self._metrics.count_turn(node.turn, extended.turn if extended else None)
+                self._metrics.count_turn(node.turn, _joined_by(tree, node.turn))
 
         try:
             if deadly:
@@ -151,6 +151,17 @@ class Recording:
         log.error("exchange %s is set aside (%s)", record.exchange_id, type(error).__name__)
         self._metrics.set_aside.inc()
         return f"{type(error).__name__}: {error}"[:300]
+
+
+def _joined_by(tree: Tree, turn: Turn) -> Turn | None:
+    """The turn whose sample this one lengthens. A second turn that extends it begins a sample of its own."""
+    node = tree.nodes.get(turn.extends_id or "") if turn.trainable else None
+    while node and not node.is_extended:
+        node.is_extended = True
+        if node.turn.trainable:
+            return node.turn
+        node = tree.nodes.get(node.turn.extends_id or "")
+    return None
 
 
 def _set_aside(db: Connection, record: Record, cause: str) -> None:

@@ -1,9 +1,11 @@
 """The relay's front door: sends each request to a worker, to the control routes or to the api process."""
 
 import asyncio
+import contextlib
 import re
 from collections.abc import Iterable, Sequence
 
+import msgspec
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.dialects.routes import MODEL_ROUTES
@@ -20,6 +22,7 @@ from gateway.relay.harness_headers import session_named_by
 from gateway.relay.request import relay_model_call
 from gateway.relay.sessions import MAX_ID_CHARS
 
+MAX_LISTED_SESSIONS, MAX_LISTING_BYTES = 256, 64 << 10
 MODELS_TIMEOUT_S = 10.0
 API_SILENCE_S = 1800.0  # well over the longest poll of the feed
 
@@ -143,7 +146,7 @@ class App:
         async def receive() -> Message:
             return unread.pop() if unread else await client.receive()
 
-        await self._flush_for(rule, session_id)
+        await self._flush_for(rule, session_id, body)
         await self._control(client.scope, receive, client.send)
 
     async def _serve_poll(self, client: Downstream, rule: RouteRule, session_id: str | None) -> None:
@@ -166,15 +169,34 @@ class App:
     async def _serve_read(self, client: Downstream, rule: RouteRule, session_id: str | None) -> None:
         # A caller without the key gets no room for a body.
         body = await client.read_body(self._relay.settings.max_body_bytes) if rule.needs_key else b""
-        await self._flush_for(rule, session_id)
+        await self._flush_for(rule, session_id, body)
         await _pass_through(client, self._relay.api, client.scope["raw_path"], body)
 
-    async def _flush_for(self, rule: RouteRule, session_id: str | None) -> None:
-        if rule.flush != "nothing":
-            session_id = session_id if rule.flush == "session" else None
-            if rule.hands_out_turns:
-                await self._relay.confirm_versions(session_id)
-            await self._relay.flush(session_id)
+    async def _flush_for(self, rule: RouteRule, session_id: str | None, body: bytes) -> None:
+        if rule.flush == "nothing":
+            return
+        session_ids = _listed_in(body) if rule.flush == "listed" else None
+        if rule.flush == "session" and session_id is not None:
+            session_ids = {session_id}
+        if rule.hands_out_turns:
+            await self._relay.confirm_versions(session_ids)
+        if session_ids is None:
+            await self._relay.flush()
+        else:
+            await asyncio.gather(*map(self._relay.flush, session_ids))
+
+
+class _Listing(msgspec.Struct):
+    session_ids: set[str]
+
+
+def _listed_in(body: bytes) -> set[str] | None:
+    """None stands for all sessions: one flush is cheaper than very many, and a bad body is refused later."""
+    if len(body) <= MAX_LISTING_BYTES:
+        with contextlib.suppress(ValueError, RecursionError):
+            session_ids = msgspec.json.decode(body, type=_Listing).session_ids
+            return session_ids if len(session_ids) <= MAX_LISTED_SESSIONS else None
+    return None
 
 
 def _rule_for(client: Downstream, rules: Iterable[RouteRule]) -> tuple[RouteRule | None, str | None]:

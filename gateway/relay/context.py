@@ -53,9 +53,9 @@ class Relay:
         await self.sessions.wait_for_records(None if session_id is None else {session_id})
         await self.recorder.ask(Flush(session_id))
 
-    async def confirm_versions(self, session_id: str | None) -> None:
-        await self.sessions.wait_for_records(None if session_id is None else {session_id})
-        await self.checks.versions.confirm(session_id, self.checks.poll)
+    async def confirm_versions(self, session_ids: set[str] | None) -> None:
+        await self.sessions.wait_for_records(session_ids)
+        await self.checks.versions.confirm(session_ids, self.checks.poll)
 
 
 def relay_of(request: Request) -> Relay:

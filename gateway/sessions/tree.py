@@ -58,6 +58,7 @@ class Node:
     digest: bytes | None = None
     text_mark: tuple[int, int] | None = None  # length and digest of a completions prompt plus its reply
     after_prefill: tuple[int, int] | None = None  # the same of a reply that follows an assistant message
+    is_extended: bool = False  # whether a trainable turn has joined its sample
 
     @property
     def total_bytes(self) -> int:

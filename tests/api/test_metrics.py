@@ -10,6 +10,16 @@ from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
 
 
+def test_the_packing_counters_cover_the_same_turns(gateway, session_id):
+    before, messages = Scrape(gateway), [user("Hello")]
+    for options in ({"n": 8}, {"sim": {"fault": "floored_logprob"}}, {"n": 3}):
+        reply = gateway.chat(session_id, messages, max_tokens=6, **options).json()
+        messages += [reply["choices"][0]["message"], user("Go on")]
+    [row], after = gateway.get("/stats", search=session_id)["rows"], Scrape(gateway)
+    for name in ("packed_tokens", "unpacked_tokens"):
+        assert after(f"pane_{name}_total") - before(f"pane_{name}_total") == row[name] > 0
+
+
 def test_counters_follow_the_traffic(gateway, sim):
     before, harness = Scrape(gateway), Harness(gateway, sim)
     second = harness.ask(harness.ask([user("Find it " * 40)], calling()).then(), stream=True)

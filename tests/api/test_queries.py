@@ -14,7 +14,9 @@ import pytest
 
 from gateway.api.queries import cursor_after, sort_key
 from gateway.api.stats import StatsQuery, rows_of
+from storage import codec, reading, schema, writing
 from storage.queries import SORT_COLUMNS
+from storage.rows import Text, Turn
 from storage.totals import Totals
 from tests.support.gateway import Gateway, eventually
 
@@ -269,6 +271,20 @@ def test_one_call_with_many_choices_is_not_packed(gateway, session_id):
     gateway.post("/sessions", session_id=session_id, train=False)
     assert gateway.get("/stats", search=session_id)["rows"][0]["packing"] is None
     gateway.http.delete(f"/sessions/{session_id}")
+
+
+def test_a_turn_that_is_marked_later_is_counted_once(tmp_path):
+    turn = Turn(trace_id="t", session_id="s", exchange_id="e", weight_version=3)
+    row = codec.encode_turn(turn, codec.NewTokens([], [], []), Text([], {}), None)
+    with closing(schema.open_for_writing(tmp_path / "pane.db")) as db:
+        for problems in (["audit_pending: a", "audit_pending: b"], ["audit_failed: c"], []):
+            turn.problems = problems  # as an audit does to the tree's turn, perhaps before the row is stored
+            for _ in range(2):
+                writing.add_turn(db, row)
+                writing.update_facts(db, "t", codec.to_json(turn))
+            session = reading.find_session(db, "s")
+            assert session.problems == {problem.split(":")[0]: 1 for problem in problems}
+            assert (session.untrainable_turns, session.newest_version) == (bool(problems), 3)
 
 
 def test_sessions_of_version_1_are_summarised_and_no_answer_is_wrong_meanwhile(tmp_path):

@@ -95,7 +95,7 @@ async def create_session(request: Request, body: NewSession) -> Created:
     _check_record(relay.settings.record if call.record is None else call.record, call.sampling_params)
     await relay.fleet.declare_policy(call.policy or [])
     if body.replay:
-        await relay.confirm_versions(body.replay.session_id)
+        await relay.confirm_versions({body.replay.session_id})
     key = relay.access.key_for(await relay.sessions.create(call, body.replay, exist_ok=body.exist_ok))
     path = f"/sessions/{quote(call.session_id, '/:')}/v1"
     return Created(call.session_id, path, key, _harness_url(request, path))
