@@ -15,7 +15,7 @@ KEYS = {
     "group": "group_id",
     "time": "CAST(created_at / :bucket_s AS INTEGER) * :bucket_s",
 }
-_SUMS = {
+_SUMS: dict[str, str] = {
     "rollouts": "count(*)",
     "rewarded": "count(reward)",
     "reward": "total(reward)",
@@ -30,7 +30,7 @@ _SUMS = {
     "breaks": "sum(prefix_breaks)",
     "gaps": "count(logprob_gap)",
     "gap": "total(logprob_gap)",
-    **{state: f"sum({condition})" for state, condition in STATES.items()},
+    **{str(state): f"sum({condition})" for state, condition in STATES.items()},
 }
 
 

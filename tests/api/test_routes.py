@@ -14,7 +14,7 @@ from gateway.http.routes import RULES_PATH
         ("GET", "/sessions/a/tree", "session", "a"),
         ("POST", "/sessions/a/logprob_check", "session", "a"),
         ("GET", "/sessions/a/b", "all", "a/b"),
-        ("POST", "/samples", "all", None),
+        ("POST", "/samples", "listed", None),
         ("GET", "/finished", "nothing", None),
         ("GET", "/admin/stalls", "nothing", None),
         ("GET", "/admin/processes", "nothing", None),
