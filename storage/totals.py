@@ -34,26 +34,9 @@ _SUMS: dict[str, str] = {
 }
 
 
-class GroupRewards(msgspec.Struct, array_like=True):
-    count: int
-    least: float | None
-    most: float | None
-
-
-class Totals(msgspec.Struct):
-    key: Any
-    sums: dict[str, int | float]
-    min_reward: float | None
-    max_reward: float | None
-    problems: dict[str, int]
-    groups: int
-    equal_reward_groups: int
-    rewards_by_group: dict[str, GroupRewards]  # only on request, since there may be very many
-
-
 def totals(
     db: Connection, filters: Filters, by: str | None, bucket_s: float, limit: int, *, with_groups: bool
-) -> list[Totals]:
+) -> list[dict[str, Any]]:
     """Of the first `limit` keys. The sessions are scanned once: summed by key and group, and those sums by key."""
     key, where, values = _clauses(filters, by, bucket_s)
     value = "json_extract(key, '$[0]')" if _is_metadata(by) else "key"
@@ -74,16 +57,16 @@ def totals(
         values | {"limit": limit, "with_groups": with_groups},
     ).fetchall()
     return [
-        Totals(
-            _key_from(key, by),
-            {name: total or 0 for name, total in zip(_SUMS, sums, strict=True)},
-            least,
-            most,
-            _added(problems or ""),
-            groups,
-            equal,
-            msgspec.json.decode(f"{{{by_group or ''}}}", type=dict[str, GroupRewards]),
-        )
+        {
+            "key": _key_from(key, by),
+            "sums": {name: total or 0 for name, total in zip(_SUMS, sums, strict=True)},
+            "min_reward": least,
+            "max_reward": most,
+            "problems": _added(problems or ""),
+            "groups": groups,
+            "equal_reward_groups": equal,
+            "rewards_by_group": msgspec.json.decode(f"{{{by_group or ''}}}"),
+        }
         for key, least, most, problems, groups, equal, by_group, *sums in rows
     ]
 

@@ -47,7 +47,8 @@ def test_the_reference_lists_each_command_with_its_options():
         parser = argparse.ArgumentParser(add_help=False)
         importlib.import_module(f"gateway.commands.{name}").add_arguments(parser)
         for flag in set(re.findall(r"--[\w-]+", parser.format_usage())) - settings:
-            assert flag in documented[name]
+            shared = documented["status"] if "filters are those of `pane status`" in documented[name] else ""
+            assert flag in documented[name] + shared
 
 
 def test_the_reference_lists_each_trainer_route():

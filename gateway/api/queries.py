@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from gateway.api.store import store_of
 from gateway.api.views import Session, session_view
+from gateway.client.ordering import place_of
 from gateway.http.bounds import Natural
 from gateway.http.replies import json_list
 from gateway.http.routes import RouteTable
@@ -53,21 +54,9 @@ class SessionsQuery(Filters, kw_only=True):
         return self.sort.removeprefix("-") in _SORTS_ON_SUMMARIES or super().needs_summaries()
 
 
-def sort_key(session: Mapping[str, Any], sort: str) -> tuple[Any, ...]:
-    """Sorting sessions' JSON by this key gives the order of GET /sessions."""
-    value, session_id = _place_of(session, sort)
-    if sort.startswith("-"):  # the final 1 puts "a" after "ab"
-        return value is None, -(value or 0), (*(-ord(character) for character in session_id), 1)
-    return value is None, value or 0, session_id
-
-
 def cursor_after(session: Mapping[str, Any], sort: str) -> str:
     """It names a place in the order and no row, so it holds after a deletion, and on any shard."""
-    return _cursor(_place_of(session, sort), sort)
-
-
-def _place_of(session: Mapping[str, Any], sort: str) -> Place:
-    return session[SORT_COLUMNS[sort.removeprefix("-")]], session["session_id"]
+    return _cursor(place_of(session, sort), sort)
 
 
 def _cursor(place: Place, sort: str) -> str:

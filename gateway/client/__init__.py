@@ -5,7 +5,7 @@ from gateway.client.asynchronous import AsyncClient, AsyncSession
 from gateway.client.blocking import Client, Session
 from gateway.client.errors import LostRolloutsWarning, PaneError, PaneWarning
 from gateway.client.importance import importance_weights
-from gateway.client.results import Cursor, LogprobCheck, Paused, Rollout
+from gateway.client.results import Cursor, LogprobCheck, Paused, Rollout, SessionInfo
 from gateway.client.sample import Sample, SampleOptions, Samples, Segment
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Samples",
     "Segment",
     "Session",
+    "SessionInfo",
     "converters",
     "importance_weights",
 ]

@@ -60,8 +60,11 @@ class AdminClient:
         """What the web page shows in one of its views."""
         return self._json(f"/ui/api/{view}?{urlencode(query)}", Json)
 
-    def sessions(self, shape: type[T]) -> T:
-        return self._json("/sessions", shape)
+    def sessions(self, shape: type[T], query: Json) -> T:
+        return self._json("/sessions", shape, query=query, silent_s=_PACKING_S)
+
+    def stats(self, query: Json) -> Json:
+        return self._json("/stats", Json, query=query)
 
     def session(self, session_id: str, shape: type[T]) -> T:
         return self._json(_session_path(session_id), shape)
@@ -82,6 +85,9 @@ class AdminClient:
 
     def tree(self, session_id: str) -> Json:
         return self._json(f"{_session_path(session_id)}/tree", Json)
+
+    def trace(self, trace_id: str, shape: type[T]) -> T:
+        return self._json(f"/traces/{quote(trace_id, safe='')}", shape)
 
     def sample(self, sample_id: str, shape: type[T]) -> T:
         """Also takes the id of a snapshot."""

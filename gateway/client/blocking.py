@@ -6,12 +6,15 @@ from typing import Any, Self, SupportsFloat, Unpack
 
 from numpy.typing import ArrayLike
 
-from gateway.client import checking, fetching, sessions, weights
+from gateway.client import checking, fetching, queries, sessions, weights, workers
 from gateway.client.connection import Connection, Endpoint
+from gateway.client.filters import Filters
 from gateway.client.merged_feed import feed_of
-from gateway.client.results import Cursor, LogprobCheck, Paused, Rollout
+from gateway.client.results import Cursor, LogprobCheck, Paused, Rollout, SessionInfo
 from gateway.client.sample import Sample, SampleOptions, Samples
+from gateway.client.sessions import Chosen
 from gateway.client.shards import Shards
+from gateway.client.workers import WorkerOptions
 
 
 class Session:
@@ -145,7 +148,47 @@ class Client:
         while group := self._gateway.run(feed.next_group()):
             yield group
 
-    def samples(self, session_ids: sessions.Chosen, **options: Unpack[SampleOptions]) -> Samples:
+    def sessions(
+        self, *, sort: str = "-created_at", limit: int | None = None, **filters: Unpack[Filters]
+    ) -> list[SessionInfo]:
+        """The stored sessions that pass every filter. A minus before `sort` puts the highest first."""
+        return self._gateway.run(queries.sessions(self._shards, filters, sort, limit))
+
+    def get_session(self, session_id: str) -> SessionInfo:
+        return self._gateway.run(queries.session(self._shards, session_id))
+
+    def stats(
+        self,
+        by: str | None = None,
+        *,
+        bucket_s: float | None = None,
+        limit: int | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[dict[str, Any]]:
+        """A row of figures for each "weight_version", "group", "metadata.KEY" or "time"; else one row for all."""
+        return self._gateway.run(queries.stats(self._shards, filters, by, bucket_s, limit))
+
+    def traces(
+        self, session_ids: Chosen, *, since: float | None = None, limit: int | None = None
+    ) -> list[dict[str, Any]]:
+        """The turns of one session or of many, in the order asked. `limit` counts for each session."""
+        return self._gateway.run(queries.traces(self._shards, sessions.distinct(session_ids), since, limit))
+
+    def get_trace(self, trace_id: str) -> dict[str, Any]:
+        return self._gateway.run(queries.trace(self._shards, trace_id))
+
+    def workers(self) -> list[dict[str, Any]]:
+        return self._gateway.run(workers.listed(self._shards.urls))
+
+    def add_worker(self, url: str, **options: Unpack[WorkerOptions]) -> dict[str, Any]:
+        """Returns the worker as `workers` lists it. The gateway remembers it across restarts."""
+        return self._gateway.run(workers.add(self._shards.urls, url, options))
+
+    def remove_worker(self, worker_id: str) -> None:
+        """Its running turns finish there. Its sessions move with their next turn."""
+        self._gateway.run(workers.remove(self._shards.urls, worker_id))
+
+    def samples(self, session_ids: Chosen, **options: Unpack[SampleOptions]) -> Samples:
         """The samples of one session or of many, in the order asked."""
         return self._gateway.run(fetching.fetch(self._shards, sessions.distinct(session_ids), options))
 
@@ -167,7 +210,7 @@ class Client:
             checking.check(self._shards, samples, logprobs, weight_version, max_mean_gap, max_token_gap)
         )
 
-    def delete(self, session_ids: sessions.Chosen) -> int:
+    def delete(self, session_ids: Chosen) -> int:
         """Returns the number of turns deleted."""
         return self._gateway.run(sessions.delete(self._shards, sessions.distinct(session_ids)))
 

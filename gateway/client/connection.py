@@ -35,6 +35,7 @@ class HttpRequest:
     sink: Callable[[bytes], None] | None = None  # takes a successful reply's body as it arrives
     session_id: str | None = None  # for a proxy that picks the shard, where the URL names no session
     any_status: bool = False  # return an error response to the caller, instead of raising PaneError
+    method: str | None = None  # if it is neither GET nor POST
 
 
 class HttpResponse(NamedTuple):
@@ -69,7 +70,7 @@ class Endpoint:
         if call.session_id:
             headers["x-session-id"] = call.session_id
         return httpx.Request(
-            "GET" if call.body is None else "POST",
+            call.method or ("GET" if call.body is None else "POST"),
             call.url,
             params=call.query,
             content=as_json(call.body) if isinstance(call.body, dict) else call.body,

@@ -22,6 +22,45 @@ class Rollout(msgspec.Struct, frozen=True, kw_only=True):
     train: bool = True  # False for a rollout that gives no samples, such as an evaluation
     # "cancelled", or the name of the limit that stopped it. None if its harness ended it.
     ended_by: str | None = None
+    # The weights that sampled its tokens. None if it has no turns.
+    oldest_version: int | None = None
+    newest_version: int | None = None
+
+
+class SessionInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What the store holds of a session, finished or not."""
+
+    session_id: str
+    created_at: float
+    last_turn_at: float | None
+    finished_at: float | None
+    state: str
+    ended_by: str | None
+    group: str | None
+    metadata: dict[str, Any]
+    reward: float | None
+    turn_rewards: dict[str, float]  # by trace id
+    sampling_params: dict[str, Any]
+    policy: list[str]
+    train: bool
+    record: list[str] | None
+    replay: dict[str, Any] | None
+    limits: dict[str, Any]
+    spent_turns: int
+    spent_tokens: int
+    worker_id: str | None
+    models: list[str]
+    oldest_version: int | None
+    newest_version: int | None
+    trace_count: int
+    untrainable_turns: int
+    may_lack_turns: bool
+    prefix_breaks: int
+    context_tokens: int
+    completion_tokens: int
+    problems: dict[str, int]  # how many turns have each
+    notes: dict[str, int]
+    logprob_gap: float | None  # the mean gap of its last logprob check
 
 
 class Paused(msgspec.Struct, frozen=True, kw_only=True):

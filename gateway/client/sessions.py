@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from gateway.client.connection import HttpRequest, Steps, decoding
 from gateway.client.errors import PaneError, PaneWarning
-from gateway.client.results import Rollout
+from gateway.client.results import Rollout, SessionInfo
 from gateway.client.shards import Shards, ask_all
 
 _IDS_PER_CALL = 500  # the longest ids then still fit into a body of 1 MiB
@@ -31,11 +31,11 @@ def path_of(session_id: str, action: str) -> str:
     return f"/sessions/{quote(session_id, safe='')}/{action}"
 
 
-Chosen = str | Rollout | Iterable[str | Rollout]
+Chosen = str | Rollout | SessionInfo | Iterable[str | Rollout | SessionInfo]
 
 
 def distinct(chosen: Chosen) -> list[str]:
-    each = [chosen] if isinstance(chosen, str | Rollout) else chosen
+    each = [chosen] if isinstance(chosen, str | Rollout | SessionInfo) else chosen
     return list(dict.fromkeys(one if isinstance(one, str) else one.session_id for one in each))
 
 

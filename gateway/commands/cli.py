@@ -9,9 +9,9 @@ from gateway.runtime.errors import UsageError
 COMMANDS = {
     "serve": "run the gateway",
     "run": "run a command in a session of its own, and sum the rollout up",
-    "status": "show the workers, the gate and the packing of a running gateway",
+    "status": "show the workers and the gate of a running gateway, and find and sum up its rollouts",
     "show": "show one session as a tree and a conversation",
-    "export": "write samples to Parquet or JSON Lines",
+    "export": "write samples or conversations to Parquet or JSON Lines",
     "replay": "score a sample again on each worker, and count where it disagrees",
     "report": "split rollout time, and its cost, into model, gate and environment",
     "doctor": "say what a worker supports, and which engine flag adds what is missing",

@@ -1,4 +1,4 @@
-"""`pane export`: the samples of many sessions, as one Parquet or JSON Lines file."""
+"""`pane export`: the samples or conversations of many sessions, as one Parquet or JSON Lines file."""
 
 import argparse
 import os
@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
-from tqdm import tqdm
 
 from gateway.client.admin import AdminClient, CallFailed
 from gateway.client.connection import HttpResponse
 from gateway.commands.connecting import add_url, connect
-from gateway.commands.times import moment
+from gateway.commands.conversations import ChosenSession, conversations
+from gateway.commands.filters import add_filters, filters_of
+from gateway.commands.progress import progress
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
 from gateway.training.selection import SampleOptions
@@ -42,23 +43,22 @@ OnWritten = Callable[
 ]  # takes a session's count of samples, and its turns left out
 
 
-class _Session(msgspec.Struct):
-    session_id: str
-    created_at: float
-    group: str | None
-    finished_at: float | None
-    may_lack_turns: bool
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="ends in .parquet or .jsonl")
+    parser.add_argument(
+        "--format",
+        choices=("samples", "messages"),
+        default="samples",
+        help="samples of token ids (default), or conversations for supervised training, as .jsonl",
+    )
     parser.add_argument("--force", action="store_true", help="replace the file if it exists")
     add_url(parser)
     which = parser.add_argument_group("which sessions (default: all; each flag narrows the choice)")
     which.add_argument("--session", action="append", metavar="ID", help="this one; may be repeated")
     which.add_argument("--group", action="append", help="those of this group; may be repeated")
     which.add_argument("--finished", action="store_true", help="those that have finished")
-    which.add_argument("--since", type=moment, metavar="TIME", help="those created since (Unix or ISO 8601)")
+    add_filters(which)
+    which.add_argument("--limit", type=int, metavar="N", help="the first N by --sort, or else the newest N")
     how = parser.add_argument_group("sample options")
     for name, meaning in _OPTIONS.items():
         action = "store_true" if name.startswith("include_") else "store"
@@ -67,27 +67,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     path, options = arguments.file, _options(arguments)
-    write = {".parquet": _write_parquet, ".jsonl": _write_json_lines}.get(path.suffix)
-    if write is None:
-        raise UsageError(f"cannot tell the format of {path}: its name must end in .parquet or .jsonl")
+    write = _writer(path, arguments.format, options)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished file is removed
-    counts: list[int] = []  # of samples, for each session
+    counts: list[int] = []  # of rows, for each session
     left_out: Counter[str] = Counter()
     with _whole_or_absent(path, arguments.force) as file, connect(arguments.url) as gateway:
         sessions = _chosen(gateway, arguments)
-        with tqdm(total=len(sessions), unit="session", disable=None) as progress:
+        with progress(len(sessions), "session") as advance:
 
             def on_written(count: int, reasons: dict[str, int]) -> None:
                 counts.append(count)
                 left_out.update(reasons)
-                progress.update()
+                advance()
 
             try:
-                write(gateway, [session.session_id for session in sessions], options, file, on_written)
+                write(gateway, sessions, options, file, on_written)
             except CallFailed as failure:
                 raise UsageError(f"nothing was written: {_explained(arguments.url, failure)}") from failure
-    samples, empty = sum(counts), counts.count(0)
-    print(f"Wrote {samples} samples of {len(sessions) - empty} sessions to {path}")
+    rows, empty = "conversations" if arguments.format == "messages" else "samples", counts.count(0)
+    print(f"Wrote {sum(counts)} {rows} of {len(sessions) - empty} sessions to {path}")
     if left_out:
         print("Turns left out: " + ", ".join(f"{count} {why}" for why, count in left_out.most_common()))
     if empty:
@@ -106,23 +104,47 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in given}
 
 
-def _chosen(gateway: AdminClient, arguments: argparse.Namespace) -> list[_Session]:
-    if arguments.session:
-        sessions = [gateway.session(session_id, _Session) for session_id in dict.fromkeys(arguments.session)]
+def _writer(path: Path, kind: str, options: dict[str, Any]) -> Callable[..., None]:
+    if kind == "messages":
+        if path.suffix != ".jsonl":
+            raise UsageError(f"--format messages writes JSON Lines, so the name {path} must end in .jsonl")
+        if options:
+            raise UsageError(f"--{min(options).replace('_', '-')} is an option of samples, not of messages")
+        return _write_messages
+    if write := {".parquet": _write_parquet, ".jsonl": _write_json_lines}.get(path.suffix):
+        return write
+    raise UsageError(f"cannot tell the format of {path}: its name must end in .parquet or .jsonl")
+
+
+def _chosen(gateway: AdminClient, arguments: argparse.Namespace) -> list[ChosenSession]:
+    """In the order of --sort, or else as --session names them, or else the oldest first."""
+    if arguments.limit is not None and arguments.limit < 1:
+        raise UsageError("--limit must be at least 1")
+    groups = set(arguments.group or ())
+    for group in sorted(groups):
+        if not gateway.sessions(list[ChosenSession], {"group": group, "limit": 1}):
+            raise UsageError(f"no session is in the group {group!r}, so nothing was written")
+    query = filters_of(arguments) | ({"sort": arguments.sort} if arguments.sort else {})
+    named = {session_id: gateway.session(session_id, ChosenSession) for session_id in arguments.session or ()}
+    if named and not query:
+        found = list(named.values())
     else:
-        sessions = gateway.sessions(list[_Session])[::-1]
-    if missing := set(arguments.group or ()) - {session.group for session in sessions}:
-        raise UsageError(f"no session is in the group {min(missing)!r}, so nothing was written")
+        found = gateway.sessions(
+            list[ChosenSession], query | ({"group": min(groups)} if len(groups) == 1 else {})
+        )
+    if named and not arguments.sort:
+        passing = {session.session_id for session in found}
+        found = [session for session in named.values() if session.session_id in passing]
     chosen = [
         session
-        for session in sessions
-        if (not arguments.group or session.group in arguments.group)
+        for session in found
+        if (not named or session.session_id in named)
+        and (not groups or session.group in groups)
         and (not arguments.finished or session.finished_at is not None)
-        and session.created_at >= (arguments.since or 0)
-    ]
+    ][: arguments.limit]
     if not chosen:
         raise UsageError("no session matches, so nothing was written")
-    return chosen
+    return chosen if named or arguments.sort else chosen[::-1]
 
 
 @contextmanager
@@ -153,17 +175,38 @@ def _explained(url: str, failure: CallFailed) -> str:
     return f"the answer of {url} broke off ({failure.cause}); was a session deleted?"
 
 
-def _write_json_lines(
-    gateway: AdminClient, ids: list[str], options: dict[str, Any], file: BinaryIO, on_written: OnWritten
+def _write_messages(
+    gateway: AdminClient,
+    sessions: list[ChosenSession],
+    _: dict[str, Any],
+    file: BinaryIO,
+    on_written: OnWritten,
 ) -> None:
-    for session_id in ids:
-        samples, left_out = gateway.samples_as_json(session_id, list[msgspec.Raw], options)
+    for session in sessions:
+        rows, left_out = conversations(gateway, session)
+        file.writelines(msgspec.json.encode(row) + b"\n" for row in rows)
+        on_written(len(rows), left_out)
+
+
+def _write_json_lines(
+    gateway: AdminClient,
+    sessions: list[ChosenSession],
+    options: dict[str, Any],
+    file: BinaryIO,
+    on_written: OnWritten,
+) -> None:
+    for session in sessions:
+        samples, left_out = gateway.samples_as_json(session.session_id, list[msgspec.Raw], options)
         file.writelines(bytes(sample) + b"\n" for sample in samples)
         on_written(len(samples), left_out)
 
 
 def _write_parquet(
-    gateway: AdminClient, ids: list[str], options: dict[str, Any], file: BinaryIO, on_written: OnWritten
+    gateway: AdminClient,
+    sessions: list[ChosenSession],
+    options: dict[str, Any],
+    file: BinaryIO,
+    on_written: OnWritten,
 ) -> None:
     try:
         import pyarrow as pa  # type: ignore[import-untyped]
@@ -187,6 +230,6 @@ def _write_parquet(
         on_written(batch.num_rows, left_out)
 
     with closing(pq.ParquetWriter(file, SCHEMA, compression="zstd")) as writer:
-        gateway.samples_as_arrow(ids, options, take)
+        gateway.samples_as_arrow([session.session_id for session in sessions], options, take)
         if row_group:
             writer.write_table(pa.Table.from_batches(row_group))

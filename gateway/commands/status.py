@@ -8,7 +8,9 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from gateway.client.admin import AdminClient
 from gateway.commands.connecting import add_url, connect
+from gateway.commands.filters import add_filters, filters_of
 from gateway.commands.table import table
 from gateway.runtime.logs import printable
 
@@ -18,10 +20,12 @@ Metrics = defaultdict[str, list[tuple[dict[str, str], float]]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
-    parser.add_argument(
-        "--search", default="", metavar="TEXT", help="part of a session's id, group or metadata"
-    )
+    parser.add_argument("--by", metavar="KEY", help="sum up by weight_version, group, metadata.KEY or time")
+    parser.add_argument("--bucket-s", type=float, metavar="S", help="of a row of --by time (default: 60)")
     parser.add_argument("--limit", type=int, default=10, metavar="N", help="sessions to list (default: 10)")
+    which = parser.add_argument_group("which sessions (default: all; each flag narrows the choice)")
+    which.add_argument("--group", help="those of this group")
+    add_filters(which)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,10 +42,23 @@ def run(arguments: argparse.Namespace) -> int:
             *table([_worker_row(worker) for worker in workers], "no workers"),
         ]
         if not health["fault"]:  # a failing gateway's store may not answer
-            page = gateway.page_data("sessions", search=arguments.search, limit=arguments.limit)
-            lines += ["", *table([_session_row(session) for session in page["sessions"]], "no sessions")]
+            lines += _rollouts(gateway, arguments)
     print("\n".join(map(printable, lines)))
     return 1 if health["fault"] else 0
+
+
+def _rollouts(gateway: AdminClient, arguments: argparse.Namespace) -> Iterator[str]:
+    def given(*names: str) -> Json:
+        return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+    filters = filters_of(arguments) | given("group")
+    sessions = gateway.sessions(list[Json], filters | given("sort", "limit"))
+    figures = gateway.stats(filters | given("by", "bucket_s"))
+    if rows := [_figures_row(row, arguments.by) for row in figures["rows"] if row["rollouts"]]:
+        yield from ("", *table(rows, ""))
+    if figures["more"]:
+        yield "(There are more rows. Narrow the choice to see them.)"
+    yield from ("", *table([_session_row(session) for session in sessions], "no sessions"))
 
 
 def _overview(health: Json, metrics: Metrics) -> Iterator[str]:
@@ -61,8 +78,6 @@ def _overview(health: Json, metrics: Metrics) -> Iterator[str]:
     yield f"turns        {by('pane_turns_total', 'status')}"
     yield f"untrainable  {by('pane_untrainable_turns_total', 'cause')}"
     yield f"breaks       {by('pane_prefix_breaks_total', 'kind')}"
-    if packed := total("pane_packed_tokens_total"):
-        yield f"packing      {total('pane_tokens_total') / packed:.1f} tokens in turns for each in samples"
     yield f"loop lag     p99 {', '.join(_lag_bounds(metrics))}"
     stalls = by("pane_stalls_total", "kind")
     yield f"stalls       {stalls}{'; see `pane stalls`' * (stalls != 'none')}"
@@ -96,13 +111,38 @@ def _worker_row(worker: Json) -> Json:
     }
 
 
+def _figures_row(row: Json, by: str | None) -> Json:
+    def rounded(name: str, form: str) -> str | None:
+        return None if row[name] is None else format(row[name], form)
+
+    return ({by: _clock(row["key"]) if by == "time" else row["key"]} if by else {}) | {
+        "rollouts": row["rollouts"],
+        "reward": rounded("mean_reward", ".3f"),
+        "std": rounded("reward_std", ".3f"),
+        "equal groups": f"{row['equal_reward_groups']}/{row['groups']}",
+        "turns": row["turns"],
+        "untrainable": row["untrainable_turns"],
+        "breaks": row["breaks"],
+        "sampled": row["completion_tokens"],
+        "packing": rounded("packing", ".1f"),
+        "logprob gap": rounded("logprob_gap", ".2g"),
+    }
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%m-%d %H:%M:%S", time.localtime(moment))
+
+
 def _session_row(session: Json) -> Json:
     return {
         "session": session["session_id"],
-        "created": time.strftime("%m-%d %H:%M:%S", time.localtime(session["created_at"])),
+        "created": _clock(session["created_at"]),
+        "state": session["state"],
+        "version": session["newest_version"],
         "group": session["group"],
         "turns": session["trace_count"],
         "tokens": session["context_tokens"],
+        "untrainable": session["untrainable_turns"],
         "breaks": session["prefix_breaks"],
         "reward": session["reward"],
     }

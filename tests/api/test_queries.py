@@ -12,12 +12,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from gateway.api.queries import cursor_after, sort_key
-from gateway.api.stats import StatsQuery, rows_of
+from gateway.api.queries import cursor_after
+from gateway.api.stats import StatsQuery
+from gateway.client.figures import Totals, rows_of
+from gateway.client.ordering import sort_key
 from storage import codec, reading, schema, writing
 from storage.queries import SORT_COLUMNS
 from storage.rows import Text, Turn
-from storage.totals import Totals
 from tests.support.gateway import Gateway, eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -250,7 +251,8 @@ def test_figures_by_each_key_also_when_merged_from_parts(gateway, run, by):
     halves = [
         gateway.get("/stats/parts", **query, **{side: run[25]["created_at"]}) for side in ("since", "until")
     ]
-    merged = msgspec.to_builtins(rows_of(msgspec.convert(halves, list[list[Totals]]), StatsQuery(**query)))
+    asked = StatsQuery(**query)
+    merged = msgspec.to_builtins(rows_of(msgspec.convert(halves, list[list[Totals]]), asked.by, asked.limit))
     assert merged["rows"] == [{"key": key, **figures(expected[repr(key)])} for key in keys]
 
 

@@ -1,0 +1,40 @@
+"""The filters that choose sessions, and how a URL spells them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from gateway.client.connection import as_json
+
+State = Literal["open", "finished", "cancelled", "budget_exhausted"]
+
+
+class Filters(TypedDict, total=False):
+    """All that are given must hold. None is the same as leaving a filter out."""
+
+    group: str | int | None
+    metadata: Mapping[str, str | float | bool | None] | None
+    state: State | None
+    min_reward: float | None
+    max_reward: float | None
+    model: str | None
+    weight_version: int | None  # the rollout's newest
+    min_version: int | None
+    max_version: int | None
+    since: float | None
+    until: float | None
+    has: str | Sequence[str] | None
+    problem: str | None
+    note: str | None
+    replay_of: str | None
+    search: str | None
+
+
+def query_of(filters: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(filters.keys() - Filters.__annotations__.keys()):
+        raise TypeError(f"There is no filter {', '.join(unknown)}.")
+    query = {name: value for name, value in filters.items() if value is not None}
+    for key, value in query.pop("metadata", {}).items():
+        query[f"metadata.{key}"] = value if isinstance(value, str) else as_json(value).decode()
+    if not isinstance(has := query.pop("has", ""), str):
+        has = ",".join(has)
+    return query | ({"has": has} if has else {})
