@@ -50,7 +50,7 @@ function versionsOf({ version_spans, weight_version, final_version }) {
 
 function remarksOn(turn, { session, turn: chosen, turns, choose }) {
   const sessionLink = (place) => link(place, recorded(place.session));
-  const next = turn === chosen && [...turns.values()].findLast((later) => later.prefix_break?.against === turn.trace_id);
+  const next = turn === chosen && [...turns.values()].findLast((later) => later.prefix_break?.against === turn.trace_id && later.agent === turn.agent);
   return [
     turn.left_out &&
       el(

@@ -34,8 +34,8 @@ function figures({ session, nodes, paths, packing, timing }) {
   const leftOut = Object.entries(packing.left_out).map(([reason, turns]) => `${count(turns)} ${reason}`);
   const given = session.reward == null ? "none was given" : "given at the finish";
   return el(
-    "div.stats.figures",
-    stat("Reward", reward(session.reward), session.finished_at ? given : "not finished"),
+    "div.stats.of-session",
+    stat("Reward", reward(session.reward), session.finished_at ? given : "not finished", reward(session.reward).length > 12 ? "long" : ""),
     stat("Turns", count(nodes.length), [plural(paths.length, "path"), ...leftOut].join(", ")),
     timing && [
       stat("Trained tokens", count(packing.trained_tokens), `of ${count(packing.tokens)} in ${plural(packing.samples, "sample")}`),

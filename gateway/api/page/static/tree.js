@@ -29,7 +29,7 @@ export function flagsOf(turn) {
     turn.status === "complete" && !turn.trainable && badge("untrainable", "bad"),
     turn.superseded && badge("superseded"),
     ![null, "untrainable", "superseded"].includes(turn.left_out) && badge(turn.left_out),
-    turn.reward != null && badge(`reward ${reward(turn.reward)}`, "good"),
+    turn.reward != null && badge(`reward ${reward(turn.reward)}`, "reward"),
     turn.label.endsWith("summary") && badge("summary"),
   ];
 }
