@@ -1,4 +1,4 @@
-"""Finding a session, and looking into it."""
+"""Looking into one session."""
 
 from typing import Annotated, Any
 
@@ -25,12 +25,6 @@ from storage.rows import StoredSession, Turn
 ROUTES = RouteTable("api")
 
 
-class SearchQuery(msgspec.Struct):
-    search: str = ""
-    start: Natural = 0
-    limit: Annotated[int, msgspec.Meta(ge=1, le=500)] = 50
-
-
 class SessionQuery(msgspec.Struct):
     session: str
 
@@ -50,23 +44,6 @@ class TokensQuery(SessionQuery):
     trace: str
     start: Natural = 0
     limit: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 1024
-
-
-@ROUTES.get("/ui/api/sessions")
-def find_sessions(request: Request, query: SearchQuery) -> Json:
-    """`?search&start&limit` answers `{sessions, more}`, newest first.
-
-    `search` is part of an id, a group or the metadata. The case of ASCII letters plays no part.
-    """
-    found = reading.select_sessions(
-        store_of(request).db,
-        """WHERE instr(lower(session_id || ' ' || coalesce(group_id, '') || ' ' || metadata), lower(?))
-           ORDER BY created_at DESC, session_id DESC LIMIT ? OFFSET ?""",
-        query.search,
-        query.limit + 1,
-        query.start,
-    )
-    return {"sessions": [*map(session_view, found[: query.limit])], "more": len(found) > query.limit}
 
 
 @ROUTES.get("/ui/api/outline")
