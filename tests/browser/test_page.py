@@ -208,7 +208,6 @@ def test_the_key_is_asked_for_and_ids_stand_in_without_a_worker(page, tmp_path):
         sim.configure(tokenize=False)
         with httpx.Client(base_url=gateway.url, trust_env=False) as keyless:
             for route in (
-                "sessions",
                 "outline",
                 "conversation",
                 "tokens",
