@@ -28,7 +28,7 @@ def test_the_headline_says_whether_a_request_would_be_served(page, gateway):
         expect(page.locator(".workers [data-key=a]")).to_contain_text("turn mode")
         cluster.resume(None)
         for sim in sims:
-            sim.close()
+            sim.kill()
         expect(gate.locator("strong.bad")).to_have_text("No worker can serve")
 
 
@@ -39,7 +39,7 @@ def test_a_drained_worker_has_no_sessions_and_may_shut_down(page, gateway, clust
     cluster.drain("a")
     gateway.restart()
     assert (cluster.worker("a")["open_sessions"], cluster.worker("a")["context_tokens"]) == (0, 0)
-    sim.close()
+    sim.kill()
     visit(page, gateway)
     expect(page.locator(".workers [data-key=a]")).to_contain_text("drainedshut down")
     expect(page.locator(".workers .bad")).to_have_count(0)

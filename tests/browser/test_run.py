@@ -26,6 +26,8 @@ COLUMNS = {
     "Logprob gap": "logprob_gap",
 }
 
+pytestmark = pytest.mark.timeout(300)  # the first test waits for the whole run to be made
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
@@ -159,7 +161,9 @@ def test_the_list_sorts_filters_and_pages_and_back_undoes_each_step(page, run):
     expect_listed(page, run, sort="reward", **shop)
     assert_totals(page, *stats(run, **shop))
     page.get_by_role("link", name="Next page").click()
-    second = [session["session_id"] for session in run.get("/sessions", sort="reward", limit=100, **shop)][50:]
+    second = [session["session_id"] for session in run.get("/sessions", sort="reward", limit=100, **shop)][
+        50:
+    ]
     expect(page.locator(".sessions td:first-child")).to_have_text(second)
     page.get_by_label("Has", exact=True).select_option("untrainable")
     expect_listed(page, run, sort="reward", has="untrainable", **shop)

@@ -1,5 +1,7 @@
 // Calls to the gateway. The admin key stays in this tab's sessionStorage and travels only in a header.
 
+import { exact } from "./format.js";
+
 const KEY = "pane-admin-key";
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
@@ -16,8 +18,17 @@ async function call(path, options = {}, alsoFine = 200) {
   throw new Error(body?.error?.message ?? `The gateway answered ${response.status}.`);
 }
 
+// For each parsed object, the numbers in it that JavaScript would write differently.
+const sources = new WeakMap();
+
+/** `holder[key]` as a filter must spell it: the gateway tells 1.0 from 1, and JavaScript does not. */
+export const spelt = (holder, key) => sources.get(holder)?.get(key) ?? exact(holder[key]);
+
 /** An integer too large for a JavaScript number keeps its digits, which `JSON.stringify` writes out again. */
 function keepDigits(key, value, context) {
+  if (typeof value === "number" && context && context.source !== String(value)) {
+    sources.set(this, (sources.get(this) ?? new Map()).set(key, context.source));
+  }
   return /^-?\d+$/.test(context?.source) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value;
 }
 

@@ -6,7 +6,7 @@ import { count, moment, plural } from "./format.js";
 import { rolloutsOf } from "./place.js";
 
 const CHARTED = ["reward", "length", "untrainable", "breaks", "gap", "rollouts"];
-const MOST_DOTS = 80;
+const MOST_DOTS = 60;
 const MOST_POINTS = 1000;
 
 export function charts({ by, rows, more }) {

@@ -5,7 +5,7 @@ import { charts } from "./charts.js";
 import { badge, card, chip, el, empty, link, pager, recorded, table } from "./dom.js";
 import { FIGURES, linked, rowsBy, totalOf, totals } from "./figures.js";
 import { filtered } from "./filters.js";
-import { count, exact, moment } from "./format.js";
+import { count, moment } from "./format.js";
 import { changed, filtersOf, groupPlace, rolloutsOf, sortLink } from "./place.js";
 import { metadataKeys } from "./session-list.js";
 
@@ -52,5 +52,5 @@ function sorted(rows, sort) {
 function keyCell(by, row) {
   if (!row.filters) return el("span.note", "none");
   if (by === "group") return [link(groupPlace(row.key), recorded(row.key)), " ", row.equal_reward_groups > 0 && badge("all equal", "warn")];
-  return link(rolloutsOf(row.filters), recorded(by === "time" ? moment(row.key) : exact(row.key)));
+  return link(rolloutsOf(row.filters), recorded(by === "time" ? moment(row.key) : row.filters[by]));
 }

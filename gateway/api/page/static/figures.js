@@ -1,8 +1,8 @@
 // The figures of GET /stats, each with a link to the rollouts behind it.
 
-import { get } from "./api.js";
+import { get, spelt } from "./api.js";
 import { el, link, stat } from "./dom.js";
-import { count, exact, figure, percent, plural, ratio, reward } from "./format.js";
+import { count, figure, percent, plural, ratio } from "./format.js";
 import { rolloutsOf } from "./place.js";
 
 const BUCKETS_S = [1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86400, 7 * 86400];
@@ -16,11 +16,11 @@ export const totalOf = async (filters) => (await get("stats", filters)).rows[0];
 export async function rowsBy(by, filters) {
   const width = by === "time" && (await bucketWidth(filters));
   const { rows, more } = await get("stats", { ...filters, by, limit: MOST_ROWS, ...(width && { bucket_s: width }) });
-  const narrowed = (key) =>
+  const narrowed = (row) =>
     width
-      ? { since: Math.max(key, filters.since ?? key), until: Math.min(key + width, filters.until ?? Infinity) }
-      : { [by]: exact(key) };
-  return { by, more, rows: rows.map((row) => ({ ...row, filters: row.key == null ? null : { ...filters, ...narrowed(row.key) } })) };
+      ? { since: Math.max(row.key, filters.since ?? row.key), until: Math.min(row.key + width, filters.until ?? Infinity) }
+      : { [by]: spelt(row, "key") };
+  return { by, more, rows: rows.map((row) => ({ ...row, filters: row.key == null ? null : { ...filters, ...narrowed(row) } })) };
 }
 
 async function bucketWidth(filters) {
@@ -64,12 +64,12 @@ export function totals(row, filters) {
     "div.stats.totals",
     tile(FIGURES.rollouts, counted(row.ended, "state")),
     tile(FIGURES.reward, [
-      row.rewarded ? `${reward(row.min_reward)} to ${reward(row.max_reward)}, spread ${figure(row.reward_std)}` : "none has a reward",
+      row.rewarded ? `${figure(row.min_reward)} to ${figure(row.max_reward)}, spread\u00a0${figure(row.reward_std)}` : "none has a reward",
       row.groups > 1 && el("div", link({ view: "figures", by: "group", sort: "spread", ...filters }, equal)),
     ]),
     tile(FIGURES.turns, plural(row.completion_tokens, "sampled token")),
     tile(FIGURES.untrainable, row.untrainable_turns ? counted(row.problems, "problem") : "none"),
-    tile(FIGURES.breaks, row.breaks ? "in these rollouts" : "none"),
+    tile(FIGURES.breaks, row.breaks ? `in ${plural(row.turns, "turn")}` : "none"),
     tile(FIGURES.packing, `${count(row.unpacked_tokens)} tokens in ${count(row.packed_tokens)}`),
   );
 }

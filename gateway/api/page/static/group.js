@@ -1,9 +1,9 @@
 // One group: its members side by side, the best first.
 
-import { getPage } from "./api.js";
+import { getPage, spelt } from "./api.js";
 import { badge, card, el, empty, link, loader, recorded } from "./dom.js";
 import { totalOf, totals } from "./figures.js";
-import { count, exact, figure } from "./format.js";
+import { count, figure } from "./format.js";
 import { rolloutsOf, sortLink } from "./place.js";
 import { COLUMNS, metadataColumn, metadataKeys, sessionTable } from "./session-list.js";
 
@@ -20,7 +20,7 @@ export function groupView(place) {
 
     const differs = (key) => new Set(items.map(({ metadata }) => JSON.stringify(metadata[key]))).size > 1;
     const keys = metadataKeys(items);
-    const shared = keys.filter((key) => !differs(key)).map((key) => `metadata.${key}: ${exact(items[0].metadata[key])}`);
+    const shared = keys.filter((key) => !differs(key)).map((key) => `metadata.${key}: ${spelt(items[0].metadata, key)}`);
     const { session, state, reward, version, turns, tokens, untrainable, breaks } = COLUMNS;
     const columns = [session, state, reward, advantage(total), version, turns, tokens, untrainable, breaks];
     columns.push(...keys.filter(differs).map((key) => metadataColumn(key, filters)));

@@ -1,6 +1,6 @@
 // The list of sessions: filtered, sorted and paged by the gateway.
 
-import { getPage } from "./api.js";
+import { getPage, spelt } from "./api.js";
 import { badge, card, chip, el, empty, link, recorded, table } from "./dom.js";
 import { totalOf, totals } from "./figures.js";
 import { filtered } from "./filters.js";
@@ -77,7 +77,7 @@ export function metadataColumn(key, filters) {
   const label = `metadata.${key}`;
   const cell = ({ metadata }) => {
     if (!Object.hasOwn(metadata, key)) return "–";
-    const [value, text] = [metadata[key], exact(metadata[key])];
+    const [value, text] = [metadata[key], spelt(metadata, key)];
     const filterable = value === null || typeof value !== "object" || JSON.isRawJSON(value);
     return el("div.clipped", { title: text, dir: "auto" }, filterable ? link(rolloutsOf(filters, { [label]: text }), text) : text);
   };
