@@ -45,6 +45,7 @@ _HAS = {
 # Each takes its filter's value under the filter's name. `instr` spares most rows the parsing of their JSON.
 _CONDITIONS = {
     "group": "group_id = :group",
+    "train": "train = :train",
     "min_reward": "reward >= :min_reward",
     "max_reward": "reward <= :max_reward",
     "model": """models = json_array(:model) OR instr(models, json_quote(:model))
@@ -66,6 +67,7 @@ class Filters(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     group: str | None = None
     metadata: dict[str, str] = {}  # a URL gives each as metadata.KEY=VALUE
     state: State | None = None
+    train: bool | None = None
     min_reward: Finite | None = None
     max_reward: Finite | None = None
     model: str | None = None

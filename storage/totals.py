@@ -1,5 +1,7 @@
 """Sums over the sessions that a query chooses, for each value of a key. Those of several stores can be added up."""
 
+import math
+import statistics
 from collections import Counter
 from sqlite3 import Connection
 from typing import Any
@@ -8,6 +10,8 @@ import msgspec
 
 from storage.queries import STATES, Filters, metadata_path, metadata_value
 from storage.summaries import SELECT_WITH_TURNS, WholeSession
+
+_LEAST_RELATIVE_VARIANCE = 1e-9
 
 METADATA = "metadata."
 KEYS = {
@@ -37,7 +41,7 @@ _SUMS: dict[str, str] = {
 def totals(
     db: Connection, filters: Filters, by: str | None, bucket_s: float, limit: int, *, with_groups: bool
 ) -> list[dict[str, Any]]:
-    """Of the first `limit` keys. The sessions are scanned once: summed by key and group, and those sums by key."""
+    """Of the first `limit` keys. One scan sums the sessions by key and group, and then those sums by key."""
     key, where, values = _clauses(filters, by, bucket_s)
     value = "json_extract(key, '$[0]')" if _is_metadata(by) else "key"
     # group_concat passes over nulls, so rollouts without a group or without problems add nothing.
@@ -56,7 +60,7 @@ def totals(
             GROUP BY key ORDER BY {value} IS NULL, {value}, key LIMIT :limit""",
         values | {"limit": limit, "with_groups": with_groups},
     ).fetchall()
-    return [
+    parts: list[dict[str, Any]] = [
         {
             "key": _key_from(key, by),
             "sums": {name: total or 0 for name, total in zip(_SUMS, sums, strict=True)},
@@ -69,6 +73,28 @@ def totals(
         }
         for key, least, most, problems, groups, equal, by_group, *sums in rows
     ]
+    by_key = {row[0]: part for row, part in zip(rows, parts, strict=True)}
+    for part in parts:
+        part["reward_std"] = _std_from_sums(part)
+    if unsure := {name: list[float]() for name, part in by_key.items() if part["reward_std"] is None}:
+        query = f"SELECT {key}, reward FROM sessions WHERE reward IS NOT NULL AND {where}"
+        for name, reward in db.execute(query, values):
+            if name in unsure:
+                unsure[name].append(reward)
+        for name, found in unsure.items():
+            by_key[name]["reward_std"] = statistics.pstdev(found)
+    return parts
+
+
+def _std_from_sums(part: dict[str, Any]) -> float | None:
+    """None if the squares overflow, or if rounding eats the difference, as it does for 1e9 and 1e9 + 1."""
+    sums = part["sums"]
+    squares = sums.pop("reward_squares")
+    if part["min_reward"] == part["max_reward"]:
+        return 0.0
+    mean, mean_square = sums["reward"] / sums["rewarded"], squares / sums["rewarded"]
+    variance = mean_square - mean * mean
+    return math.sqrt(variance) if variance > _LEAST_RELATIVE_VARIANCE * mean_square else None
 
 
 def changed_sessions(

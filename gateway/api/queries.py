@@ -13,6 +13,7 @@ from gateway.api.store import store_of
 from gateway.api.views import Session, session_view
 from gateway.client.ordering import place_of
 from gateway.http.bounds import Natural
+from gateway.http.refusal import Refusal
 from gateway.http.replies import json_list
 from gateway.http.routes import RouteTable
 from storage import queries
@@ -63,8 +64,17 @@ def _cursor(place: Place, sort: str) -> str:
     return base64.urlsafe_b64encode(msgspec.json.encode((sort, *place))).decode().rstrip("=")
 
 
+def refuse_repeats(request: Request) -> None:
+    """Otherwise only the last value would count. Earlier releases allowed that for `since` and `limit`."""
+    for name in request.query_params.keys() - {"since", "limit"}:
+        if len(set(request.query_params.getlist(name))) > 1:
+            hint = " Put commas between its names." * (name == "has")
+            raise Refusal(400, "bad_request", f"Bad query: {name} is given twice.{hint}")
+
+
 @ROUTES.get("/sessions", "Find sessions, by default newest first", reply=list[Session])
 def list_sessions(request: Request, query: SessionsQuery) -> Response:
+    refuse_repeats(request)
     store, limit = store_of(request), query.limit
     if query.needs_summaries():
         store.wait_for_summaries()

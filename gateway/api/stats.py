@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 from starlette.requests import Request
 
+from gateway.api.queries import refuse_repeats
 from gateway.api.store import Store, store_of
 from gateway.client.figures import DEFAULT_ROWS, Stats, Totals, rows_of
 from gateway.http.routes import RouteTable
@@ -34,16 +35,18 @@ class StatsQuery(Filters, kw_only=True):
 
 @ROUTES.get("/stats", "Sum up the sessions that the filters choose")
 def get_stats(request: Request, query: StatsQuery) -> Stats:
-    return rows_of([_parts(store_of(request), query, with_groups=False)], query.by, query.limit)
+    return rows_of([_parts(request, query, with_groups=False)], query.by, query.limit)
 
 
 @ROUTES.get("/stats/parts")
 def get_parts(request: Request, query: StatsQuery) -> list[Totals]:
     """For a front that merges shards. A group may span shards, so each group's rewards come too."""
-    return _parts(store_of(request), query, with_groups=True)
+    return _parts(request, query, with_groups=True)
 
 
-def _parts(store: Store, query: StatsQuery, *, with_groups: bool) -> list[Totals]:
+def _parts(request: Request, query: StatsQuery, *, with_groups: bool) -> list[Totals]:
+    refuse_repeats(request)
+    store = store_of(request)
     store.wait_for_summaries()
     with store.db as db:
         db.execute("BEGIN")

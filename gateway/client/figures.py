@@ -27,6 +27,7 @@ class Totals(msgspec.Struct):
     groups: int
     equal_reward_groups: int
     rewards_by_group: dict[str, GroupRewards]  # only on request, since there may be very many
+    reward_std: float = 0.0
 
 
 class StatsRow(msgspec.Struct, kw_only=True):
@@ -87,7 +88,7 @@ def _row_of(parts: list[Totals]) -> StatsRow:
     mean, spread = least, None if least is None else 0.0
     if least != most:  # sums would leave equal rewards with a little spread, from rounding
         mean = sums["reward"] / sums["rewarded"]
-        spread = math.sqrt(max(sums["reward_squares"] / sums["rewarded"] - mean * mean, 0))
+        spread = _pooled_std(parts, mean, sums["rewarded"])
     groups, equal_groups = _count_groups(parts)
     counts = """rollouts rewarded turns untrainable_turns untrainable_rollouts completion_tokens packed_tokens
         unpacked_tokens breaks""".split()
@@ -110,6 +111,17 @@ def _row_of(parts: list[Totals]) -> StatsRow:
         problems=dict(sorted(problems.items())),
         ended={state: sums[state] for state in get_args(State) if sums[state]},
         **{name: sums[name] for name in counts},
+    )
+
+
+def _pooled_std(parts: list[Totals], mean: float, count: int) -> float:
+    """From the spread within each part, and the distance of that part's mean from the mean of all."""
+    return math.hypot(
+        *(
+            math.sqrt(rewarded / count) * math.hypot(part.reward_std, part.sums["reward"] / rewarded - mean)
+            for part in parts
+            if (rewarded := part.sums["rewarded"])
+        )
     )
 
 

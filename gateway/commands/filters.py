@@ -17,6 +17,7 @@ def add_filters(flags: "argparse._ArgumentGroup") -> None:
     add = flags.add_argument
     add("--metadata", action="append", type=_pair, metavar="KEY=VALUE", help="may be repeated")
     add("--state", choices=get_args(State))
+    add("--train", choices=("true", "false"), help="false finds those that were opened with train: false")
     add("--min-reward", type=float, metavar="R")
     add("--max-reward", type=float, metavar="R")
     add("--model", help="with a turn of this model")
@@ -45,7 +46,10 @@ def filters_of(arguments: argparse.Namespace) -> dict[str, Any]:
     pairs = set(filters["metadata"] or ())
     if len(metadata := dict(pairs)) < len(pairs):
         raise UsageError("--metadata gives one key two values, and no session has both")
-    return query_of(filters | {"metadata": metadata})
+    try:
+        return query_of(filters | {"metadata": metadata})
+    except ValueError as error:
+        raise UsageError(str(error)) from error
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """The client's queries and worker calls. Two shards must answer as one gateway with the same sessions does."""
 
 import asyncio
+import statistics
 
 import httpx
 import msgspec
@@ -72,6 +73,8 @@ def test_filters_choose_sessions(merged):
     assert found(weight_version=1) == [7, 8, 10, 11]
     with pytest.raises(TypeError, match="gruop"):
         found(gruop="task-1")
+    with pytest.raises(ValueError, match="group is empty"):
+        found(group="")
     with pytest.raises(PaneError, match="luck"):
         found(has="luck")
 
@@ -90,7 +93,8 @@ def test_pages_and_shards_give_the_order_of_one_list(gateway, single, merged, mo
 @pytest.mark.parametrize("by", [None, "weight_version", "group", "metadata.odd", "time"])
 def test_merged_figures_are_those_of_one_gateway(single, merged, by):
     rows = merged.stats(by, bucket_s=1e9)
-    assert rows == single.stats(by, bucket_s=1e9)
+    expected = single.stats(by, bucket_s=1e9)
+    assert rows == [row | {"reward_std": pytest.approx(row["reward_std"])} for row in expected]
     assert sum(row["rollouts"] for row in rows) == len(REWARDS)
 
 
@@ -98,6 +102,26 @@ def test_a_group_that_spans_shards_counts_once(merged):
     [row] = merged.stats(max_reward=1)
     assert (row["rollouts"], row["groups"], row["equal_reward_groups"]) == (9, 3, 1)
     assert [row["key"] for row in merged.stats("group", limit=2)] == ["task-0", "task-1"]
+
+
+@pytest.mark.parametrize(
+    "rewards", [[1e9, 1e9 + 1, 1e9 + 2, 1e9 + 7], [1e200, 3e200, -1e200], [12345.6, 12345.6001]]
+)
+def test_the_spread_of_large_rewards(single, merged, rewards):
+    for client in (single, merged):
+        for number, reward in enumerate(rewards):
+            with client.session(f"large-{number}", metadata={"size": "large"}, train=False) as session:
+                session.finish(reward)
+        [row] = client.stats("metadata.size", train=False)
+        client.delete(client.sessions(train=False))
+        assert row["reward_std"] == pytest.approx(statistics.pstdev(rewards))
+        assert len(client.sessions(train=True)) == len(REWARDS)
+
+
+@pytest.mark.parametrize("route", ["/sessions", "/stats"])
+def test_a_repeated_filter_is_refused(gateway, route):
+    reply = gateway.http.get(f"{route}?has=untrainable&has=breaks")
+    assert reply.status_code == 400 and "has is given twice" in reply.text
 
 
 def test_rows_beyond_the_default_limit_draw_a_warning(merged, monkeypatch):
