@@ -24,10 +24,20 @@ _MEMBERS_SO_FAR = "SELECT count(*) FROM finished WHERE group_id = ? AND seq <= ?
 
 
 @dataclass(slots=True)
+class DeletedMember:
+    """It had finished when the trainer deleted it, so it still counts towards its group."""
+
+    cursor: int
+    group: str
+    train: bool
+
+
+@dataclass(slots=True)
 class Page:
     cursor: int
     sessions: dict[int, StoredSession] = field(default_factory=dict)  # by place in the feed
     lost: list[LostRollout] = field(default_factory=list)  # those that would be here but for retention
+    deleted: list[DeletedMember] = field(default_factory=list)  # among the places that this page passes
 
 
 class Feed:
@@ -57,10 +67,13 @@ class Feed:
         due: list[int] = []
         found = 0  # of those due, the sessions that still exist
         counted: dict[str, int] = {}
+        gone: list[DeletedMember] = []
         scanned = min(_MOST_ROWS, max(_LEAST_ROWS, 2 * limit))
         async with self._snapshot():
             for seq, group, train, number, exists in await self._rows(_FINISHED_AFTER, (cursor, scanned)):
                 cursor = seq
+                if group is not None and not exists:
+                    gone.append(DeletedMember(seq, group, bool(train)))
                 if group_size > 1 and not train:
                     continue
                 if group is None or group_size == 1:
@@ -73,7 +86,10 @@ class Feed:
                 found += sum(member_exists for _, member_exists in members)
                 if found >= limit:
                     break
-            return await self._page(cursor, due)
+            page = await self._page(cursor, due)
+        lost = {rollout.cursor for rollout in page.lost}
+        page.deleted = [member for member in gone if member.cursor not in lost]
+        return page
 
     async def _count_member(self, group: str, seq: int, counted: dict[str, int]) -> int:
         """Rows of schema version 1 have no `member_number`. Their group is counted, once for a page."""

@@ -12,7 +12,7 @@ from gateway.http.bounds import Natural
 from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteTable
 from gateway.ipc.calls import MarkHandedOut
-from storage.feed import Feed
+from storage.feed import DeletedMember, Feed
 from storage.rows import LostRollout
 
 POLL_S = 0.025
@@ -25,6 +25,7 @@ class FeedQuery(msgspec.Struct, forbid_unknown_fields=True):
     wait_s: Annotated[float, msgspec.Meta(ge=0, le=600)] = 0.0
     limit: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1000
     group_size: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 1
+    deleted: bool = False  # for a reader that puts groups together over shards, and so must count these too
 
 
 class FeedPage(msgspec.Struct, omit_defaults=True):
@@ -32,6 +33,7 @@ class FeedPage(msgspec.Struct, omit_defaults=True):
     cursor: int
     lost: list[LostRollout] = []  # those that this page would hold, had retention not removed them
     more_lost: bool = False  # retention removed others too, whose names it has forgotten
+    deleted: list[DeletedMember] = []
 
 
 # A finish is committed before it is answered, so nothing needs flushing.
@@ -44,6 +46,7 @@ async def finished(request: Request, query: FeedQuery) -> FeedPage:
         raise Refusal(400, "bad_request", f"The cursor {cursor} is not from this database.")
     lost: list[LostRollout] = []
     sessions: list[Session] = []
+    deleted: list[DeletedMember] = []
     while True:
         # Losses alone do not end the scan, since a reader takes a page without sessions for the feed's end.
         if (
@@ -52,11 +55,12 @@ async def finished(request: Request, query: FeedQuery) -> FeedPage:
         ):
             cursor = page.cursor
             lost += page.lost
-            if not page.sessions:
+            deleted = page.deleted if query.deleted else []
+            if not (page.sessions or deleted):
                 continue
             sessions = list(map(session_view, page.sessions.values()))
             request.app.state.recorder.tell(MarkHandedOut(list(page.sessions)))
-        if sessions or lost or time.monotonic() >= deadline or await request.is_disconnected():
-            return FeedPage(sessions, cursor, lost, await feed.forgot_losses_after(query.after))
+        if sessions or lost or deleted or time.monotonic() >= deadline or await request.is_disconnected():
+            return FeedPage(sessions, cursor, lost, await feed.forgot_losses_after(query.after), deleted)
         await asyncio.sleep(POLL_S)
         latest = await feed.latest_cursor()

@@ -7,12 +7,14 @@ from gateway.client.errors import LostRolloutsWarning, PaneError, PaneWarning
 from gateway.client.importance import importance_weights
 from gateway.client.results import Cursor, LogprobCheck, Paused, Rollout, SessionInfo
 from gateway.client.sample import Sample, SampleOptions, Samples, Segment
+from gateway.client.starting import Gateway, start
 
 __all__ = [
     "AsyncClient",
     "AsyncSession",
     "Client",
     "Cursor",
+    "Gateway",
     "LogprobCheck",
     "LostRolloutsWarning",
     "PaneError",
@@ -27,4 +29,5 @@ __all__ = [
     "SessionInfo",
     "converters",
     "importance_weights",
+    "start",
 ]

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from gateway.client.sample import FIELD_NAMES
 from gateway.columns import COLUMNS, Column
 
-_MARKER = b"\xff\xff\xff\xff"  # opens each message, and the length of its header follows
+MARKER = b"\xff\xff\xff\xff"  # opens each message, and the length of its header follows
+END_MARK = MARKER + bytes(4)
 _PREFIX_BYTES = 8
 _BODY_LENGTH_SLOT = 10  # where the vtable of Arrow's Message table points to bodyLength
 
@@ -29,9 +30,7 @@ class ArrowReader:
         self._arrow = pyarrow
         self._options = pyarrow.ipc.IpcReadOptions(use_threads=False)
         self._schema = b""
-        self._pieces: list[bytes | memoryview] = []
-        self._missing = _PREFIX_BYTES
-        self._ended = False
+        self._messages = ArrowMessages()
 
     def feed(self, chunk: bytes) -> list[SessionRows]:
         """For each session that `chunk` completes: its id, the turns left out by reason, and its samples."""
@@ -39,7 +38,7 @@ class ArrowReader:
 
     def batches(self, chunk: bytes) -> Iterator[tuple[str, dict[str, int], Any]]:
         """The same, with the samples as a `pyarrow.RecordBatch`."""
-        for message in self._messages(memoryview(chunk)):
+        for message in self._messages.feed(chunk):
             if not self._schema:
                 self._schema = message
                 continue
@@ -52,10 +51,23 @@ class ArrowReader:
             yield session_id, left_out, batch
 
     def close(self) -> None:
+        self._messages.close()
+
+
+class ArrowMessages:
+    """Cuts a stream into its messages: the schema, and then each batch."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes | memoryview] = []
+        self._missing = _PREFIX_BYTES
+        self._ended = False
+
+    def close(self) -> None:
         if not self._ended:
             raise ValueError("the Arrow stream was cut short")
 
-    def _messages(self, data: memoryview) -> Iterator[bytes]:
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        data = memoryview(chunk)
         while data:
             if self._ended:
                 raise ValueError("the Arrow stream goes on after its end")
@@ -76,7 +88,7 @@ class ArrowReader:
 def _message_length(start: bytes) -> int:
     """As far as it can be told: the prefix gives the header's length, and the header the body's."""
     marker, header_length = struct.unpack_from("<4sI", start)
-    if marker != _MARKER:
+    if marker != MARKER:
         raise ValueError("the answer is not an Arrow stream")
     if len(start) == _PREFIX_BYTES:
         return _PREFIX_BYTES + int(header_length)

@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import httpx
 import numpy as np
 
-from gateway.client.errors import PaneError
+from gateway.client.errors import PaneError, PaneWarning
 
 T = TypeVar("T")
 
@@ -181,6 +182,10 @@ def decoding(what: str) -> Iterator[None]:
 
 
 def _reply(call: HttpRequest, response: httpx.Response, content: bytes) -> HttpResponse:
+    if missing := response.headers.get("x-pane-missing-shards"):
+        warnings.warn(
+            f"The answer to {response.url.path} lacks the shard {missing}.", PaneWarning, stacklevel=1
+        )
     if response.is_success or call.any_status:
         return HttpResponse(response.status_code, response.headers, content)
     try:

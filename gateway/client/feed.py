@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _POLL_S = 20.0
 _RETRY_DELAY_S = 0.25
 _NAMES_SHOWN = 10
+_MAX_CURSOR_IN_URL = 4000
 
 
 def is_outage(error: PaneError) -> bool:
@@ -75,8 +76,13 @@ class Feed:
             query = {"after": self._cursor, "group_size": self._group_size, "limit": 1, "wait_s": wait_s}
             try:
                 delay_s = _RETRY_DELAY_S if give_up_at else 0
+                is_long = len(str(self._cursor)) > _MAX_CURSOR_IN_URL  # only a front's can be
                 reply: HttpResponse = yield HttpRequest(
-                    f"{self._url}/finished", query=query, silent_s=wait_s, delay_s=delay_s
+                    f"{self._url}/finished",
+                    query if is_long else None,
+                    None if is_long else query,
+                    silent_s=wait_s,
+                    delay_s=delay_s,
                 )
                 return reply
             except PaneError as error:

@@ -124,7 +124,12 @@ def _open(shards: Shards, given_id: str | None, body: dict[str, Any], home: str 
         created = json.loads(reply.content)
         # A gateway without an admin key makes no session keys, and SDKs insist on having one.
         key = created["api_key"] or "unused"
-        return Opened(created["session_id"], url + created["url"], key, created.get("harness_url"))
+        return Opened(
+            created["session_id"],
+            created.get("base_url") or url + created["url"],
+            key,
+            created.get("harness_url"),
+        )
 
 
 def _check_placed(shards: Shards, session_id: str) -> Steps[None]:

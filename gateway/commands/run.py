@@ -80,7 +80,7 @@ def _replay_order(arguments: argparse.Namespace) -> Json | None:
 
 
 def _environment(url: str, session: Json, workers: list[Json]) -> dict[str, str]:
-    base_url, key = url + session["url"], session["api_key"] or "unused"
+    base_url, key = session.get("base_url") or url + session["url"], session["api_key"] or "unused"
     environment = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     environment.setdefault("ENABLE_TOOL_SEARCH", "false")  # it would change Claude Code's tools midway
     # Tracing would post the key and the rollout to OpenAI.

@@ -39,6 +39,7 @@ class App:
         self._control = app_of(control_routes)
         self._control.state.relay = relay
         self._control_rules = [route.rule for route in control_routes]
+        self._max_control_bytes = MAX_CONTROL_BODY_BYTES
         self._api_rules = ApiRules(relay.api)
 
     async def serve_harness_port(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -137,7 +138,7 @@ class App:
 
     async def _serve_control(self, client: Downstream, rule: RouteRule, session_id: str | None) -> None:
         # The body is read here, not by the route, so that it counts against max_buffered_bytes.
-        body = await client.read_body(MAX_CONTROL_BODY_BYTES) if rule.needs_key else b""
+        body = await client.read_body(self._max_control_bytes) if rule.needs_key else b""
         if rule.changes_fleet and isinstance(follower := self._relay.checks, Follower):
             await _pass_through(client, follower.front, client.scope["raw_path"], body)
             return

@@ -63,7 +63,7 @@ class Attempt:
             self.overrides |= pinned_keys({"max_tokens": order.token_cap}, order.call.route)
 
         self.received, slot.streamed = slot.received, bool(head.stream)
-        self.reply = ReplyRelay(relay, order, slot, self.facts)
+        self.reply = ReplyRelay(relay, order, slot, self.facts, may_continue=self._may_continue)
         self.engine_call = EngineCall(relay, order, slot, self.facts, self.overrides, self.notes, self.reply)
 
     @property

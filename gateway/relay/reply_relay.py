@@ -18,7 +18,10 @@ TAIL_TIMEOUT_S = 10.0  # from the last finish reason to the end of the stream
 
 
 class ReplyRelay:
-    def __init__(self, relay: Relay, order: Order, slot: Slot, facts: AttemptFacts) -> None:
+    def __init__(
+        self, relay: Relay, order: Order, slot: Slot, facts: AttemptFacts, *, may_continue: bool
+    ) -> None:
+        self._may_continue = may_continue
         self._relay, self._slot, self._worker, self._facts = relay, slot, slot.worker, facts
         self._call, self._client, self._writer = order.call, order.client, order.writer
         self.has_unshown_chunk = False

@@ -5,7 +5,7 @@ import difflib
 import math
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -37,6 +37,10 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     shards: Annotated[
         int, Meta(ge=1, le=256, description="gateways to run, on consecutive ports and with a database each")
     ] = 1
+    front_port: Annotated[
+        Annotated[int, Meta(ge=0, le=65535)] | None,
+        Meta(description="with --shards: one port that answers the trainer for all; 0 picks a free one"),
+    ] = None
     role: Annotated[
         Literal["gateway", "front"],
         Meta(description="front: own the workers, and answer the trainer for the shards that join"),
@@ -206,8 +210,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             )
 
 
-def load_settings(flags: argparse.Namespace, environ: Mapping[str, str]) -> Settings:
-    values: dict[str, Any] = {}
+def load_settings(
+    flags: argparse.Namespace, environ: Mapping[str, str], defaults: Mapping[str, Any] | None = None
+) -> Settings:
+    values = dict(defaults or {})
     if path := flags.config or environ.get("PANE_CONFIG"):
         for name, value in _read_file(Path(path)).items():
             values[name] = _checked(name, value, f"{name} in {path}")
@@ -230,6 +236,12 @@ def load_settings(flags: argparse.Namespace, environ: Mapping[str, str]) -> Sett
         raise UsageError(
             "a shard gets its workers from its front, so --join takes no --worker or --role front"
         )
+    if settings.front_port is not None and (settings.shards < 2 or settings.join):
+        raise UsageError(
+            "--front-port starts a front for this host's own shards, so it needs --shards and no --join"
+        )
+    if settings.shards > 1 and (settings.role == "front" or settings.shard_url):
+        raise UsageError("--role front and --shard-url are for a single gateway, not for --shards")
     return settings
 
 
@@ -248,14 +260,16 @@ def _read_file(path: Path) -> dict[str, Any]:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the config file {path}: {error}") from error
-    values = {}
-    for key, value in table.items():
-        name = "workers" if key == "worker" else key.replace("-", "_")
+    values = {"workers" if key == "worker" else key.replace("-", "_"): value for key, value in table.items()}
+    check_names(values, str(path))
+    return values
+
+
+def check_names(names: Iterable[str], source: str) -> None:
+    for name in names:
         if name not in _FIELDS:
             hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, _FIELDS, 1))
-            raise UsageError(f"unknown setting {key!r} in {path}{hint}")
-        values[name] = value
-    return values
+            raise UsageError(f"unknown setting {name!r} in {source}{hint}")
 
 
 def _checked(name: str, value: Any, source: str) -> Any:

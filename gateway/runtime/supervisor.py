@@ -107,7 +107,7 @@ class Child:
 
 
 def supervise(
-    settings: Settings, log_prefix: str = "", on_listening: Callable[[], None] | None = None
+    settings: Settings, log_prefix: str = "", on_listening: Callable[[Settings], None] | None = None
 ) -> None:
     signals = catch_signals()
     _raise_file_limit()
@@ -158,10 +158,11 @@ def supervise(
         if harness_front:
             stack.callback(harness_front.close)
         host, port = front.getsockname()[:2]
+        listening = msgspec.structs.replace(settings, host=host, port=port)
         if on_listening:
-            on_listening()
+            on_listening(listening)
         else:
-            announce([msgspec.structs.replace(settings, host=host, port=port)])
+            announce([listening])
         while not signals:
             for child in children:
                 child.restart_if_dead()
@@ -189,9 +190,19 @@ def _url(host: str, port: int | None) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def announce(gateways: list[Settings]) -> None:
+def url_of(settings: Settings) -> str:
+    """As this host reaches it."""
+    return _url(
+        {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host),
+        settings.port,
+    )
+
+
+def announce(gateways: list[Settings], front: Settings | None = None) -> None:
     # These lines are logged at every log level, because with a port of 0 they are the only way to learn it.
     level = max(logging.INFO, log.getEffectiveLevel())
+    if front:
+        log.log(level, "the front of all shards is at %s", _url(front.host, front.port))
     if gateways[0].harness_port is not None:
         urls = ",".join(_url(harness_host_of(each), each.harness_port) for each in gateways)
         log.log(level, "serving only model routes on %s, to callers with a key", urls)
@@ -201,7 +212,7 @@ def announce(gateways: list[Settings]) -> None:
         ",".join(_url(each.host, each.port) for each in gateways),
         ", ".join(each.db for each in gateways),
     )
-    if not gateways[0].workers:
+    if not ((front or gateways[0]).workers or (gateways[0].join and not front)):
         log.warning("no --worker was given; add one with POST /admin/workers")
 
 

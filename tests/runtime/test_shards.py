@@ -215,7 +215,7 @@ def test_a_taken_port_and_another_count_are_refused(gateway, tmp_path):
 def test_a_killed_shard_returns_and_a_killed_parent_leaves_nothing(gateway, http):
     session_id = finish_on(http, gateway.shard_urls[1])
     parent = psutil.Process(gateway.process.pid)
-    [victim] = [shard for shard in parent.children() if shard.cmdline()[-1] == "1"]
+    [victim] = [shard for shard in parent.children() if shard.cmdline()[-1] == "shard 1"]
     os.killpg(victim.pid, signal.SIGKILL)
 
     def is_back():

@@ -52,6 +52,7 @@ class Created(msgspec.Struct):
     url: str
     api_key: str | None
     harness_url: str | None  # the whole base URL on the harness port, if there is one
+    base_url: str | msgspec.UnsetType = msgspec.UNSET  # from a front: the whole base URL on the shard
 
 
 class Deleted(msgspec.Struct):

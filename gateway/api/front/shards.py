@@ -1,0 +1,198 @@
+"""Asking the shards: one, all, or the one that holds a session."""
+
+import asyncio
+import uuid
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import msgspec
+import xxhash
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from gateway.fleet.shards.roster import Roster, Shard
+from gateway.http import pool
+from gateway.http.refusal import Refusal
+from gateway.relay.downstream import JSON, reply_headers
+
+MISSING_HEADER = "x-pane-missing-shards"
+ANSWER_TIMEOUT_S = 30.0
+PACKING_TIMEOUT_S = 300.0
+_SILENT_TIMEOUT_S = 1.0  # for a shard that has also stopped calling the front
+_REMEMBERED_SESSIONS = 200_000
+_LOOKUPS_AT_ONCE = 16
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    content: bytes
+
+    def json(self) -> Any:
+        """Raises the shard's refusal, if it is one."""
+        document = msgspec.json.decode(self.content)
+        if self.status != 200 and "error" in document:
+            raise Refusal(self.status, document["error"]["code"], document["error"]["message"])
+        return document
+
+    def reply(self) -> Response:
+        return Response(self.content, self.status, self.headers)
+
+
+class Answers(NamedTuple):
+    by_shard: dict[str, Answer]
+    missing: list[str]
+
+    def documents(self) -> list[Any]:
+        return [answer.json() for answer in self.by_shard.values()]
+
+    def all_documents(self, consequence: str) -> list[Any]:
+        if self.missing:
+            raise shards_missing(self.missing, consequence)
+        return self.documents()
+
+    def marked(self, reply: Response) -> Response:
+        """An answer that lacks a shard says so."""
+        if self.missing:
+            reply.headers[MISSING_HEADER] = ",".join(self.missing)
+        return reply
+
+
+def shards_missing(names: Iterable[str], consequence: str) -> Refusal:
+    return Refusal(503, "shards_missing", f"No answer came from the shard {', '.join(names)}, {consequence}.")
+
+
+class Shards:
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self._homes: OrderedDict[str, str] = OrderedDict()
+
+    async def open(
+        self, shard: Shard, method: str, target: bytes, body: bytes, timeout_s: float
+    ) -> pool.Response:
+        try:
+            async with asyncio.timeout(_SILENT_TIMEOUT_S if self.roster.is_silent(shard) else timeout_s):
+                return await shard.pool.request(method.replace("HEAD", "GET").encode(), target, JSON, [body])
+        except (pool.UpstreamError, TimeoutError) as error:
+            raise shards_missing([shard.id], f"at {shard.url} ({str(error) or 'it timed out'})") from error
+
+    async def ask(
+        self, shard: Shard, method: str, target: bytes, body: bytes = b"", timeout_s: float = ANSWER_TIMEOUT_S
+    ) -> Answer:
+        response = await self.open(shard, method, target, body, timeout_s)
+        try:
+            content = await asyncio.wait_for(response.read_all(), PACKING_TIMEOUT_S)
+            return Answer(response.status, _headers_of(response), content)
+        except (pool.UpstreamError, TimeoutError) as error:
+            raise shards_missing([shard.id], "which broke off") from error
+        finally:
+            response.close()
+
+    async def ask_all(
+        self, method: str, target: bytes, body: bytes = b"", timeout_s: float = ANSWER_TIMEOUT_S
+    ) -> Answers:
+        async def ask(shard: Shard) -> Answer | None:
+            try:
+                answer = await self.ask(shard, method, target, body, timeout_s)
+            except Refusal:
+                return None
+            return None if answer.status == 503 and b'"error"' in answer.content[:10] else answer
+
+        shards = list(self.roster.shards.values())
+        outcomes = dict(
+            zip((each.id for each in shards), await asyncio.gather(*map(ask, shards)), strict=True)
+        )
+        answered = {name: answer for name, answer in outcomes.items() if answer is not None}
+        return Answers(answered, [name for name in outcomes if name not in answered])
+
+    async def repeat_to_all(self, request: Request, timeout_s: float = ANSWER_TIMEOUT_S) -> Answers:
+        return await self.ask_all(request.method, target_of(request), await request.body(), timeout_s)
+
+    async def pass_on(self, request: Request, shard: Shard) -> Response:
+        response = await self.open(
+            shard, request.method, target_of(request), await request.body(), PACKING_TIMEOUT_S
+        )
+        return StreamingResponse(chunks_of(response), response.status, _headers_of(response))
+
+    def place(self, session_id: str, *, among_running: bool = False) -> Shard:
+        """By the id alone, and such that a new shard changes the place of few ids."""
+        shards = list(self.roster.shards.values())
+        running = [each for each in shards if not self.roster.is_silent(each)] if among_running else shards
+        if not shards:
+            raise Refusal(503, "shards_missing", "No shard has joined this front yet.")
+        name = session_id.encode(errors="replace")
+        return max(running or shards, key=lambda shard: xxhash.xxh3_64_intdigest(shard.id.encode() + name))
+
+    def remember(self, session_id: str, shard: Shard) -> None:
+        self._homes[session_id] = shard.id
+        if len(self._homes) > _REMEMBERED_SESSIONS:
+            self._homes.popitem(last=False)
+
+    def knows(self, session_id: str) -> bool:
+        return self._homes.get(session_id) in self.roster.shards
+
+    def forget(self, session_id: str) -> None:
+        self._homes.pop(session_id, None)
+
+    async def home_of(self, session_id: str, *, is_new: bool = False) -> Shard:
+        """Where the session is, or was until retention removed it, or else where it would begin.
+
+        While a shard is down, an id that no other has may be there. Only a caller who says `is_new` gets past that.
+        """
+        if known := self.roster.shards.get(self._homes.get(session_id, "")):
+            return known
+        if is_new and _is_uuid(session_id):  # nobody else has drawn it, so the shards need not be asked
+            return self.place(session_id, among_running=True)
+        target = b"/sessions/" + quote(session_id, safe="", errors="replace").encode()
+        answers = await self.ask_all("GET", target)
+        holders = [name for name, answer in answers.by_shard.items() if answer.status == 200]
+        holders = holders or [name for name, answer in answers.by_shard.items() if answer.status == 410]
+        if len(holders) > 1 and answers.by_shard[holders[0]].content.startswith(b'{"session_id"'):
+            raise Refusal(
+                409, "session_split", f"The session {session_id!r} is on the shards {', '.join(holders)}."
+            )
+        if holders and (holder := self.roster.shards.get(holders[0])):
+            self.remember(session_id, holder)
+            return holder
+        if answers.missing and not is_new:
+            raise shards_missing(answers.missing, f"which may hold the session {session_id!r}")
+        return self.place(session_id, among_running=is_new)
+
+    async def homes_of(self, session_ids: list[str]) -> list[Shard]:
+        homes: list[Shard] = []
+        for start in range(0, len(session_ids), _LOOKUPS_AT_ONCE):
+            homes += await asyncio.gather(*map(self.home_of, session_ids[start : start + _LOOKUPS_AT_ONCE]))
+        return homes
+
+
+def shards_of(request: Request) -> Shards:
+    shards: Shards = request.app.state.shards
+    return shards
+
+
+def target_of(request: Request, path: bytes | None = None) -> bytes:
+    query: bytes = request.scope["query_string"]
+    target: bytes = path or request.scope["raw_path"]
+    return target + b"?" + query if query else target
+
+
+async def chunks_of(response: pool.Response) -> AsyncIterator[bytes]:
+    """If the shard breaks off, so does the front's reply, and the caller never takes a part for the whole."""
+    try:
+        while chunk := await asyncio.wait_for(response.read_some(), PACKING_TIMEOUT_S):
+            yield chunk
+    finally:
+        response.close()
+
+
+def _headers_of(response: pool.Response) -> dict[str, str]:
+    return {name.decode("latin-1"): value.decode("latin-1") for name, value in reply_headers(response)}
+
+
+def _is_uuid(text: str) -> bool:
+    try:
+        return uuid.UUID(text).version == 4
+    except ValueError:
+        return False
