@@ -35,7 +35,7 @@ def add_filters(flags: "argparse._ArgumentGroup") -> None:
     add("--problem", metavar="NAME", help="with a turn that has this problem")
     add("--note", metavar="NAME", help="with a turn that has this note")
     add("--replay-of", metavar="ID", help="forked or resumed from this session")
-    add("--search", metavar="TEXT", help="part of a session's id, group or metadata")
+    add("--search", default="", metavar="TEXT", help="part of a session's id, group or metadata")
     add("--sort", metavar="KEY", help=f"{_SORTS}; --sort=-KEY puts the highest first")
 
 
@@ -47,7 +47,7 @@ def filters_of(arguments: argparse.Namespace) -> dict[str, Any]:
     if len(metadata := dict(pairs)) < len(pairs):
         raise UsageError("--metadata gives one key two values, and no session has both")
     try:
-        return query_of(filters | {"metadata": metadata})
+        return query_of(filters | {"metadata": metadata, "search": arguments.search or None})
     except ValueError as error:
         raise UsageError(str(error)) from error
 

@@ -7,7 +7,9 @@ import pytest
 
 from gateway.commands.cli import main
 
-SESSIONS = b'[{"session_id":"a","created_at":1,"group":null,"finished_at":null,"metadata": {}, "reward": None, "may_lack_turns":false}]'
+SESSIONS = (
+    b'[{"session_id":"a","group":null,"metadata":{},"reward":null,"finished_at":null,"may_lack_turns":false}]'
+)
 
 
 @pytest.fixture(scope="module")
