@@ -12,6 +12,8 @@ const MOST_MEMBERS = 256;
 export function groupView(place) {
   const view = el("div.stack", empty("Loading…"));
   const [filters, sort] = [{ group: place.get("group") ?? "" }, place.get("sort") ?? "-reward"];
+  // An empty filter is no filter, so every session would pass for a member.
+  if (!filters.group) return empty("The address names no group.");
   loader(view, async () => {
     const [{ items, next }, total] = await Promise.all([getPage("sessions", { ...filters, sort, limit: MOST_MEMBERS }), totalOf(filters)]);
     const equal = total?.equal_reward_groups > 0 && badge("all rewards are equal, so no member has an advantage", "warn");

@@ -32,7 +32,7 @@ export const sessionList = (first) =>
         sessionTable(items, columns, (column) => sortLink(place, sort, column.sort, column.label)),
         el(
           "div.pager",
-          el("span.note", `${count(items.length)} of ${count(total?.rollouts ?? 0)}`),
+          el("span.note", `${count(items.length)}${after ? " more" : ""} of ${count(total?.rollouts ?? 0)}`),
           chip({ view: "figures", ...filters }, "Chart these"),
           after && chip(changed(place, {}), "First page"),
           next && chip(changed(place, { after: next }), "Next page"),
