@@ -7,6 +7,7 @@ from typing import Any, Self, SupportsFloat, Unpack
 from numpy.typing import ArrayLike
 
 from gateway.client import checking, fetching, queries, sessions, weights, workers
+from gateway.client.blocking import Client
 from gateway.client.connection import AsyncConnection, Endpoint
 from gateway.client.filters import Filters
 from gateway.client.merged_feed import feed_of
@@ -60,6 +61,14 @@ class AsyncClient:
     ) -> None:
         self._shards = Shards(url, front_url)
         self._gateway = AsyncConnection(Endpoint(admin_key, timeout_s))
+
+    @classmethod
+    def like(cls, client: "Client") -> Self:
+        """A client of the same gateway as a blocking one, with the same key."""
+        twin = cls.__new__(cls)
+        twin._shards = Shards(client._shards.urls, client._shards.front_url or "")
+        twin._gateway = AsyncConnection(client._endpoint)
+        return twin
 
     async def __aenter__(self) -> Self:
         return self

@@ -59,7 +59,8 @@ class Client:
         timeout_s: float = 60.0,
     ) -> None:
         self._shards = Shards(url, front_url)
-        self._gateway = Connection(Endpoint(admin_key, timeout_s))
+        self._endpoint = Endpoint(admin_key, timeout_s)
+        self._gateway = Connection(self._endpoint)
 
     def __enter__(self) -> Self:
         return self

@@ -3,14 +3,19 @@
 All is in plain lists but the routed experts, which are too many for that.
 """
 
+import copy
+import hashlib
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gateway.client.sample import Sample
+from gateway.client.errors import PaneWarning
+from gateway.client.results import Rollout
+from gateway.client.sample import Sample, Samples
 
 __all__ = ["to_slime", "to_tinker", "to_trl", "to_verl"]
 
@@ -31,6 +36,7 @@ def to_verl(sample: Sample, images: Sequence[Any] = ()) -> dict[str, Any]:
         "response_ids": sample.token_ids[start:].tolist(),
         "response_mask": sample.loss_mask[start:].tolist(),
         "response_logprobs": sample.logprobs[start:].tolist(),
+        "metrics": {},
     }
     if sample.media:
         fields["multi_modal_data"] = {"images": list(images)}
@@ -49,6 +55,8 @@ def to_slime(sample: Sample) -> dict[str, Any]:
         "response_length": len(sample.token_ids) - start,
         "loss_mask": sample.loss_mask[start:].tolist(),
         "rollout_log_probs": sample.logprobs[start:].tolist(),
+        # The samples of one rollout share it, so that slime counts them as one. It takes a number.
+        "rollout_id": int.from_bytes(hashlib.sha256(sample.session_id.encode()).digest()[:7]),
     }
     if sample.routed_experts is not None:
         fields["rollout_routed_experts"] = sample.routed_experts
@@ -65,8 +73,76 @@ def to_slime(sample: Sample) -> dict[str, Any]:
     return fields
 
 
-def to_trl(samples: Iterable[Sample]) -> dict[str, Any]:
-    """What the `rollout_func` of TRL's `GRPOTrainer` returns: in each list, a row for each sample."""
+def to_trl(
+    samples: Iterable[Sample], session_ids: Iterable[str | Rollout] | None = None, *, pad_token_id: int = 0
+) -> dict[str, Any]:
+    """What the `rollout_func` of TRL's `GRPOTrainer` returns, which must have exactly one row for each rollout.
+
+    With `session_ids` it has, and also their `session_id`, `reward` and `dropped_tokens`. A rollout with no sample gets
+    a masked row. Of several samples, the main agent's with the most trained tokens is kept.
+    Without them there is a row for each sample, and a warning if those are not one for each rollout.
+    """
+    known = samples if isinstance(samples, Samples) else Samples(samples)
+    by_session: dict[str, list[Sample]] = {}
+    for sample in known:
+        by_session.setdefault(sample.session_id, []).append(sample)
+    if session_ids is None:
+        if known.empty_sessions or len(by_session) < len(known):
+            rollouts = len(by_session) + len(known.empty_sessions)
+            _warn(
+                f"These {len(known)} rows are not one for each of the {rollouts} rollouts, so TRL would give them "
+                "the wrong rewards and groups. Pass session_ids to to_trl."
+            )
+        return _trl_rows(known)
+    chosen = [session_ids] if isinstance(session_ids, str | Rollout) else list(session_ids)
+    names = [each if isinstance(each, str) else each.session_id for each in chosen]
+    rewards = {each.session_id: each.reward for each in chosen if isinstance(each, Rollout)}
+    rewards |= known.rewards | {sample.session_id: sample.reward for sample in known}
+    if (
+        len(set(names)) < len(names)
+        or by_session.keys() - names
+        or (known.rewards and names - known.rewards.keys())
+    ):
+        raise ValueError("session_ids must name each session whose samples were fetched once, and no other.")
+    kept = {
+        name: max(own, key=lambda each: (each.label == "main", _trained(each)))
+        for name, own in by_session.items()
+    }
+    dropped = [
+        sum(map(_trained, by_session[name])) - _trained(kept[name]) if name in kept else 0 for name in names
+    ]
+    if any(dropped):
+        _warn(
+            f"TRL takes one sample for each rollout, so {sum(dropped)} of {sum(map(_trained, known))} sampled tokens "
+            f"are dropped, in {sum(map(bool, dropped))} of {len(names)} rollouts."
+        )
+    masked = {
+        "prompt_ids": [pad_token_id],
+        "completion_ids": [pad_token_id],
+        "logprobs": [0.0],
+        "env_mask": [0],
+    }
+    places = {name: place for place, name in enumerate(kept)}
+    fields = {
+        key: [rows[places[name]] if name in kept else copy.copy(masked.get(key)) for name in names]
+        for key, rows in _trl_rows(kept.values()).items()
+    }
+    return fields | {
+        "session_id": names,
+        "reward": [rewards.get(name) for name in names],
+        "dropped_tokens": dropped,
+    }
+
+
+def _trained(sample: Sample) -> int:
+    return int(sample.loss_mask.sum())
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PaneWarning, stacklevel=3)
+
+
+def _trl_rows(samples: Iterable[Sample]) -> dict[str, Any]:
     rows = [(sample, _response_start(sample, "TRL")) for sample in samples]
     for sample, _ in rows:
         _refuse_signals(sample, "TRL", "routed_experts")

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from importlib.util import find_spec
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
@@ -38,7 +39,14 @@ def fetch(shards: Shards, session_ids: list[str], options: SampleOptions) -> Ste
     samples.empty_sessions = [session_id for session_id in session_ids if session_id not in sampled]
     for session_id in samples.empty_sessions:
         shards.forget(session_id)
-    yield from shards.find(samples.empty_sessions)  # raises if a harness took its turns to another shard
+    homes = yield from shards.find(
+        samples.empty_sessions
+    )  # raises if a harness took its turns to another shard
+    samples.rewards = dict.fromkeys(session_ids) | {sample.session_id: sample.reward for sample in samples}
+    for session_id, url in homes.items():
+        reply = yield HttpRequest(f"{url}/sessions/{quote(session_id, safe='')}")
+        with decoding("a session"):
+            samples.rewards[session_id] = json.loads(reply.content)["reward"]
     _warn_of_several_models(samples)
     return samples
 

@@ -91,6 +91,7 @@ class Samples(list[Sample]):
         super().__init__(samples)
         self.left_out = dict(left_out or {})
         self.empty_sessions: list[str] = []  # asked for, but with no sample
+        self.rewards: dict[str, float | None] = {}  # of each session asked for, in that order
 
 
 def sample_from(row: Mapping[str, Any]) -> Sample:

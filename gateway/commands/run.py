@@ -1,7 +1,6 @@
 """`pane run`: a harness as one rollout."""
 
 import argparse
-import os
 import shutil
 import signal
 import subprocess
@@ -9,6 +8,7 @@ import sys
 from collections import Counter
 from typing import Any
 
+from gateway.client.environment import environment_for
 from gateway.client.sessions import replay_order
 from gateway.commands.connecting import add_url, connect
 from gateway.commands.differences import replay_lines
@@ -16,10 +16,6 @@ from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
 
 Json = dict[str, Any]
-
-# The agent must not inherit these. Pane's keys and its config file would open more than the agent's own session,
-# and a harness would send ANTHROPIC_AUTH_TOKEN in place of its session's key.
-_WITHHELD = ("PANE_ADMIN_KEY", "PANE_API_KEY", "PANE_WORKER_KEY", "PANE_CONFIG", "ANTHROPIC_AUTH_TOKEN")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,23 +77,7 @@ def _replay_order(arguments: argparse.Namespace) -> Json | None:
 
 def _environment(url: str, session: Json, workers: list[Json]) -> dict[str, str]:
     base_url, key = session.get("base_url") or url + session["url"], session["api_key"] or "unused"
-    environment = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
-    environment.setdefault("ENABLE_TOOL_SEARCH", "false")  # it would change Claude Code's tools midway
-    # Tracing would post the key and the rollout to OpenAI.
-    environment.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
-    if lengths := [worker["max_model_len"] for worker in workers if worker["max_model_len"]]:
-        environment.setdefault("CLAUDE_CODE_MAX_CONTEXT_TOKENS", str(min(lengths)))
-    if models := [model for worker in workers for model in worker["models"]]:
-        # Claude Code ignores CLAUDE_CODE_MAX_CONTEXT_TOKENS under a Claude model's name, so give it the worker's.
-        environment.setdefault("ANTHROPIC_MODEL", models[0])
-    return environment | {
-        "PANE_SESSION_ID": session["session_id"],
-        "OPENAI_BASE_URL": base_url,
-        "OPENAI_API_BASE": base_url,
-        "OPENAI_API_KEY": key,
-        "ANTHROPIC_BASE_URL": base_url.removesuffix("/v1"),
-        "ANTHROPIC_API_KEY": key,
-    }
+    return environment_for(session["session_id"], base_url, key, workers)
 
 
 def _run_to_its_end(command: list[str], environment: dict[str, str]) -> int:

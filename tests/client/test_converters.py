@@ -39,6 +39,7 @@ UNWEIGHTED = [converters.to_verl, converters.to_slime, lambda sample: converters
 
 def test_verl():
     assert converters.to_verl(TWO_TURNS) == {
+        "metrics": {},
         "prompt_ids": [10, 11],
         "response_ids": [12, 13, 14, 15],
         "response_mask": [1, 1, 0, 1],
@@ -48,6 +49,7 @@ def test_verl():
 
 def test_slime():
     assert converters.to_slime(TWO_TURNS) == {
+        "rollout_id": converters.to_slime(sample_of([0, 1]))["rollout_id"],  # of the same session
         "tokens": [10, 11, 12, 13, 14, 15],
         "response_length": 4,
         "loss_mask": [1, 1, 0, 1],
