@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder -p no:schemathesi
 OFFLINE := unshare --net --map-root-user
 CHECK_OFFLINE := @$(OFFLINE) true || { echo "These tests run only in a network namespace, and '$(OFFLINE)' could not make one. It takes Linux with user namespaces allowed." >&2; exit 1; }
 
-.PHONY: help install demo example test test-slow test-engine test-engine-full test-matrix test-signals overlays engine vllm sglang test-harnesses harnesses test-browser test-deploy lint bench pins
+.PHONY: help install demo example test test-slow test-engine test-engine-full test-matrix test-signals overlays engine vllm sglang test-harnesses harnesses test-browser test-deploy test-ray lint bench pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -83,6 +83,16 @@ test-deploy: .venv/tools-installed ## Test shards behind nginx, the deployment f
 	@scripts/install-deploy-tools.sh
 	$(BIN)/pytest -n 2 --dist loadfile tests/deploy $(ARGS)
 
+test-ray: .venv/tools-installed .cache/ray/installed ## Test shards on a Ray cluster of two nodes
+	$(CHECK_OFFLINE)
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.cache/ray $(OFFLINE) $(BIN)/pytest tests/ray $(ARGS)
+
+.cache/ray/installed: requirements/ray.txt | $(BIN)/uv
+	@echo "Installing Ray into .cache/ray"
+	@rm -rf $(@D)
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps --target $(@D) -r $<
+	@touch $@
+
 lint: .venv/tools-installed ## Check style, types and the import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -96,6 +106,7 @@ pins: | $(BIN)/uv ## Regenerate the pinned requirements (ARGS=--upgrade takes ne
 	$(COMPILE) $(ARGS) pyproject.toml -o requirements/gateway.txt
 	$(COMPILE) $(ARGS) pyproject.toml requirements/dev.in -c requirements/gateway.txt -o requirements/dev.txt
 	$(COMPILE) $(ARGS) pyproject.toml --extra arrow -c requirements/dev.txt -o deploy/requirements.txt
+	$(COMPILE) $(ARGS) requirements/ray.in -c requirements/dev.txt -o requirements/ray.txt
 	$(COMPILE) $(ARGS) requirements/engine.in --excludes requirements/engine-excludes.txt -o requirements/engine.txt
 	$(COMPILE) $(ARGS) requirements/sglang.in --excludes requirements/sglang-excludes.txt -o requirements/sglang.txt
 

@@ -18,12 +18,18 @@ from gateway.client.sessions import batches, path_of
 from gateway.client.shards import Shards, ask_all
 
 
-def fetch(shards: Shards, session_ids: list[str], options: SampleOptions) -> Steps[Samples]:
+def given_options(options: SampleOptions) -> dict[str, Any]:
+    """As the gateway takes them."""
     if unknown := sorted(options.keys() - SampleOptions.__annotations__.keys()):
         raise TypeError(f"samples() has no option {', '.join(unknown)}.")
     given = {name: value for name, value in options.items() if value is not None}
     if (notes := options.get("exclude_notes")) is not None and not isinstance(notes, str):
         given["exclude_notes"] = ",".join(notes)
+    return given
+
+
+def fetch(shards: Shards, session_ids: list[str], options: SampleOptions) -> Steps[Samples]:
+    given = given_options(options)
     homes = yield from shards.find(session_ids)
     parts = yield from ask_all(
         dict.fromkeys(homes.values()),

@@ -35,10 +35,14 @@ class Gateway:
     def client(self) -> Client:
         return Client(self.url, self.admin_key or "", front_url="")
 
+    def wait(self) -> int:
+        """Blocks until the gateway has ended, and returns its exit status."""
+        return self._process.wait()
+
     def stop(self) -> None:
         """Lets running turns finish, and returns once they are stored."""
         self._process.terminate()
-        if status := self._process.wait():
+        if status := self.wait():
             raise PaneError(
                 f"The gateway ended with status {status}; the last turns may be missing.", "stopped"
             )
