@@ -7,7 +7,7 @@ import pytest
 
 from gateway.simulator import Options, running
 from tests.support.cluster import cluster_on
-from tests.support.gateway import Gateway, eventually
+from tests.support.gateway import FRONT_FLAGS, Gateway, eventually
 
 # These start first, so that no test process is left alone with a long file at the end.
 LONG_FILES = """templates crashes stalls lineage demo sync_property retention weight_sync client shards placement bulk
@@ -15,6 +15,15 @@ LONG_FILES = """templates crashes stalls lineage demo sync_property retention we
 
 # Each SDK client would spend 30 ms on loading certificates that no test needs.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--front", action="store_true", help="make each gateway a front with three shards")
+
+
+def pytest_configure(config):
+    if config.getoption("--front"):
+        Gateway.default_flags = FRONT_FLAGS
 
 
 @pytest.hookimpl(wrapper=True)
@@ -29,7 +38,10 @@ def pytest_collection():
         gc.enable()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if config.getoption("--front") and (mark := item.get_closest_marker("no_front")):
+            item.add_marker(pytest.mark.skip(f"not through a front: {mark.args[0]}"))
     rank = {f"test_{name}": place for place, name in enumerate(LONG_FILES)}
     items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
 

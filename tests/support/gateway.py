@@ -1,5 +1,6 @@
 """A real gateway for a test to talk to."""
 
+import re
 import time
 
 import httpx
@@ -9,22 +10,47 @@ from gateway.runtime.local import LocalGateway
 from tests.support.memory import peak_mib
 
 
+FRONT_FLAGS = ("--shards=3", "--front-port=0")
+
+
+class _ToShard(httpx.HTTPTransport):
+    """Follows a front's 307. httpx would drop the key on the way, which a harness sends straight to its shard."""
+
+    def handle_request(self, request):
+        response = super().handle_request(request)
+        if response.status_code != 307:
+            return response
+        response.close()
+        request.url = httpx.URL(response.headers["location"])
+        request.headers["host"] = request.url.netloc.decode()
+        return super().handle_request(request)
+
+
 class Gateway(LocalGateway):
-    """`with Gateway(tmp_path, [worker_url], *flags) as gateway:`"""
+    """`with Gateway(tmp_path, [worker_url], *flags) as gateway:`. If it has a front, `url` is the front's."""
 
     max_mib = 1000  # for each of its processes, whatever the test does to it
+    default_flags = ()  # `pytest --front` puts FRONT_FLAGS here
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
+        if not any(flag.startswith(("--shards", "--role", "--join")) for flag in self._flags):
+            self._flags += self.default_flags
         # Parallel tests delay each other's loops, and py-spy would add to the load and hold its target still.
         if "STALL_ORDER" not in self._env:
             self._env.setdefault("PANE_STALL_THRESHOLD_S", "5")
 
     def start(self):
         super().start()
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
+        if front := re.search(r"the front of all shards is at http://\S+:(\d+)", self.log_path.read_text()):
+            self._flags += [f"--port={self.port}", f"--front-port={front[1]}"]  # for a restart
+            self.port = int(front[1])
+        transport = _ToShard(verify=False)
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, transport=transport)
         if key := self._env.get("PANE_ADMIN_KEY"):
             self.http.headers["authorization"] = f"Bearer {key}"
+        if front:
+            eventually(lambda: len(self.get("/admin/shards")) == len(self.shard_urls))
         return self
 
     def stop(self):
