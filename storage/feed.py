@@ -18,6 +18,11 @@ _LEAST_ROWS, _MOST_ROWS = 200, 5000  # scanned in one snapshot
 
 _FINISHED_AFTER = """SELECT seq, group_id, train, member_number, session_id IS NOT NULL
     FROM finished WHERE seq > ? ORDER BY seq LIMIT ?"""
+_FINISHED_OR_DELETED_AFTER = """SELECT seq, group_id, train, member_number, session_id IS NOT NULL
+    FROM finished WHERE seq > ?1
+    UNION ALL SELECT seq, group_id, 1, NULL, 0 FROM deleted_members AS deleted
+    WHERE seq > ?1 AND NOT EXISTS (SELECT 1 FROM finished WHERE seq = deleted.seq) ORDER BY seq LIMIT ?2"""
+_TIMES_OF_DELETED = "SELECT seq, finished_at, deleted_at FROM deleted_members WHERE seq BETWEEN ? AND ?"
 _LAST_MEMBERS = """SELECT seq, session_id IS NOT NULL
     FROM finished WHERE group_id = ? AND seq <= ? ORDER BY seq DESC LIMIT ?"""
 _MEMBERS_SO_FAR = "SELECT count(*) FROM finished WHERE group_id = ? AND seq <= ?"
@@ -30,6 +35,8 @@ class DeletedMember:
     cursor: int
     group: str
     train: bool
+    finished_at: float = 0.0  # both are 0 once they are forgotten
+    deleted_at: float = 0.0
 
 
 @dataclass(slots=True)
@@ -59,7 +66,9 @@ class Feed:
             rows = await self._rows(STATE_BY_NAME, (LOSSES_FORGOTTEN,))
         return bool(rows) and int(rows[0][0]) > cursor
 
-    async def finished_after(self, cursor: int, limit: int, group_size: int) -> Page:
+    async def finished_after(
+        self, cursor: int, limit: int, group_size: int, with_deleted: bool = False
+    ) -> Page:
         """A group comes whole, when its last member finishes, so a page may run over `limit` to complete one.
 
         Groups are for training, so a rollout with `train` off is passed over unless `group_size` is 1.
@@ -67,13 +76,14 @@ class Feed:
         due: list[int] = []
         found = 0  # of those due, the sessions that still exist
         counted: dict[str, int] = {}
-        gone: list[DeletedMember] = []
+        gone: dict[int, DeletedMember] = {}
+        places = _FINISHED_OR_DELETED_AFTER if with_deleted and group_size == 1 else _FINISHED_AFTER
         scanned = min(_MOST_ROWS, max(_LEAST_ROWS, 2 * limit))
         async with self._snapshot():
-            for seq, group, train, number, exists in await self._rows(_FINISHED_AFTER, (cursor, scanned)):
+            for seq, group, train, number, exists in await self._rows(places, (cursor, scanned)):
                 cursor = seq
-                if group is not None and not exists:
-                    gone.append(DeletedMember(seq, group, bool(train)))
+                if with_deleted and group is not None and not exists:
+                    gone[seq] = DeletedMember(seq, group, bool(train))
                 if group_size > 1 and not train:
                     continue
                 if group is None or group_size == 1:
@@ -87,8 +97,11 @@ class Feed:
                 if found >= limit:
                     break
             page = await self._page(cursor, due)
+            for seq, *times in await self._rows(_TIMES_OF_DELETED, (min(gone), cursor)) if gone else ():
+                if member := gone.get(seq):
+                    member.finished_at, member.deleted_at = times
         lost = {rollout.cursor for rollout in page.lost}
-        page.deleted = [member for member in gone if member.cursor not in lost]
+        page.deleted = [member for member in gone.values() if member.cursor not in lost]
         return page
 
     async def _count_member(self, group: str, seq: int, counted: dict[str, int]) -> int:

@@ -80,11 +80,27 @@ def _forget_losses(db: Connection, condition: str, parameter: object) -> list[in
     return [seq for seq, _ in rows]
 
 
-def close_tombstones(db: Connection, session_ids: Sequence[str]) -> None:
+def close_tombstones(db: Connection, session_ids: Sequence[str], keep: int) -> None:
     """The trainer has deleted these sessions, so a later turn under one of their ids begins a new rollout."""
     query = "UPDATE removed_sessions SET may_go_on = 0 WHERE id IN (SELECT value FROM json_each(?))"
     db.execute(query, (json.dumps(session_ids),))
+    _note_deleted_members(db, session_ids, keep)
     _forget_losses(db, "session_id IN (SELECT value FROM json_each(?))", json.dumps(session_ids))
+
+
+def _note_deleted_members(db: Connection, session_ids: Sequence[str], keep: int) -> None:
+    """A group may have its other members on other shards, so a deleted one is told of after its place is gone."""
+    db.execute(
+        """INSERT OR IGNORE INTO deleted_members (seq, group_id, finished_at, deleted_at)
+           SELECT seq, finished.group_id, finished_at, ?2 FROM finished JOIN sessions USING (session_id)
+               WHERE session_id IN (SELECT value FROM json_each(?1)) AND finished.group_id IS NOT NULL
+           UNION ALL SELECT seq, group_id, finished_at, ?2 FROM lost
+               WHERE session_id IN (SELECT value FROM json_each(?1)) AND group_id IS NOT NULL AND train""",
+        (json.dumps(session_ids), time.time()),
+    )
+    db.execute(
+        "DELETE FROM deleted_members WHERE number <= (SELECT max(number) FROM deleted_members) - ?", (keep,)
+    )
 
 
 def find_tombstone(db: Connection, kind: Literal["session", "trace"], name: str) -> Tombstone | None:

@@ -120,6 +120,14 @@ MIGRATIONS = [
     ALTER TABLE finished ADD COLUMN member_number INTEGER;
     ALTER TABLE finished ADD COLUMN unread INTEGER NOT NULL DEFAULT 0;
 
+    CREATE TABLE deleted_members (
+        number      INTEGER PRIMARY KEY,
+        seq         INTEGER NOT NULL UNIQUE,
+        group_id    TEXT NOT NULL,
+        finished_at REAL NOT NULL,
+        deleted_at  REAL NOT NULL
+    );
+
     CREATE TABLE scripts (
         seq        INTEGER PRIMARY KEY,
         session_id TEXT NOT NULL,

@@ -49,13 +49,13 @@ async def finished(request: Request, query: FeedQuery) -> FeedPage:
     deleted: list[DeletedMember] = []
     while True:
         # Losses alone do not end the scan, since a reader takes a page without sessions for the feed's end.
-        if (
-            latest > cursor
-            and (page := await feed.finished_after(cursor, query.limit, query.group_size)).cursor > cursor
-        ):
+        page = None
+        if latest > cursor:
+            page = await feed.finished_after(cursor, query.limit, query.group_size, query.deleted)
+        if page and page.cursor > cursor:
             cursor = page.cursor
             lost += page.lost
-            deleted = page.deleted if query.deleted else []
+            deleted = page.deleted
             if not (page.sessions or deleted):
                 continue
             sessions = list(map(session_view, page.sessions.values()))

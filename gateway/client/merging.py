@@ -42,6 +42,22 @@ class MergedPage:
     outages: dict[str, PaneError] = field(default_factory=dict)  # by shard
 
 
+def _abandoned(group: list[_Entry]) -> int:
+    """How many of the first members were all deleted before any of the others began.
+
+    As on one gateway, deleting all of a group frees its name, and they do not count towards its next use.
+    """
+    count, deleted_at = 0, 0.0
+    for index, member in enumerate(group[:-1], 1):
+        if not member.rollout.get("deleted_at"):
+            break
+        deleted_at = max(deleted_at, member.rollout["deleted_at"])
+        began = [each.rollout["created_at"] for each in group[index:] if each.fate == "stored"]
+        if began and deleted_at < min(began):
+            count = index
+    return count
+
+
 class Merger:
     """`urls` are those of the shards that can be asked, by the names that stand in the cursor."""
 
@@ -114,7 +130,10 @@ class Merger:
                 return None
             else:
                 group = [*members, entry]
-                del state.waiting[name]
+                if abandoned := _abandoned(group) if len(members) == len(earlier) else 0:
+                    state.waiting[name], group = [*earlier[abandoned:], (shard, entry.place)], []
+                else:
+                    del state.waiting[name]
                 for member in earlier:
                     self._lost_members.pop(member, None)
         state.read[self.names[shard]] = heads.popleft().place

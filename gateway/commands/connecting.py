@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -9,6 +11,7 @@ import httpx
 
 from gateway.client.admin import TIMEOUT_S, AdminClient, CallFailed
 from gateway.client.connection import HttpResponse
+from gateway.client.errors import PaneWarning
 from gateway.client.shards import DEFAULT_URL
 from gateway.commands.keys import key_from
 from gateway.runtime.errors import UsageError
@@ -24,15 +27,27 @@ def add_url(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def connect(url: str) -> Iterator[AdminClient]:
-    """A call that fails inside the block ends the command with a message."""
+def connect(url: str, *, needs_all_shards: bool = False) -> Iterator[AdminClient]:
+    """A call that fails inside the block ends the command with a message.
+
+    An answer that lacks a shard does so too if `needs_all_shards`, and is otherwise told of at the end.
+    """
     if "," in url:
-        raise UsageError("this command talks to one shard; name it with --url")
-    with closing(AdminClient(url, key_from("PANE_ADMIN_KEY"))) as gateway:
+        raise UsageError("this command talks to one shard or to a front; name it with --url")
+    with (
+        closing(AdminClient(url, key_from("PANE_ADMIN_KEY"))) as gateway,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("error" if needs_all_shards else "always", PaneWarning)
         try:
             yield gateway
         except CallFailed as failure:
             raise UsageError(_explained(url, failure)) from failure
+        except PaneWarning as warning:
+            raise UsageError(f"{printable(str(warning))} Try again when it is back.") from warning
+        finally:
+            for message in dict.fromkeys(str(each.message) for each in caught):
+                print(f"pane: {printable(message)}", file=sys.stderr)
 
 
 def _explained(url: str, failure: CallFailed) -> str:

@@ -71,7 +71,10 @@ def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished file is removed
     counts: list[int] = []  # of rows, for each session
     left_out: Counter[str] = Counter()
-    with _whole_or_absent(path, arguments.force) as file, connect(arguments.url) as gateway:
+    with (
+        _whole_or_absent(path, arguments.force) as file,
+        connect(arguments.url, needs_all_shards=True) as gateway,
+    ):
         sessions = _chosen(gateway, arguments)
         with progress(len(sessions), "session") as advance:
 

@@ -1,6 +1,7 @@
 """`pane status`: a running gateway at a glance."""
 
 import argparse
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -73,6 +74,8 @@ def _overview(health: Json, metrics: Metrics) -> Iterator[str]:
 
     gate = f"paused for {health['paused_s']:.0f} s" if health["paused"] else "open"
     yield f"health       {health['fault'] or 'ok'}"
+    if shards := metrics["pane_shard_up"]:
+        yield f"shards       {total('pane_shard_up'):.0f} of {len(shards)} up"
     yield f"gate         {gate}{' (too long)' * health['pause_alarm']}, weight version {health['weight_version']}"
     yield f"requests     {total('pane_requests_in_flight'):.0f} running, {health['held_requests']} held"
     yield f"turns        {by('pane_turns_total', 'status')}"
@@ -84,13 +87,13 @@ def _overview(health: Json, metrics: Metrics) -> Iterator[str]:
 
 
 def _lag_bounds(metrics: Metrics) -> Iterator[str]:
-    for counted, beats in metrics["pane_event_loop_lag_seconds_count"]:
-        bound_s = min(
-            float(labels["le"])
-            for labels, count in metrics["pane_event_loop_lag_seconds_bucket"]
-            if labels["process"] == counted["process"] and count >= 0.99 * beats
-        )
-        yield f"{counted['process']} under {bound_s * 1000:g} ms"
+    """A front has a histogram for each shard, and they are added up."""
+    beats: defaultdict[str, Counter[float]] = defaultdict(Counter)  # by process and upper bound
+    for labels, count in metrics["pane_event_loop_lag_seconds_bucket"]:
+        beats[labels["process"]][float(labels["le"])] += int(count)
+    for process, counts in beats.items():
+        bound_s = min(bound_s for bound_s, count in counts.items() if count >= 0.99 * counts[math.inf])
+        yield f"{process} under {bound_s * 1000:g} ms"
 
 
 def _worker_row(worker: Json) -> Json:

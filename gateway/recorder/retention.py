@@ -78,7 +78,8 @@ class Retention:
             self._spared.add(session_id)
 
     async def delete_in_batches(self, session_ids: list[str]) -> int:
-        closed = self._writer.submit(partial(retention.close_tombstones, session_ids=session_ids), hurry=True)
+        close = partial(retention.close_tombstones, session_ids=session_ids, keep=self._tombstones)
+        closed = self._writer.submit(close, hurry=True)
         if len(session_ids) == 1:
             return (await asyncio.gather(closed, self._delete(session_ids)))[1]
         await closed

@@ -9,7 +9,6 @@ import psutil
 from gateway.runtime.local import LocalGateway
 from tests.support.memory import peak_mib
 
-
 FRONT_FLAGS = ("--shards=3", "--front-port=0")
 
 
@@ -34,8 +33,11 @@ class Gateway(LocalGateway):
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        if not any(flag.startswith(("--shards", "--role", "--join")) for flag in self._flags):
-            self._flags += self.default_flags
+        if self.default_flags and not any(
+            each.startswith(("--shards", "--role", "--join")) for each in self._flags
+        ):
+            self._flags += [*self.default_flags, f"--db={self.db}"]
+            self.db = self.db.with_stem("pane-0")  # what a test stores beforehand goes to the first shard
         # Parallel tests delay each other's loops, and py-spy would add to the load and hold its target still.
         if "STALL_ORDER" not in self._env:
             self._env.setdefault("PANE_STALL_THRESHOLD_S", "5")

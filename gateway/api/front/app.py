@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from gateway.api import control, routes
+from starlette.requests import Request
+
+from gateway.api import control, openapi, routes
 from gateway.api.front import feed, lists, monitoring, sessions
 from gateway.api.front.shards import Shards
+from gateway.api.shapes import Json
 from gateway.client.connection import AsyncConnection, Endpoint
 from gateway.dialects.routes import MODEL_ROUTES
 from gateway.fleet.shards.roster import Roster
@@ -16,6 +19,11 @@ from gateway.relay.downstream import Downstream
 from gateway.relay.harness_headers import session_named_by
 
 FEED_TIMEOUT_S = 10.0
+
+
+def _describe(request: Request) -> Json:
+    return openapi.document([*control.ROUTES, *routes.ROUTES, *feed.ROUTES])
+
 
 _HANDLERS: dict[str, Callable[..., Any]] = {
     "POST /sessions": sessions.create,
@@ -31,10 +39,13 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "GET /sessions": lists.sessions,
     "GET /stats": lists.stats,
     "GET /report": lists.report,
+    "GET /stats/parts": lists.refuse_parts,
+    "GET /report/parts": lists.refuse_parts,
     "GET /snapshots": lists.snapshots,
     "POST /admin/flush": lists.flush,
     "POST /admin/reclaim": lists.reclaim,
     "GET /finished": feed.follow,
+    "GET /openapi.json": _describe,
     "GET /health": monitoring.health,
     "GET /health/workers": monitoring.workers_health,
     "GET /admin/workers": monitoring.workers,
@@ -49,7 +60,8 @@ def handler_for(route: TrainerRoute) -> Callable[..., Any] | None:
         return handler
     if "session_id" in route.param_convertors:
         return sessions.to_home
-    return sessions.to_home_of_query if route.path.startswith("/ui/api/") else None
+    is_of_session = route.path.startswith("/ui/api/") and route.path != "/ui/api/live_workers"
+    return sessions.to_home_of_query if is_of_session else None
 
 
 class FrontApp(App):
@@ -61,8 +73,7 @@ class FrontApp(App):
             for route in (*control.ROUTES, *routes.ROUTES)
             if (handler := handler_for(route))
         ]
-        long_cursors = TrainerRoute("relay", "POST", "/finished", None, feed.follow_by_post, {})
-        super().__init__(relay, [*merged, long_cursors, *control.ROUTES])
+        super().__init__(relay, [*merged, *feed.ROUTES, *control.ROUTES])
         self._max_control_bytes = relay.settings.max_body_bytes  # a logprob check passes through
         state = self._control.state
         state.shards = self._shards = Shards(roster)

@@ -5,29 +5,44 @@ import base64
 import time
 import zlib
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.feed import FeedQuery
 from gateway.api.front.shards import Answers, shards_missing, shards_of
+from gateway.api.views import Session
 from gateway.client.connection import AsyncConnection
 from gateway.client.errors import PaneError
 from gateway.client.merging import Merger
+from gateway.fleet.shards.roster import Roster
 from gateway.http.refusal import Refusal
 from gateway.http.replies import json_reply
+from gateway.http.routes import RouteTable
+from storage.rows import LostRollout
 
 POLL_S = 0.1
 MAX_CURSOR_BYTES = 64 << 20
+
+ROUTES = RouteTable("relay")  # a front's cursor is text, so these are declared anew
 
 
 class FrontFeedQuery(FeedQuery, kw_only=True):
     after: str = "0"  # type: ignore[assignment]
 
 
+class FrontFeedPage(msgspec.Struct):
+    sessions: list[Session]
+    cursor: str
+    lost: list[LostRollout] = []
+    more_lost: bool = False
+
+
+@ROUTES.get("/finished", "Follow the finished sessions", reply=FrontFeedPage)
 async def follow(request: Request, query: FrontFeedQuery) -> Response:
     roster, deadline = shards_of(request).roster, time.monotonic() + query.wait_s
     connection: AsyncConnection = request.app.state.connection
-    urls = {name: shard.url for name, shard in roster.shards.items()}
+    urls = _urls_of(roster)
     try:
         merger = Merger(urls, _unpacked(query.after), query.group_size)
     except (ValueError, zlib.error) as error:
@@ -46,11 +61,7 @@ async def follow(request: Request, query: FrontFeedQuery) -> Response:
             raise shards_missing(page.outages, "and the others have nothing more for now")
         if request.app.state.stopping:
             raise Refusal(503, "unavailable", "The gateway is stopping; ask again.")
-        if (
-            time.monotonic() >= deadline
-            or urls.keys() != roster.shards.keys()
-            or await request.is_disconnected()
-        ):
+        if time.monotonic() >= deadline or urls != _urls_of(roster) or await request.is_disconnected():
             break
         await asyncio.sleep(POLL_S)
     extras = {
@@ -60,9 +71,16 @@ async def follow(request: Request, query: FrontFeedQuery) -> Response:
     return Answers({}, list(page.outages)).marked(reply)
 
 
+@ROUTES.post(
+    "/finished", "Follow the finished sessions with a cursor too long for a URL", reply=FrontFeedPage
+)
 async def follow_by_post(request: Request, body: FrontFeedQuery) -> Response:
     """A cursor lists the groups that are not yet whole, and thousands of those do not fit into a URL."""
     return await follow(request, body)
+
+
+def _urls_of(roster: Roster) -> dict[str, str]:
+    return {name: shard.url for name, shard in roster.shards.items()}
 
 
 def _packed(cursor: str) -> str:

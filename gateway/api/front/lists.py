@@ -13,6 +13,7 @@ from gateway.api.report import ReportPart, ReportQuery, report_of
 from gateway.api.stats import StatsQuery
 from gateway.client.figures import Totals, rows_of
 from gateway.client.ordering import sort_key
+from gateway.http.refusal import Refusal
 from gateway.http.replies import json_reply
 
 
@@ -45,6 +46,11 @@ async def report(request: Request, query: ReportQuery) -> Response:
     return answers.marked(
         json_reply(report_of(msgspec.convert(answers.documents(), list[ReportPart]), query))
     )
+
+
+async def refuse_parts(request: Request) -> Response:
+    """The front's own store is empty, and its parts would pass for a run without rollouts."""
+    raise Refusal(400, "not_a_shard", "Only a shard gives parts. Leave /parts out to get the whole answer.")
 
 
 async def snapshots(request: Request) -> Response:

@@ -68,6 +68,8 @@ class Shards:
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
         self._homes: OrderedDict[str, str] = OrderedDict()
+        # By session, the shards that were down when its home was settled. One of them may have the same id.
+        self._unasked: OrderedDict[str, list[str]] = OrderedDict()
 
     async def open(
         self, shard: Shard, method: str, target: bytes, body: bytes, timeout_s: float
@@ -98,7 +100,7 @@ class Shards:
                 answer = await self.ask(shard, method, target, body, timeout_s)
             except Refusal:
                 return None
-            return None if answer.status == 503 and b'"error"' in answer.content[:10] else answer
+            return None if answer.status >= 500 and b'"error"' in answer.content[:10] else answer
 
         shards = list(self.roster.shards.values())
         outcomes = dict(
@@ -136,12 +138,24 @@ class Shards:
     def forget(self, session_id: str) -> None:
         self._homes.pop(session_id, None)
 
+    def _note_unasked(self, session_id: str, missing: list[str]) -> None:
+        self._unasked.pop(session_id, None)
+        if missing:
+            self._unasked[session_id] = missing
+        if len(self._unasked) > _REMEMBERED_SESSIONS:
+            self.forget(self._unasked.popitem(last=False)[0])
+
+    def _can_ask_more(self, session_id: str) -> bool:
+        unasked = map(self.roster.shards.get, self._unasked.get(session_id, ()))
+        return any(shard and not self.roster.is_silent(shard) for shard in unasked)
+
     async def home_of(self, session_id: str, *, is_new: bool = False) -> Shard:
         """Where the session is, or was until retention removed it, or else where it would begin.
 
         While a shard is down, an id that no other has may be there. Only a caller who says `is_new` gets past that.
         """
-        if known := self.roster.shards.get(self._homes.get(session_id, "")):
+        known = self.roster.shards.get(self._homes.get(session_id, ""))
+        if known and not self._can_ask_more(session_id):
             return known
         if is_new and _is_uuid(session_id):  # nobody else has drawn it, so the shards need not be asked
             return self.place(session_id, among_running=True)
@@ -153,6 +167,9 @@ class Shards:
             raise Refusal(
                 409, "session_split", f"The session {session_id!r} is on the shards {', '.join(holders)}."
             )
+        if known and known.id in answers.missing:
+            return known
+        self._note_unasked(session_id, answers.missing)
         if holders and (holder := self.roster.shards.get(holders[0])):
             self.remember(session_id, holder)
             return holder

@@ -18,10 +18,20 @@ export class Metrics {
     return this.all(name, labels).reduce((total, sample) => total + sample.value, 0);
   }
 
+  /** `[label's value, samples' values put together]` pairs. A front has each series once for each shard. */
+  by(name, label, labels = {}, together = (one, other) => one + other) {
+    const values = new Map();
+    for (const sample of this.all(name, labels)) {
+      const key = sample.labels[label];
+      values.set(key, values.has(key) ? together(values.get(key), sample.value) : sample.value);
+    }
+    return [...values];
+  }
+
   /** The upper edge of the histogram's bucket that holds this quantile. */
   quantile(name, labels, share) {
-    const buckets = this.all(`${name}_bucket`, labels);
-    const bucket = buckets.find(({ value }) => value >= share * buckets.at(-1).value);
-    return Number(bucket?.labels.le.replace("Inf", "Infinity"));
+    const buckets = this.by(`${name}_bucket`, "le", labels);
+    const bucket = buckets.find(([, count]) => count >= share * buckets.at(-1)[1]);
+    return Number(bucket?.[0].replace("Inf", "Infinity"));
   }
 }

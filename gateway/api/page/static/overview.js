@@ -133,23 +133,23 @@ function workerTable(workers) {
 }
 
 function lagTable(metrics) {
-  const rows = metrics.all("pane_event_loop_overdue_seconds").map(({ labels, value }) => [
-    labels.process,
+  const rows = metrics.by("pane_event_loop_overdue_seconds", "process", {}, Math.max).map(([process, value]) => [
+    process,
     duration(value),
     ...[0.5, 0.99].map((share) => {
-      const edge = metrics.quantile("pane_event_loop_lag_seconds", labels, share);
+      const edge = metrics.quantile("pane_event_loop_lag_seconds", { process }, share);
       return Number.isFinite(edge) ? `≤ ${duration(edge)}` : "off the scale";
     }),
-    count(metrics.sum("pane_stalls_total", labels)),
+    count(metrics.sum("pane_stalls_total", { process })),
   ]);
   return table(["Process", "Now", "Median", "99th percentile", "Stalls"], rows);
 }
 
 function breakTable(metrics) {
-  const kinds = metrics.all("pane_prefix_breaks_total").filter(({ value }) => value);
+  const kinds = metrics.by("pane_prefix_breaks_total", "kind").filter(([, value]) => value);
   if (!kinds.length) return empty("None since the recorder started.");
   const total = metrics.sum("pane_prefix_breaks_total");
-  kinds.sort((one, other) => other.value - one.value);
-  const rows = kinds.map(({ labels, value }) => [labels.kind, meter(value / total, "warn"), plural(value, "turn")]);
+  kinds.sort((one, other) => other[1] - one[1]);
+  const rows = kinds.map(([kind, value]) => [kind, meter(value / total, "warn"), plural(value, "turn")]);
   return table(["Kind", "Share", "Count"], rows);
 }
