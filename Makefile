@@ -8,11 +8,13 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder -p no:schemathesis -p no:hypothesispytest
+FRONT_TESTS := tests/api tests/client/test_client.py tests/client/test_queries.py tests/client/test_replaying.py \
+	tests/commands/test_finding.py tests/commands/test_replay.py tests/commands/test_run.py tests/commands/test_terminal.py
 # Engines and harnesses call outside hosts when they can, so they run where only loopback is in reach.
 OFFLINE := unshare --net --map-root-user
 CHECK_OFFLINE := @$(OFFLINE) true || { echo "These tests run only in a network namespace, and '$(OFFLINE)' could not make one. It takes Linux with user namespaces allowed." >&2; exit 1; }
 
-.PHONY: help install demo example test test-slow test-engine test-engine-full test-matrix test-signals overlays engine vllm sglang test-harnesses harnesses test-browser test-deploy test-ray lint bench pins
+.PHONY: help install demo example test test-front test-slow test-engine test-engine-full test-matrix test-signals overlays engine vllm sglang test-harnesses harnesses test-browser test-deploy test-ray lint bench pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -27,6 +29,9 @@ example: .venv/product-installed engine ## Train a small model with GRPO through
 
 test: .venv/tools-installed ## Run the tests that need no vLLM
 	$(PYTEST) -n 4 -m "not slow" $(ARGS)
+
+test-front: .venv/tools-installed ## Run the trainer-route tests through a front with three shards
+	$(PYTEST) -n 2 --front -m "not slow" $(FRONT_TESTS) $(ARGS)
 
 test-slow: .venv/tools-installed ## Run the sweeps and loads that `make test` leaves out
 	$(PYTEST) -n 2 -m slow $(ARGS)

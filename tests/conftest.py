@@ -10,8 +10,8 @@ from tests.support.cluster import cluster_on
 from tests.support.gateway import FRONT_FLAGS, Gateway, eventually
 
 # These start first, so that no test process is left alone with a long file at the end.
-LONG_FILES = """templates crashes stalls lineage demo sync_property retention weight_sync client shards placement bulk
-    responses storage routing lost_turns messages""".split()
+LONG_FILES = """front templates crashes stalls lineage demo sync_property retention weight_sync client shards placement
+    bulk responses storage routing lost_turns messages""".split()
 
 # Each SDK client would spend 30 ms on loading certificates that no test needs.
 ssl.create_default_context = functools.cache(ssl.create_default_context)

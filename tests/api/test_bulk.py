@@ -116,6 +116,7 @@ def test_the_decoder_takes_only_a_whole_stream(gateway):
 
 
 @pytest.mark.slow
+@pytest.mark.no_front("it measures the relay's process")
 def test_harnesses_are_served_during_an_export_that_a_deletion_then_breaks(gateway):
     relay = gateway.child("relay")
     before = relay.memory_info().rss
@@ -198,6 +199,7 @@ def test_a_refused_export_changes_no_file(export, tmp_path, name, flags, cause):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"kept.jsonl": "kept"}
 
 
+@pytest.mark.no_front("it suspends the api process")
 def test_a_terminated_export_leaves_nothing(gateway, tmp_path):
     api = gateway.child("api")
     api.suspend()

@@ -28,6 +28,7 @@ def names(page):
     return [session["session_id"] for session in page["sessions"]]
 
 
+@pytest.mark.no_front("it kills the recorder")
 def test_rewards_reach_the_samples_and_survive_a_crash(gateway, sim):
     harness = Harness(gateway, sim)
     harness.ask(harness.ask([user("Hi")], "One.").then(), "Two.")
@@ -48,6 +49,7 @@ def test_rewards_reach_the_samples_and_survive_a_crash(gateway, sim):
     assert gateway.http.post("/sessions/absent/finish").status_code == 404
 
 
+@pytest.mark.no_front("it does arithmetic on a cursor, and a front's is text")
 def test_each_session_comes_once_across_pages_deletions_and_restarts(gateway, cursor):
     for name in ("a", "b", "a", "c"):
         finish(gateway, name, reward=1)
@@ -71,6 +73,7 @@ def test_groups_come_whole(gateway, cursor):
     assert pages == [[], [], ["alone"], ["y1", "y2"], ["x1", "x2"], []]
 
 
+@pytest.mark.no_front("it does arithmetic on a cursor, and a front's is text")
 def test_a_long_poll_ends_with_the_next_finish_or_with_the_gateway(gateway, cursor):
     with ThreadPoolExecutor(1) as pool:
         poll = pool.submit(gateway.get, "/finished", after=cursor, wait_s=50)
@@ -104,6 +107,7 @@ def test_a_finished_session_takes_no_second_rollout(gateway, sim):
     assert (again.status_code, harness.trained()) == (409, [[0]])
 
 
+@pytest.mark.no_front("it does arithmetic on a cursor, and a front's is text")
 def test_deleted_sessions_do_not_count_towards_a_page(gateway, cursor):
     for name in "abcde":
         finish(gateway, f"page-{name}")

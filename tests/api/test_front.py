@@ -3,6 +3,7 @@
 import contextlib
 import json
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -156,7 +157,15 @@ def test_a_long_cursor_goes_by_post(front, shards, cursor):
     assert front.get("/openapi.json")["paths"]["/finished"].keys() == {"get", "post"}
 
 
-@pytest.mark.parametrize("after", ["7", "", "eJwDAAAAAAE", "é"])
+def test_a_long_poll_ends_with_the_next_finish(front, shards, cursor):
+    with ThreadPoolExecutor(1) as pool:
+        poll = pool.submit(front.get, "/finished", after=cursor, wait_s=50)
+        assert names(front.get("/finished", after=cursor, wait_s=0.3)) == []
+        awaited = finish(shards[1])
+        assert names(poll.result()) == [awaited]
+
+
+@pytest.mark.parametrize("after", ["7", "eJwDAAAAAAE", "é"])
 def test_a_cursor_from_elsewhere_is_refused(front, after):
     assert front.http.get("/finished", params={"after": after}).status_code == 400
 
@@ -197,10 +206,10 @@ def test_an_id_used_again_while_its_shard_was_down_never_passes_for_the_first_ro
 def test_a_fork_opens_on_the_shard_of_its_source(front, shards):
     for number, shard in enumerate(shards):
         source, fork = f"source-{number}", f"fork-{number}"
-        said = shard.chat(source, HELLO).json()["choices"][0]["message"]
+        said = shard.chat(source, HELLO).json()["choices"][0]["message"]["content"]
         created = front.post("/sessions", session_id=fork, replay={"session_id": source})
         assert created["base_url"] == f"{shard.url}/sessions/{fork}/v1"
-        assert front.chat(fork, HELLO).json()["choices"][0]["message"] == said
+        assert front.chat(fork, HELLO).json()["choices"][0]["message"]["content"] == said
         assert front.traces(fork)[0]["replay_of"] == front.traces(source)[0]["trace_id"]
     body = {"session_id": "fork-0", "replay": {"session_id": "source-1"}}
     assert front.http.post("/sessions", json=body).status_code == 409

@@ -5,6 +5,8 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from tests.sessions.test_lineage import Harness, calling, user
 from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
@@ -61,6 +63,7 @@ def test_a_running_request_is_in_flight(gateway, sim, session_id):
     assert Scrape(gateway)("pane_requests_in_flight") == 0
 
 
+@pytest.mark.no_front("each shard adds its own series when it first meets a cause")
 def test_no_series_is_added_by_sessions_or_paths(gateway):
     def series_after(name):
         gateway.chat(name, [user(name)], model=name)
@@ -72,6 +75,7 @@ def test_no_series_is_added_by_sessions_or_paths(gateway):
     assert {series for series in series_after("second") - known if "stalls" not in series[0]} == set()
 
 
+@pytest.mark.no_front("a front adds pane_shard_up")
 def test_the_manual_lists_each_metric_once(gateway):
     served = re.findall(r"^# TYPE (\w+)", Scrape(gateway).text, re.MULTILINE)
     manual = (Path(__file__).parents[2] / "docs/reference.md").read_text().split("\n## Metrics\n")[1]
@@ -79,6 +83,7 @@ def test_the_manual_lists_each_metric_once(gateway):
     assert sorted(re.findall(r"`(pane_\w+)`", first_cells)) == sorted(served)
 
 
+@pytest.mark.no_front("it stops the recorder")
 def test_health_fails_while_the_recorder_is_behind_and_metrics_still_answer(tmp_path, sim):
     with Gateway(tmp_path, [sim.url], "--max-backlog-s", "0.3") as gateway:
         assert gateway.get("/health")["status"] == "ok"

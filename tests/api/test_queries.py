@@ -289,6 +289,7 @@ def test_a_turn_that_is_marked_later_is_counted_once(tmp_path):
             assert (session.untrainable_turns, session.newest_version) == (bool(problems), 3)
 
 
+@pytest.mark.no_front("it writes to the database")
 def test_sessions_of_version_1_are_summarised_and_no_answer_is_wrong_meanwhile(tmp_path):
     path = shutil.copy(Path(__file__).parents[1] / "fixtures" / "store" / "v1.db", tmp_path / "pane.db")
     sql(path, "DELETE FROM state WHERE name = 'fleet'")

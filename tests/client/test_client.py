@@ -187,6 +187,7 @@ def test_a_reward_that_is_not_finite_is_refused(client, start):
         session.finish(0)
 
 
+@pytest.mark.no_front("it does arithmetic on a cursor, and a front's is text")
 def test_every_cursor_resumes_without_a_gap(client, start):
     one, other = uuid.uuid4().hex, uuid.uuid4().hex
     ids = [finish_in(client, group) for group in (one, other, other, one, "never whole " + one)]

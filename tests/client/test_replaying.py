@@ -8,6 +8,7 @@ from gateway.client import AsyncClient, Client, PaneError
 from tests.support.agent import Agent
 
 
+@pytest.mark.no_front("it gives the client a list of shards")
 def test_a_replay_is_opened_on_the_shard_of_its_source(gateway, own_gateway, session_id):
     urls = [gateway.url, own_gateway.url]
     Agent(gateway, session_id).run("one", "two")
@@ -41,6 +42,7 @@ def test_a_replay_needs_one_source(gateway, keys):
         pass
 
 
+@pytest.mark.no_front("it gives the client a list of shards")
 def test_a_front_must_put_a_replay_beside_its_source(gateway, own_gateway, session_id):
     """Each shard stands in for a front that sends everything to it."""
     urls = [gateway.url, own_gateway.url]

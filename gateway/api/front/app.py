@@ -39,7 +39,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "GET /sessions": lists.sessions,
     "GET /stats": lists.stats,
     "GET /report": lists.report,
-    "GET /stats/parts": lists.refuse_parts,
+    "GET /stats/parts": lists.stats_parts,
     "GET /report/parts": lists.refuse_parts,
     "GET /snapshots": lists.snapshots,
     "POST /admin/flush": lists.flush,

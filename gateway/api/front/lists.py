@@ -48,6 +48,11 @@ async def report(request: Request, query: ReportQuery) -> Response:
     )
 
 
+async def stats_parts(request: Request) -> Response:
+    answers = await shards_of(request).repeat_to_all(request)
+    return answers.marked(json_reply([totals for part in answers.documents() for totals in part]))
+
+
 async def refuse_parts(request: Request) -> Response:
     """The front's own store is empty, and its parts would pass for a run without rollouts."""
     raise Refusal(400, "not_a_shard", "Only a shard gives parts. Leave /parts out to get the whole answer.")

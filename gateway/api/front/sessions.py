@@ -71,9 +71,9 @@ async def delete_one(request: Request, session_id: str) -> Deleted:
 async def delete(request: Request, body: SessionIds) -> Deleted:
     """All shards are asked, which is cheaper than looking for each session. One that holds none of them may be down."""
     shards = shards_of(request)
-    homes = [await shards.home_of(name) for name in body.session_ids if shards.knows(name)]
+    homes = [shards.settled_home(name) for name in body.session_ids]
     answers = await shards.ask_all("POST", b"/sessions/batch_delete", encode(body))
-    needed = {home.id for home in homes} if len(homes) == len(body.session_ids) else set(answers.missing)
+    needed = set(answers.missing if None in homes else filter(None, homes))
     if missing := needed.intersection(answers.missing):
         raise shards_missing(sorted(missing), "so some of the sessions may be left; delete them again")
     for name in body.session_ids:

@@ -20,7 +20,7 @@ from gateway.relay.downstream import JSON, reply_headers
 MISSING_HEADER = "x-pane-missing-shards"
 ANSWER_TIMEOUT_S = 30.0
 PACKING_TIMEOUT_S = 300.0
-_SILENT_TIMEOUT_S = 1.0  # for a shard that has also stopped calling the front
+_SILENT_TIMEOUT_S = 2.0  # for a shard that has also stopped calling the front
 _REMEMBERED_SESSIONS = 200_000
 _LOOKUPS_AT_ONCE = 16
 
@@ -134,6 +134,10 @@ class Shards:
 
     def knows(self, session_id: str) -> bool:
         return self._homes.get(session_id) in self.roster.shards
+
+    def settled_home(self, session_id: str) -> str | None:
+        """The id of the session's shard, if it is known that no other has the session."""
+        return None if session_id in self._unasked else self._homes.get(session_id)
 
     def forget(self, session_id: str) -> None:
         self._homes.pop(session_id, None)
