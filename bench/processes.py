@@ -96,8 +96,10 @@ def _name(process: psutil.Process) -> str:
 
 
 @asynccontextmanager
-async def serving(command: Sequence[str], port: int, log: Path) -> AsyncIterator[ProcessTree]:
-    """Runs the command from when `/health` answers until the block ends, free of the caller's PANE_* settings."""
+async def serving(
+    command: Sequence[str], port: int, log: Path, path: str = "/health"
+) -> AsyncIterator[ProcessTree]:
+    """Runs the command from when `path` answers until the block ends, free of the caller's PANE_* settings."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("PANE_")}
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -110,7 +112,7 @@ async def serving(command: Sequence[str], port: int, log: Path) -> AsyncIterator
             process_group=0,  # not a session, inside which `nice` would count for nothing
         )
     try:
-        await _wait_until_healthy(process, port)
+        await _wait_until_healthy(process, port, path)
         yield ProcessTree(process.pid)
     except BenchError as error:
         tail = log.read_text(errors="replace")[-1500:].strip()
@@ -126,14 +128,14 @@ async def serving(command: Sequence[str], port: int, log: Path) -> AsyncIterator
         process.wait()
 
 
-async def _wait_until_healthy(process: subprocess.Popen[bytes], port: int) -> None:
+async def _wait_until_healthy(process: subprocess.Popen[bytes], port: int, path: str) -> None:
     deadline = time.monotonic() + _START_TIMEOUT_S
     while time.monotonic() < deadline:
         if process.poll() is not None:
             raise BenchError(f"the server exited with status {process.returncode} while starting")
         with suppress(OSError, BenchError):
             async with asyncio.timeout(5), connect(port) as connection:
-                await connection.send("GET", "/health")
+                await connection.send("GET", path)
                 return
         await asyncio.sleep(0.05)
     raise BenchError(f"the server was not healthy within {_START_TIMEOUT_S} s")

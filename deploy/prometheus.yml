@@ -9,4 +9,4 @@ scrape_configs:
     authorization:
       credentials_file: /run/secrets/pane_admin_key
     static_configs:
-      - targets: ["pane:8090"]  # each shard by its own address, never through nginx
+      - targets: ["pane:8090"]  # the gateway or the front; with no front, each shard, never nginx

@@ -58,3 +58,32 @@ metadata:
 spec:
   selector: {app: pane-nginx}
   ports: [{name: http, port: 8080}]
+# A Service for each shard gives it an address that outlives its pod, so nginx's hash ring never changes.
+# An unready shard stays reachable: it alone has its sessions, and it must still hear a pause.
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: pane-0
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: pane-0}
+  publishNotReadyAddresses: true
+  ports: [{name: http, port: 8090}]
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: pane-1
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: pane-1}
+  publishNotReadyAddresses: true
+  ports: [{name: http, port: 8090}]
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: pane-2
+spec:
+  selector: {statefulset.kubernetes.io/pod-name: pane-2}
+  publishNotReadyAddresses: true
+  ports: [{name: http, port: 8090}]

@@ -1,4 +1,4 @@
-# Three shards. To change their number, see docs/operations.md.
+# Three shards, which join the front. To change their number, see docs/shards.md.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -22,8 +22,13 @@ spec:
           env:
             - name: PANE_ADMIN_KEY
               valueFrom: {secretKeyRef: {name: pane, key: admin-key}}
-            - {name: PANE_WORKERS, value: "http://vllm-0.vllm:8000,http://vllm-1.vllm:8000"}
-            - {name: PANE_KV_SHARE, value: "0.333"}  # 1 / replicas, since all use the same workers
+            - {name: PANE_JOIN, value: "http://pane-front:8090"}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            # Every base_url begins with this, so harnesses must reach it. Unlike the pod's IP, it outlives the pod.
+            - {name: PANE_SHARD_URL, value: "http://$(POD_NAME).pane-shards.$(POD_NAMESPACE).svc:8090"}
           ports: [{name: http, containerPort: 8090}]
           volumeMounts: [{name: data, mountPath: /data}, {name: scratch, mountPath: /tmp}]
           resources:
@@ -73,34 +78,5 @@ metadata:
 spec:
   clusterIP: None
   selector: {app: pane}
-  publishNotReadyAddresses: true
-  ports: [{name: http, port: 8090}]
-# A Service for each shard gives it an address that outlives its pod, so nginx's hash ring never changes.
-# An unready shard stays reachable: it alone has its sessions, and it must still hear a pause.
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: pane-0
-spec:
-  selector: {statefulset.kubernetes.io/pod-name: pane-0}
-  publishNotReadyAddresses: true
-  ports: [{name: http, port: 8090}]
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: pane-1
-spec:
-  selector: {statefulset.kubernetes.io/pod-name: pane-1}
-  publishNotReadyAddresses: true
-  ports: [{name: http, port: 8090}]
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: pane-2
-spec:
-  selector: {statefulset.kubernetes.io/pod-name: pane-2}
-  publishNotReadyAddresses: true
+  publishNotReadyAddresses: true  # an unready shard alone has its sessions, and must still hear a pause
   ports: [{name: http, port: 8090}]

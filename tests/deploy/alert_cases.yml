@@ -51,3 +51,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: 10% of the turns on a cannot be trained on.}
+  - name: behind a front, healthy shards do not hide one that is bad or down
+    interval: 1m
+    input_series:
+      - {series: 'pane_turns_total{instance="f", shard="s1", status="complete"}', values: 0+100x30}
+      - {series: 'pane_untrainable_turns_total{instance="f", shard="s1", cause="bad_logprob"}', values: 0+10x30}
+      - {series: 'pane_turns_total{instance="f", shard="s2", status="complete"}', values: 0+900x30}
+      - {series: 'pane_shard_up{instance="f", shard="s1"}', values: 1x30}
+      - {series: 'pane_shard_up{instance="f", shard="s3"}', values: 1 0 1x8 0x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: PaneShardDown, exp_alerts: []}
+      - eval_time: 25m
+        alertname: PaneShardDown
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: f, shard: s3}
+            exp_annotations: {summary: Shard s3 does not answer f. Its rollouts are out of reach.}
+      - eval_time: 25m
+        alertname: PaneUntrainableTurns
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: f, shard: s1}
+            exp_annotations: {summary: 10% of the turns on f/s1 cannot be trained on.}

@@ -8,7 +8,7 @@ from tests.deploy.tools import DEPLOY
 def workloads():
     return [
         next(yaml.safe_load_all((DEPLOY / f"kubernetes/{name}.yaml").read_text()))
-        for name in ("shards", "sidecar")
+        for name in ("front", "shards", "sidecar")
     ]
 
 

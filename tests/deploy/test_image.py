@@ -178,7 +178,7 @@ def test_a_stuck_store_fails_the_health_check_but_no_probe_that_restarts(image, 
         ask(container, key)
         eventually(lambda: container.http.get("/health").status_code == 503)
         assert not container.passes(image.health_check)
-        assert [container.passes(probe) for probe in probes] == [True, True]
+        assert [container.passes(probe) for probe in probes] == [True, True, True]
     finally:
         recorder.resume()
     eventually(lambda: container.passes(image.health_check))

@@ -24,7 +24,17 @@ def settings_of(variables):
 
 
 def variables_of(container):
-    return {variable["name"]: variable.get("value", "a-secret") for variable in container["env"]}
+    """As the kubelet gives them to the first pod of a set in the namespace `rl`."""
+    fields, variables = {"metadata.name": "pane-0", "metadata.namespace": "rl"}, {}
+    for variable in container["env"]:
+        field = variable.get("valueFrom", {}).get("fieldRef")
+        value = fields[field["fieldPath"]] if field else variable.get("value", "a-secret")
+        variables[variable["name"]] = re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], value)
+    return variables
+
+
+def resources_of(text):
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text)}
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +42,18 @@ def rendered():
     return run(BIN / "kustomize", "build", DEPLOY)
 
 
+@pytest.fixture(scope="module")
+def with_front():
+    return run(BIN / "kustomize", "build", DEPLOY / "kubernetes")
+
+
 def test_each_variable_is_a_setting():
-    files = [ROOT / "Dockerfile", ROOT / "docs/operations.md", *DEPLOY.rglob("*.y*ml")]
+    files = [
+        ROOT / "Dockerfile",
+        ROOT / "docs/operations.md",
+        ROOT / "docs/shards.md",
+        *DEPLOY.rglob("*.y*ml"),
+    ]
     used = {name for path in files for name in re.findall(r"\bPANE_(\w+)", path.read_text())}
     assert used - {name.upper() for name in Settings.__struct_fields__} == {
         "URL",
@@ -64,22 +84,50 @@ def test_compose_asks_for_the_admin_key():
     assert "PANE_ADMIN_KEY" in done.stderr
 
 
-def test_the_manifests_fit_the_kubernetes_schemas(rendered, tmp_path):
+def test_the_manifests_fit_the_kubernetes_schemas(rendered, with_front, tmp_path):
     validate = [BIN / "kubernetes-validate", "--strict"]
-    (tmp_path / "all.yaml").write_text(rendered)
+    (tmp_path / "all.yaml").write_text(f"{rendered}---\n{with_front}")
     run(*validate, tmp_path / "all.yaml", DEPLOY / "kubernetes/sidecar.yaml")
     (tmp_path / "typo.yaml").write_text(rendered.replace("livenessProbe", "livelinessProbe"))
     assert subprocess.run([*validate, tmp_path / "typo.yaml"], capture_output=True).returncode != 0
 
 
-@pytest.mark.parametrize("workload", workloads(), ids=lambda workload: workload["kind"])
+@pytest.mark.parametrize("workload", workloads(), ids=lambda workload: workload["metadata"]["name"])
 def test_a_pod_suits_its_settings(workload):
     pod = workload["spec"]["template"]["spec"]
     settings = settings_of(variables_of(pane_container(workload)))
-    assert settings.admin_key and settings.workers
-    assert settings.kv_share == pytest.approx(1 / workload["spec"].get("replicas", 1), rel=0.01)
+    assert settings.admin_key and (settings.workers or settings.join)
+    assert settings.kv_share == 1
     assert pod["terminationGracePeriodSeconds"] > settings.shutdown_timeout_s + STOP_MARGIN_S
     assert pod["enableServiceLinks"] is False
+
+
+def test_shards_and_their_front_reach_each_other_while_either_is_unhealthy(with_front):
+    resources = resources_of(with_front)
+    front, shards = (resources["StatefulSet", name] for name in ("pane-front", "pane"))
+    assert settings_of(variables_of(pane_container(front))).role == "front"
+    assert front["spec"]["replicas"] == 1 and front["spec"]["volumeClaimTemplates"]
+    assert "httpGet" not in json.dumps(front)
+
+    def address_of(workload):
+        service = resources["Service", workload["spec"]["serviceName"]]
+        assert service["spec"]["selector"] == workload["spec"]["template"]["metadata"]["labels"]
+        [port] = service["spec"]["ports"]
+        assert port["port"] == pane_container(workload)["ports"][0]["containerPort"]
+        return service["metadata"]["name"], port["port"]
+
+    settings = settings_of(variables_of(pane_container(shards)))
+    assert settings.join == "http://{}:{}".format(*address_of(front))
+    assert settings.shard_url == "http://pane-0.{}.rl.svc:{}".format(*address_of(shards))
+    names = resources["Service", shards["spec"]["serviceName"]]["spec"]
+    assert names["clusterIP"] == "None" and names["publishNotReadyAddresses"]
+
+
+def test_shards_behind_nginx_join_no_front_and_split_the_cache(rendered):
+    shards = resources_of(rendered)["StatefulSet", "pane"]
+    settings = settings_of(variables_of(pane_container(shards)))
+    assert settings.admin_key and settings.workers and not (settings.join or settings.shard_url)
+    assert settings.kv_share == pytest.approx(1 / shards["spec"]["replicas"], rel=0.01)
 
 
 def test_nginx_gets_one_service_for_each_shard(rendered, tmp_path):

@@ -1,5 +1,6 @@
-"""The scrape settings, the alerts and the dashboard, in a real Prometheus that watches a real gateway."""
+"""The scrape settings, the alerts and the dashboard, in a real Prometheus that watches a gateway or a front."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -20,18 +21,28 @@ TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"
 [ALERTS] = [group["rules"] for group in yaml.safe_load((DEPLOY / "alerts.yml").read_text())["groups"]]
 
 
+@pytest.fixture(scope="module", params=["gateway", "front"])
+def role(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def gateway(sim, tmp_path_factory):
+def gateway(role, sim, tmp_path_factory):
     """After traffic that gives every metric a series."""
-    with Gateway(tmp_path_factory.mktemp("gateway"), [sim.url], env={"PANE_ADMIN_KEY": KEY}) as gateway:
+    with contextlib.ExitStack() as stack:
+
+        def start(workers, flag):
+            folder = tmp_path_factory.mktemp("gateway")
+            return stack.enter_context(Gateway(folder, workers, flag, env={"PANE_ADMIN_KEY": KEY}))
+
+        gateway = start([sim.url], f"--role={role}")
+        serving = start([], f"--join={gateway.url}") if role == "front" else gateway
+        eventually(lambda: gateway.http.get("/health").is_success)
         body = {"messages": [user("Find it")], "sim": {"fault": "floored_logprob"}}
+        edited = [user("Find it " * 40), {"role": "assistant", "content": "Edited"}, user("Go on")]
         agent = {"authorization": "Bearer " + gateway.post("/sessions", session_id="s")["api_key"]}
-        for request in ({"messages": [user("Find it " * 40)]}, body):
-            gateway.http.post("/v1/chat/completions", json=request, headers=agent).raise_for_status()
-        messages = [user("Find it " * 40), {"role": "assistant", "content": "Edited"}, user("Go on")]
-        gateway.http.post(
-            "/v1/chat/completions", json={"messages": messages}, headers=agent
-        ).raise_for_status()
+        for request in ({"messages": [user("Find it " * 40)]}, body, {"messages": edited}):
+            serving.http.post("/v1/chat/completions", json=request, headers=agent).raise_for_status()
         sample = gateway.samples("s")[0]
         wrong = {"sample_id": sample["sample_id"], "logprobs": [-30.0] * len(sample["token_ids"])}
         assert not gateway.post("/sessions/s/logprob_check", samples=[wrong])["ok"]
@@ -77,25 +88,29 @@ def test_the_alerts_fire_when_they_should():
     run(BIN / "promtool", "test", "rules", ROOT / "tests/deploy/alert_cases.yml")
 
 
-def test_each_metric_and_label_that_is_named_exists(gateway):
+def test_each_metric_and_label_that_is_named_exists(role, gateway):
     samples = Scrape(gateway).samples
     uses = [
         (alert["expr"], re.findall(r"\$labels\.(\w+)", alert["annotations"]["summary"])) for alert in ALERTS
     ]
     uses += [(target["expr"], re.findall(r"{{(\w+)}}", target["legendFormat"])) for target in TARGETS]
     uses += [(variable["query"], []) for variable in DASHBOARD["templating"]["list"]]
+    absent = {"instance"} if role == "front" else {"instance", "shard"}
     for query, shown in uses:
+        if role != "front" and "pane_shard_up" in query:
+            continue
         grouped = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query)))
         for name, matchers in re.findall(r"(pane_\w+)(?:{(.*?)})?", query):
-            labels = {*shown, *grouped, *re.findall(r"(\w+)=", matchers)} - {"instance"}
+            labels = {*shown, *grouped, *re.findall(r"(\w+)=", matchers)} - absent
             values = set(re.findall(r'(\w+)="(.*?)"', matchers))
             series = [sample.labels for sample in samples if sample.name == name]
             assert any(labels <= each.keys() and values <= each.items() for each in series), query
 
 
-def test_each_panel_has_data(prometheus):
-    queries = [each["expr"].replace("$__rate_interval", "1m").replace("$instance", ".*") for each in TARGETS]
-    assert [query for query in queries if not prometheus(query)] == []
+def test_each_panel_has_data(role, prometheus):
+    queries = [re.sub(r"\$\w+", ".*", each["expr"].replace("$__rate_interval", "1m")) for each in TARGETS]
+    empty = [query.partition("{")[0] for query in queries if not prometheus(query)]
+    assert empty == ([] if role == "front" else ["pane_shard_up"])
 
 
 def test_the_failed_check_raises_its_alert_and_nothing_critical_is_raised(prometheus):
