@@ -1,7 +1,7 @@
 """What shards and their front cost in CPU time: `python -m bench.front`.
 
 Shards join one front until there are 1, 2 and then 4, and every shard takes turns at the same pace. Whole rollouts
-then pass the front. Last, another front with one shard watches a large fleet.
+then pass the front. Another front checks 64 busy workers. Last, this process makes and takes views of 1,000.
 """
 
 import asyncio
@@ -23,13 +23,20 @@ from bench.errors import BenchError
 from bench.processes import ProcessTree, allow_many_sockets, free_ports, serving
 from bench.rollout import Rollout, past_turns
 from bench.shard import REPLY_TOKENS, RESULT_TOKENS
-from bench.upstream.launch import upstream_command, worker_urls
+from bench.upstream.launch import MODEL, upstream_command, worker_urls
 from bench.vocabulary import Vocabulary
-from gateway.fleet.shards.messages import CATCH_UP_PATH, VIEW_PATH, Load
+from gateway.engines.protocol import WorkerReport
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.shards.adoption import adopt
+from gateway.fleet.shards.messages import VIEW_PATH, FleetView, Load, WorkerView
+from gateway.fleet.shards.roster import Roster
+from gateway.http.json import encode
+from gateway.ipc.caller import Caller
+from gateway.runtime.settings import Settings
 
 ROLLOUTS_PER_SHARD, TURNS, TURN_INTERVAL_S, CONTEXT_TOKENS = 8, 6, 0.6, 20_000
 GROUPS, GROUP_SIZE, SAMPLE_TOKENS = 8, 8, 100_000
-WORKERS, VIEWS, POLLING_S = 1000, 20, 6
+POLLED_WORKERS, VIEWED_WORKERS, VIEWS = 64, 1000, 10
 _JOIN_TIMEOUT_S = 30
 
 
@@ -79,15 +86,12 @@ async def _post(port: int, path: str, body: object) -> bytes:
         return (await connection.send("POST", path, msgspec.json.encode(body))).body
 
 
-async def _wait_for_workers(shard: Server, count: int) -> None:
+async def _wait_for_worker(shard: Server) -> None:
     async with asyncio.timeout(_JOIN_TIMEOUT_S):
         while True:
-            if (
-                sum(each["in_service"] for each in await fetch_json(shard.port, "GET", "/admin/workers"))
-                == count
-            ):
+            if any(each["in_service"] for each in await fetch_json(shard.port, "GET", "/admin/workers")):
                 return
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(0.1)
 
 
 async def _create(front: Server, **fields: Any) -> tuple[str, int]:
@@ -179,7 +183,7 @@ async def _measure_rollouts() -> float:
         for count in (1, 2, 4):
             while len(shards) < count:
                 shards.append(await stack.enter_async_context(_gateway(f"--join={front.url}")))
-                await _wait_for_workers(shards[-1], 1)
+                await _wait_for_worker(shards[-1])
             costs.append(await _turn_ns(front, shards, vocabulary))
             _show(f"a shard, for a turn, as one of {count}", costs[-1], costs[0])
         steps = await _rollout_ns(front, vocabulary)
@@ -188,45 +192,76 @@ async def _measure_rollouts() -> float:
     return costs[0]
 
 
-async def _measure_fleet(turn_ns: float) -> None:
-    unproved = ("--fingerprint=off", "--exact-tokens=off")  # neither recurs between syncs
-    async with (
-        _upstream(WORKERS) as upstream,
-        _gateway("--role=front", *unproved, "--worker", *worker_urls(upstream.port, WORKERS)) as front,
-        _gateway(f"--join={front.url}", *unproved) as shard,
-    ):
-        await _wait_for_workers(shard, WORKERS)
-        async with _spending(front) as given, _spending(shard) as taken:
-            for _ in range(VIEWS):
-                await _post(shard.port, CATCH_UP_PATH, {})
-        _show(f"the front, for a view of {WORKERS:,} workers", given["relay"] / VIEWS, turn_ns)
-        _show("a shard, for such a view with no change in it", taken["relay"] / VIEWS, turn_ns)
+def _load(url: str, turns: dict[str, int]) -> Load:
+    return Load(
+        shard_id="bench", url=url, port=0, fleet_id=None, weight_version=0, wanted_tokens=0, turns=turns
+    )
 
-        # Only workers in use are polled in every round, so this process joins as a shard that uses them all.
-        turns = {each["worker_id"]: 1 for each in await fetch_json(shard.port, "GET", "/admin/workers")}
-        load = Load(
-            shard_id="bench",
-            url=upstream.url,
-            port=0,
-            fleet_id=None,
-            weight_version=0,
-            wanted_tokens=0,
-            turns=turns,
-        )
-        print(f"a view takes {len(await _post(front.port, VIEW_PATH, load)) / 1e3:,.0f} KB")
+
+async def _measure_polls(turn_ns: float) -> None:
+    """Only workers in use are polled in every round, so this process joins as a shard that uses them all."""
+    async with (
+        _upstream(POLLED_WORKERS) as upstream,
+        _gateway("--role=front", "--worker", *worker_urls(upstream.port, POLLED_WORKERS)) as front,
+    ):
+
+        async def polls_so_far() -> int:
+            return int((await fetch_json(upstream.port, "GET", "/bench/calls"))["/metrics"])
+
+        async def use_workers(polls: int) -> int:
+            first = await polls_so_far()
+            async with asyncio.timeout(_JOIN_TIMEOUT_S):
+                while (made := await polls_so_far() - first) < polls:
+                    await _post(front.port, VIEW_PATH, load)
+                    await asyncio.sleep(1)
+            return made
+
+        workers = await fetch_json(front.port, "GET", "/admin/workers")
+        load = _load(upstream.url, {each["worker_id"]: 1 for each in workers})
         load.only = []
-        before = (await fetch_json(upstream.port, "GET", "/bench/calls"))["/metrics"]
+        await use_workers(POLLED_WORKERS)  # lets the first fingerprints and self-tests end
         async with _spending(front) as used:
-            for _ in range(POLLING_S):
-                await _post(front.port, VIEW_PATH, load)
-                await asyncio.sleep(1)
-        polls = (await fetch_json(upstream.port, "GET", "/bench/calls"))["/metrics"] - before
-        for name in ("relay", "recorder"):
-            _show(f"the front's {name}, for one of {polls:,} polls", used[name] / polls, turn_ns)
+            polls = await use_workers(3 * POLLED_WORKERS)
+    for name in ("relay", "recorder"):
+        _show(f"the front's {name}, for checking a worker", used[name] / polls, turn_ns)
+
+
+async def _measure_views(turn_ns: float, shards: int) -> None:
+    """In this process, with no socket. Every shard has turns on every worker."""
+    settings = Settings(workers=worker_urls(8000, VIEWED_WORKERS))
+    given, taken = (Fleet(settings, Caller("unconnected", 1.0, 1), None) for _ in range(2))
+    for worker in given.workers.values():
+        worker.mark_up()
+        worker.report = WorkerReport(
+            {MODEL: 131_072}, kv_tokens=10**6, tokens_computed=1e9, started_at=time.time()
+        )
+    load = _load("http://127.0.0.1:8090", dict.fromkeys(given.workers, 1))
+    given.saved.shards = dict.fromkeys([load.shard_id, *map(str, range(1, shards))], str(load.url))
+    roster, request = Roster(settings, given), encode(load)
+    for shard in roster.shards.values():
+        shard.load = load
+    giving_ns = taking_ns = 0
+    for _ in range(VIEWS):
+        for shard in roster.shards.values():
+            shard.heard_at = time.monotonic()
+        started = time.process_time_ns()
+        answer = encode(await roster.view_for(msgspec.json.decode(request, type=Load), "127.0.0.1"))
+        answered = time.process_time_ns()
+        for name, entry in msgspec.json.decode(answer, type=FleetView).workers.items():
+            adopt(taken.workers[name], msgspec.json.decode(entry.view, type=WorkerView))
+        giving_ns += answered - started
+        taking_ns += time.process_time_ns() - answered
+    _show(
+        f"the front, for a view of {len(answer) // 1000} KB, with {shards} shards", giving_ns / VIEWS, turn_ns
+    )
+    _show("a shard, for reading and adopting that view", taking_ns / VIEWS, turn_ns)
 
 
 async def _measure() -> None:
-    await _measure_fleet(await _measure_rollouts())
+    turn_ns = await _measure_rollouts()
+    await _measure_polls(turn_ns)
+    for shards in (4, 32):
+        await _measure_views(turn_ns, shards)
 
 
 def main() -> int:
