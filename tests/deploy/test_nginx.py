@@ -160,7 +160,7 @@ def test_a_dead_shards_sessions_get_503_until_it_returns(gateway, front, client)
         return front.post(f"/sessions/{session_id}/v1/chat/completions", json=CHAT)
 
     parent = psutil.Process(gateway.process.pid)
-    [victim] = [shard for shard in parent.children() if shard.cmdline()[-1] == "1"]
+    [victim] = [shard for shard in parent.children() if shard.cmdline()[-1] == "shard 1"]
     parent.suspend()  # so that the shard stays dead for as long as the test needs
     try:
         os.killpg(victim.pid, signal.SIGKILL)

@@ -9,7 +9,8 @@ from schemathesis.specs.openapi.checks import content_type_conformance, response
 from gateway.api import control, routes
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
-SERVED = [route for route in (*control.ROUTES, *routes.ROUTES) if not route.path.startswith("/ui")]
+INTERNAL = ("/ui", "/admin/front/", "/admin/shard/", "/stats/parts", "/report/parts")
+SERVED = [route for route in (*control.ROUTES, *routes.ROUTES) if not route.path.startswith(INTERNAL)]
 OPERATIONS = sorted({f"{route.method} {route.path_format}" for route in SERVED})
 
 
@@ -36,6 +37,7 @@ def real_ids(gateway, sim):
     ids = {
         "sha256": gateway.samples("s")[-1]["media"][0]["sha256"],
         "session_id": "s",
+        "shard_id": "s-0",  # a gateway that is no front has none
         "worker_id": worker_id,
         "snapshot_id": snapshot_id,
     }
