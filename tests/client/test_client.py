@@ -241,10 +241,10 @@ def test_arrow_and_json_give_the_same_samples(client, monkeypatch, layout):
     monkeypatch.setattr(httpx.Request, "__init__", lambda *a, **k: (paths.append(a[2]), send(*a, **k))[1])
 
     by_arrow = client.samples(ids, **options)
-    assert len(paths) == 1
+    assert len(paths) == 2  # the stream, and the reward of the empty session
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     by_json = client.samples(iter(ids), **options)
-    assert len(paths) == 4
+    assert len(paths) == 2 + 4
 
     assert len(by_json) == (2 if layout == "tree" else 4)
     assert plain(by_arrow) == plain(by_json)

@@ -175,6 +175,10 @@ def right_bridge(text, case, written_stop):
     return expected if found and whole else None
 
 
+async def as_it_is(text):
+    return text
+
+
 async def try_cases(name):
     family = STOPS[max((start for start in STOPS if name.startswith(start)), key=len)]
     pairs = [[(stop, stop) if isinstance(stop, str) else stop for stop in stops] for stops in family]
@@ -189,7 +193,9 @@ async def try_cases(name):
             last_id = worker.tokenizer.encode(LAST_WORD if case.ending == "cut" else stop)[-1]
             sampled = bridge.Sampled(calls, last_id, case.ending == "itself", case.ending == "asked")
             try:
-                built = await bridge.build(template, request, -len(case.new) - 1, sampled)
+                built = await bridge.build(
+                    template, request, -len(case.new) - 1, sampled, as_it_is, has_images=False
+                )
             except Declined as why:
                 outcomes[label, stop] = f"declined: {why}"
                 continue
