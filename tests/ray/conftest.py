@@ -1,4 +1,5 @@
 import os
+import secrets
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support.loopback import bring_up_loopback, other_interfaces
 os.environ |= {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # so that Ray does not look for this machine's outside address
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray writes one into the home folder
     "RAY_memory_monitor_refresh_ms": "0",
 }
 

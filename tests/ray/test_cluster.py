@@ -192,7 +192,7 @@ def test_a_new_start_finds_its_stores_and_goes_on_after_the_loss_of_a_node(pane,
     urls, version = {shard.url for shard in pane.shards()}, pane.client().weight_version()
     nodes_before = [shard.node_id for shard in pane.shards()]
     pane.stop()
-    with start(db=db, health_interval_s=0.5) as again:
+    with start(workers=[worker.url], db=db, health_interval_s=0.5) as again:
         client = again.client()
         assert (len(again.shards()), client.weight_version()) == (len(urls), version)
         assert len(client.traces(earlier_ids)) == len(turns)
