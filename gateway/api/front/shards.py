@@ -163,11 +163,12 @@ class Shards:
             return known
         if is_new and _is_uuid(session_id):  # nobody else has drawn it, so the shards need not be asked
             return self.place(session_id, among_running=True)
-        target = b"/sessions/" + quote(session_id, safe="", errors="replace").encode()
+        # The tree waits only for this session's turns, where the session's own route would wait for everyone's.
+        target = b"/sessions/%s/tree" % quote(session_id, safe="", errors="replace").encode()
         answers = await self.ask_all("GET", target)
         holders = [name for name, answer in answers.by_shard.items() if answer.status == 200]
         holders = holders or [name for name, answer in answers.by_shard.items() if answer.status == 410]
-        if len(holders) > 1 and answers.by_shard[holders[0]].content.startswith(b'{"session_id"'):
+        if len(holders) > 1 and answers.by_shard[holders[0]].status == 200:
             raise Refusal(
                 409, "session_split", f"The session {session_id!r} is on the shards {', '.join(holders)}."
             )
