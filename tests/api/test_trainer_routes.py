@@ -172,7 +172,7 @@ BAD_INPUT = [
     ("POST /traces/query", b'{"sessions": ["kept"]}', 400, "sessions"),
     ("POST /sessions/kept/finish?reward=1", b"", 400, "query string (reward)"),
     ("POST /samples?layout=tree", b'{"session_ids": ["kept"]}', 400, "query string (layout)"),
-    ("GET /sessions?group=x", b"", 400, "group"),
+    ("GET /sessions?colour=x", b"", 400, "colour"),
     ("DELETE /admin/workers/nobody", b"", 404, "nobody"),
     ("GET /sessions?limit=-1", b"", 400, "limit"),
     ("GET /sessions?since=yesterday", b"", 400, "since"),
