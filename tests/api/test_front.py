@@ -231,3 +231,11 @@ def test_the_commands_and_the_pages_calls_see_every_shard(front, shards, sim, pa
         assert pane("replay", sample["sample_id"])[0] == 0
         text = front.get("/ui/api/token_text", session=name, trace=sample["trace_ids"][0], workers=sim.url)
         assert text["fault"] is None and "Hello" in "".join(piece or "" for _, piece in text["runs"][0])
+
+
+def test_reads_at_the_same_time_each_get_their_own_session_after_a_stream_of_samples(front, shards):
+    ids = [finish(shards[0]) for _ in range(8)]
+    front.http.post("/samples", json={"session_ids": ids}).raise_for_status()
+    with ThreadPoolExecutor(8) as pool:
+        found = pool.map(lambda name: front.get(f"/sessions/{name}")["session_id"], ids)
+    assert list(found) == ids

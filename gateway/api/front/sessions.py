@@ -1,5 +1,6 @@
 """The front's routes on sessions that the caller names."""
 
+import asyncio
 import contextlib
 import itertools
 import uuid
@@ -11,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 
 from gateway.api.bulk import ARROW_STREAM, SampleQuery
 from gateway.api.control.sessions import Created, Deleted, NewSession, SessionIds
-from gateway.api.front.shards import PACKING_TIMEOUT_S, Answer, chunks_of, shards_missing, shards_of
+from gateway.api.front.shards import PACKING_TIMEOUT_S, Answer, shards_missing, shards_of
 from gateway.api.sessions import TraceQuery
 from gateway.client.arrow import END_MARK, MARKER, ArrowMessages
 from gateway.http import pool
@@ -118,8 +119,9 @@ async def samples(request: Request, body: SampleQuery) -> Response:
 
 
 async def _messages_of(response: pool.Response) -> AsyncIterator[bytes]:
+    """Leaves closing to the caller. A connection that is closed twice would be lent to two requests at once."""
     messages = ArrowMessages()
-    async for chunk in chunks_of(response):
+    while chunk := await asyncio.wait_for(response.read_some(), PACKING_TIMEOUT_S):
         for message in messages.feed(chunk):
             yield message
     messages.close()
