@@ -120,6 +120,14 @@ class Checks:
             self._urgent[worker].add_done_callback(lambda _: self._urgent.pop(worker))
         await asyncio.wait([self._urgent[worker]])
 
+    async def after_outage(self, worker: Worker, cause: str) -> None:
+        """A shard has found it down or restarted, which may have fallen between two checks."""
+        await self.poll(worker)
+        if worker.same_process is None and worker.healthy:
+            worker.mark_down(cause)
+            await self.check(worker)
+        await self.prove_due()
+
     async def refresh_models(self) -> None:
         """For a request that names an unknown model, which may have been loaded since the last poll."""
         await asyncio.gather(
@@ -226,6 +234,7 @@ class Checks:
                 log.info("the engine of worker %s is paused or asleep", worker.id)
                 self.versions.note_pause(worker, looked_at)
                 self._spawn(self._watch_for_waking(worker))
+                self._spawn(self._tell_shards())
             return
         await self.versions.judge_pause(worker)  # before it gets requests, which would blur its fingerprint
         if worker.state.apply(Event.WOKE):
@@ -293,10 +302,16 @@ class Checks:
     def _missed(self, worker: Worker, cause: str, suspect: bool) -> None:
         worker.missed_checks += not suspect
         if suspect or worker.missed_checks >= _MISSES_TO_LEAVE or not worker.healthy:
+            if worker.healthy:  # a shard's next request could reach another process at this address
+                self._spawn(self._tell_shards())
             worker.mark_down(cause)
             self._fleet.gate.reconsider()
         if worker.missed_checks >= _MISSES_TO_CUT:
             worker.cut_all(f"worker {worker.id} stopped answering")
+
+    async def _tell_shards(self) -> None:
+        if self._fleet.share:
+            await self._fleet.share()
 
     async def _self_test(self, worker: Worker) -> None:
         tested = worker.ref

@@ -32,6 +32,7 @@ class _Saved(msgspec.Struct):
     pause: Pause | None = None  # of the whole fleet, which a worker joins when it is added
     left_frozen: set[str] = set()  # servers that were removed while paused, to be thawed if they return
     shards: dict[str, str] = {}  # of a front: their URLs, by id
+    joined_at: dict[str, float] = {}  # when it took each of them in
     follows: str | None = None  # of a shard: its front's `salt_prefix`
     rebuilds: int = 0
     # Another store may count its rebuilds on the same workers, under other weights.
@@ -46,9 +47,11 @@ class Fleet:
         self.workers: dict[str, Worker] = {}
         self.models = Models(self.workers, settings.policy, self.saved.session_policies)
         self.awaits_front = False  # a shard holds its requests until it knows what it has missed
-        self.share: Callable[[], Awaitable[None]] | None = (
-            None  # a front's way to tell its shards of a change
-        )
+        # A front's way to tell its shards of a change, and a shard's way to tell its front of a session's policy.
+        self.share: Callable[[], Awaitable[None]] | None = None
+        self.share_policies: Callable[[], Awaitable[None]] | None = None
+        if not settings.join:  # what it does by itself is news to its former front
+            self.saved.follows = None
         self.placement = Placement(
             self.workers, settings.kv_share, lambda: self.saved.pause is not None or self.awaits_front
         )
@@ -125,6 +128,8 @@ class Fleet:
                 if not served.state.pause and served.name in {self.models.first_name(name) for name in names}:
                     served.state.begin_pause("turn")
             await self.save()
+            if self.share_policies:
+                await self.share_policies()
 
     def learn_models(self, worker: Worker) -> None:
         """The worker has said which models it serves, for the first time or with a change."""

@@ -17,6 +17,7 @@ async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
     for ranks in busy:
         for worker in ranks:
             worker.state.apply(Event.FREEZE)
+            worker.freeze_failed = False
     await fleet.save()
 
     async def freeze_server(ranks: list[Worker]) -> None:
@@ -25,8 +26,10 @@ async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
             await weights.freeze()
         except EngineError as error:
             warnings.append(f"worker {ranks[0].id} cannot freeze its turns, so they are cut: {error}")
-            for worker in ranks if error.refused else ():  # without an answer, it may have frozen
-                worker.state.apply(Event.THAW)
+            for worker in ranks:
+                worker.freeze_failed = True
+                if error.refused:  # without an answer, it may have frozen
+                    worker.state.apply(Event.THAW)
             return
         label = await weights.version_label()
         await asyncio.sleep(_SETTLE_S)

@@ -30,7 +30,7 @@ from gateway.ipc.calls import DoubtVersions
 log = logging.getLogger(__name__)
 
 MAX_LABEL_CHARS = 64
-_PAUSED = "somebody else paused its engine, and nothing shows that its weights stayed the same"
+UNEXPLAINED_PAUSE = "somebody else paused its engine, and nothing shows that its weights stayed the same"
 
 
 class VersionWatch:
@@ -76,12 +76,11 @@ class VersionWatch:
             if worker.state.unexplained_pause and not (changed and await worker.engine.weights.is_paused()):
                 worker.state.unexplained_pause = False
                 if changed:
-                    await self._flag(changed, _PAUSED, unless_labelled=False)
+                    await self._flag(changed, UNEXPLAINED_PAUSE, unless_labelled=False)
 
     def confirm_until(self, worker: Worker, looked_at: float) -> None:
         if not worker.state.unexplained_pause:
-            worker.confirmed_at = max(worker.confirmed_at, looked_at)
-            worker.unconfirmed = [turn for turn in worker.unconfirmed if turn.at > looked_at]
+            worker.confirm_until(looked_at)
 
     async def confirm(self, session_ids: set[str] | None, poll: Callable[[Worker], Awaitable[None]]) -> None:
         """Settles the ended turns of these sessions, or of all, as far as their workers answer."""

@@ -114,6 +114,7 @@ class Worker:
         self.turns_on_shards: int | None = None  # None if no shard has a session here
         self.confirmed_at = -math.inf  # turns that ended before this had the version that they were given
         self.last_cut: Cut | None = None
+        self.freeze_failed = False  # so its turns may be running, whatever its state says
         self.thaw_is_labelled: bool | None = None  # None unless its frozen turns are being let go
         self.own_finding: str | None = None  # of a shard: a change of weights that its front has not seen
         self.seated: set[LiveSession] = set()
@@ -219,6 +220,10 @@ class Worker:
         self.adapters = {name: WorkerState.restored(state) for name, state in saved.adapters.items()}
         for state in self.adapters.values():
             state.apply(Event.CHECK_PASSED)
+
+    def confirm_until(self, looked_at: float) -> None:
+        self.confirmed_at = max(self.confirmed_at, looked_at)
+        self.unconfirmed = [turn for turn in self.unconfirmed if turn.at > looked_at]
 
     def cut_all(self, reason: str) -> None:
         self.last_cut = Cut(time.time(), reason)

@@ -62,6 +62,11 @@ async def take_news(request: Request, body: News) -> Json:
         *(checks.poll(workers[name]) for name in body.to_poll if name in workers),
         *(checks.after_failure(workers[name]) for name in body.failed if name in workers),
         *(
+            checks.after_outage(workers[name], cause)
+            for name, cause in body.suspected.items()
+            if name in workers
+        ),
+        *(
             checks.versions.take_finding(workers[name], cause)
             for name, cause in body.unannounced.items()
             if name in workers

@@ -18,7 +18,7 @@ def adopt(worker: Worker, view: WorkerView) -> None:
     worker.report, worker.probed_logprobs_mode = view.report, view.logprobs_mode
     if view.last_cut and view.last_cut != worker.last_cut:
         worker.cut_all(view.last_cut.reason)
-    worker.last_cut = view.last_cut
+    worker.last_cut, worker.freeze_failed = view.last_cut, view.freeze_failed
     if view.healthy:
         worker.mark_up()
     else:
@@ -31,6 +31,9 @@ def adopt(worker: Worker, view: WorkerView) -> None:
         worker.cut_all(f"worker {worker.id} was drained")
         worker.last_cut = view.last_cut
     _adopt_model(ServedModel(worker), view.base)
+    for name in worker.adapters.keys() - view.adapters.keys():  # the worker was removed and added again
+        ServedModel(worker, name).cut_all("the weights are being changed")
+        del worker.adapters[name]
     for name, adapter in view.adapters.items():
         _adopt_model(worker.track_adapter(name), adapter)
     state.started_at, state.label, state.label_is_known = saved.started_at, saved.label, saved.label_is_known

@@ -14,6 +14,8 @@ from gateway.fleet.proofs import TIMEOUT_S as PROOF_TIMEOUT_S
 from gateway.fleet.proofs import Proofs
 from gateway.fleet.shards.adoption import adopt
 from gateway.fleet.shards.messages import NEWS_PATH, VIEW_PATH, Entry, FleetView, Load, News, WorkerView, call
+from gateway.fleet.state import Event
+from gateway.fleet.version_watch import UNEXPLAINED_PAUSE
 from gateway.fleet.worker import Worker
 from gateway.http.pool import Pool, UpstreamError, bearer
 from gateway.http.refusal import Refusal
@@ -38,9 +40,12 @@ class Follower(Checks):
         self._url = settings.shard_url or (None if host in ("0.0.0.0", "::") else own_url)
         self._viewing = asyncio.Lock()
         self._seen: dict[Worker, msgspec.Raw] = {}
-        self._epochs: dict[Worker, int] = {}
+        self._views: dict[Worker, WorkerView] = {}  # as last adopted
+        self._suspects: dict[Worker, str] = {}  # these stay down here until the front has looked at them
+        self._reporting: asyncio.Task[None] | None = None
+        self._joined_at: float | None = None
         self._shared_policies: set[str] = set()
-        fleet.awaits_front = True
+        fleet.awaits_front, fleet.share_policies = True, self._share_policies
 
     @property
     def _on_its_own(self) -> bool:
@@ -75,9 +80,25 @@ class Follower(Checks):
 
     async def prove_due(self, *, retry_doubted: bool = False) -> None:
         if self._on_its_own:
-            await super().prove_due()
+            self._let_in_on_trust()
         for worker in self._fleet.workers.values():
             self.self_test_if_due(worker)
+
+    def _let_in_on_trust(self) -> None:
+        """Those that its own checks found no fault with. A proof that the front had called for waits for the front."""
+        for worker, view in self._views.items():
+            if any(model.proof_due for model in (view.base, *view.adapters.values())):
+                continue
+            for served in worker.served_models():
+                state = served.state
+                if state.proof_due and worker.healthy and not (state.doubt or worker.state.pause):
+                    state.apply(Event.PROOF_PASSED)
+                    self._fleet.gate.reconsider()
+
+    async def _share_policies(self) -> None:
+        """The very next pause must hold a session's policy too."""
+        if self.fault is None:
+            await self._tell(News(policies=sorted(self._fleet.saved.session_policies)))
 
     async def _have_front_look(self, news: News, only: list[str] | None) -> bool:
         return self.fault is None and await self._tell(news) and await self.catch_up(only)
@@ -95,8 +116,6 @@ class Follower(Checks):
 
     async def catch_up(self, only: list[str] | None = None) -> bool:
         """Takes a view that is newer than this call. Whether the front gave one."""
-        if (news := self._own_findings()) != News():
-            self._spawn(self._tell(news))
         async with self._viewing:
             only, asked_at = None if self.fault else only, time.monotonic()
             try:
@@ -105,6 +124,8 @@ class Follower(Checks):
                 )
             except (UpstreamError, Refusal, TimeoutError) as error:
                 self._note_absence(error)
+                if isinstance(error, Refusal) and error.code == "version_split":
+                    await self._stand_down("the front does not count this shard")
                 return False
             if self.fault:
                 log.info("following the front at %s", self._settings.join)
@@ -112,7 +133,31 @@ class Follower(Checks):
             self.fault = None
             with contextlib.suppress(Refusal):  # the recorder is far behind, and still gets its calls
                 await self._take(view, asked_at, whole=only is None)
+        if (self._reporting is None or self._reporting.done()) and (news := self._own_findings()) != News():
+            self._reporting = self._spawn(self._report(news))
         return True
+
+    async def _report(self, news: News) -> None:
+        if await self._tell(news) and news.suspected:
+            async with self._viewing:  # a view that is on its way may be older than the front's look
+                for worker in [each for each in self._suspects if each.id in news.suspected]:
+                    del self._suspects[worker]
+                    self._seen.pop(worker, None)
+            await self.catch_up(list(news.suspected))
+
+    async def _stand_down(self, cause: str) -> None:
+        """The weights may change, or may have changed, without a wait for this shard."""
+        if self._fleet.awaits_front:
+            return
+        self._fleet.awaits_front = True
+        self._seen.clear()
+        self._views.clear()
+        workers = self._fleet.at_work()
+        for worker in workers:
+            worker.mark_down(cause)
+            worker.cut_all(cause)
+        for worker in workers:
+            await self.versions.doubt_ended_turns(worker, cause)
 
     def _note_absence(self, error: Exception) -> None:
         fault = str(error) or "it gave no answer in time"
@@ -124,7 +169,8 @@ class Follower(Checks):
         workers = self._fleet.workers.values()
         return News(
             unannounced={each.id: each.own_finding for each in workers if each.own_finding},
-            policies=[] if self.fault else sorted(self._fleet.saved.session_policies - self._shared_policies),
+            suspected={each.id: cause for each, cause in self._suspects.items()},
+            policies=sorted(self._fleet.saved.session_policies - self._shared_policies),
         )
 
     def _load(self, only: list[str] | None) -> Load:
@@ -148,10 +194,13 @@ class Follower(Checks):
         fleet, saved = self._fleet, self._fleet.saved
         before = msgspec.structs.astuple(saved)
         changed = not saved.session_policies.issuperset(view.session_policies)
-        if not (view.was_member or fleet.awaits_front):
-            for worker in list(fleet.workers.values()):
-                worker.cut_all("the front had given this shard up")
-                await self.versions.doubt_ended_turns(worker, "the front had given this shard up")
+        if view.joined_at != self._joined_at:
+            await self._stand_down("the front had given this shard up")
+            self._joined_at = view.joined_at
+        if (view.weight_version, view.model_versions) != (saved.weight_version, saved.model_versions):
+            for worker in fleet.at_work():
+                if fleet.workers.get(worker.id) is not worker:  # no view says what a removed worker holds now
+                    worker.cut_all("the weights are being changed")
         for name in fleet.workers.keys() - view.workers.keys() if whole else ():
             await self._drop(name)
         saved.follows, saved.pause = view.fleet_id, view.pause
@@ -173,20 +222,31 @@ class Follower(Checks):
     async def _drop(self, name: str) -> None:
         worker = self._fleet.workers[name]
         self._seen.pop(worker, None)
-        self._epochs.pop(worker, None)
+        self._views.pop(worker, None)
+        self._suspects.pop(worker, None)
         await self._fleet.remove(name)
 
     async def _take_worker(self, name: str, entry: Entry, asked_at: float) -> bool:
         """Whether more than its load has changed."""
         worker, changed = self._fleet.workers.get(name), False
+        if worker and (cause := self._suspicion_of(worker)):
+            self._suspects[worker] = cause
+            self._seen.pop(worker, None)
         if worker is None or worker.own_finding or self._seen.get(worker) != entry.view:
             view = msgspec.json.decode(entry.view, type=WorkerView)
             if worker and worker.spec.url != view.spec.url:  # its id has gone to another server
                 await self._drop(name)
                 worker = None
-            if worker is None or self._epochs.get(worker) != view.epoch:
+            earlier = self._views.get(worker) if worker else None
+            if worker is None or earlier is None or earlier.epoch != view.epoch:
                 worker = self._fleet.enlist_as_told(view.spec)
-                worker.self_test_due, self._epochs[worker] = self._settings.exact_tokens != "off", view.epoch
+                worker.self_test_due = self._settings.exact_tokens != "off"
+            if worker in self._suspects and view.healthy:
+                view.healthy, view.fault = False, self._suspects[worker]
+            saw_pause_alone = worker.state.unexplained_pause and earlier and not _knows_of_pause(earlier)
+            if saw_pause_alone and not _knows_of_pause(view):
+                worker.own_finding = UNEXPLAINED_PAUSE
+            self._views[worker] = view
             before, known_doubts = (worker.saved(), worker.in_service), worker.state.doubts
             # What it found while the front was away stands, until the front has heard of it.
             if view.base.saved.unannounced or view.base.saved.weight_version != worker.state.weight_version:
@@ -205,5 +265,22 @@ class Follower(Checks):
         worker.polled_at, worker.reported_at = asked_at - entry.polled_s, asked_at - entry.reported_s
         if worker.report.queued:
             worker.queued_at = worker.reported_at
-        self.versions.confirm_until(worker, asked_at - entry.confirmed_s)
+        worker.confirm_until(asked_at - entry.confirmed_s)
         return changed
+
+    def _suspicion_of(self, worker: Worker) -> str | None:
+        """An outage or a restart that this shard has seen. The front may have missed it, or not have looked yet."""
+        view = self._views.get(worker)
+        if view is None or not view.healthy:
+            return None
+        if not worker.healthy:
+            return worker.state.fault
+        models = [
+            (worker.state, view.base),
+            *((worker.adapters[name], each) for name, each in view.adapters.items()),
+        ]
+        return next((state.doubt for state, told in models if state.doubt and not told.saved.doubt), None)
+
+
+def _knows_of_pause(view: WorkerView) -> bool:
+    return view.asleep or view.base.saved.unexplained_pause

@@ -38,6 +38,7 @@ class News(msgspec.Struct, kw_only=True, omit_defaults=True):
     to_poll: list[str] = []
     failed: list[str] = []
     unannounced: dict[str, str] = {}  # found while the front was away
+    suspected: dict[str, str] = {}  # of an outage or a restart, and why
     policies: list[str] = []
 
 
@@ -65,6 +66,7 @@ class WorkerView(msgspec.Struct, kw_only=True):
     base: ModelView
     adapters: dict[str, ModelView]
     last_cut: Cut | None
+    freeze_failed: bool
     thaw_is_labelled: bool | None
 
     @classmethod
@@ -82,6 +84,7 @@ class WorkerView(msgspec.Struct, kw_only=True):
             base=ModelView.of(state),
             adapters={name: ModelView.of(adapter) for name, adapter in worker.adapters.items()},
             last_cut=worker.last_cut,
+            freeze_failed=worker.freeze_failed,
             thaw_is_labelled=worker.thaw_is_labelled,
         )
 
@@ -105,7 +108,7 @@ class Entry(msgspec.Struct, array_like=True):
 
 class FleetView(msgspec.Struct, kw_only=True):
     fleet_id: str
-    was_member: bool  # if not, changes may have been made without waiting for this shard
+    joined_at: float  # if this changes, the front had given the shard up, and has not waited for it
     weight_version: int
     model_versions: dict[str, int]
     session_policies: list[str]

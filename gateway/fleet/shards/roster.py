@@ -52,15 +52,15 @@ class Roster:
                 f"{saved.weight_version}. Tell the front what the workers hold, with POST /admin/weight_version.",
             )
         url = load.url or f"http://{f'[{caller_host}]' if ':' in caller_host else caller_host}:{load.port}"
-        was_member = load.shard_id in self.shards
         if saved.shards.get(load.shard_id) != url:
             log.info("shard %s has joined at %s", load.shard_id, url)
             # Another store at the same address is another shard: the old one's rollouts are out of reach.
             for old in [each for each in self.shards.values() if each.url == url]:
                 log.warning("shard %s was at %s before, and is left until it calls again", old.id, url)
                 del self.shards[old.id], saved.shards[old.id]
+                saved.joined_at.pop(old.id, None)
             self.shards[load.shard_id] = Shard(load.shard_id, url, self._settings.admin_key)
-            saved.shards[load.shard_id] = url
+            saved.shards[load.shard_id], saved.joined_at[load.shard_id] = url, time.time()
             await fleet.store()
         shard = self.shards[load.shard_id]
         shard.heard_at, shard.load = time.monotonic(), load
@@ -75,7 +75,7 @@ class Roster:
         names = fleet.workers if load.only is None else filter(fleet.workers.__contains__, load.only)
         return FleetView(
             fleet_id=saved.salt_prefix,
-            was_member=was_member,
+            joined_at=saved.joined_at.get(load.shard_id, 0.0),
             weight_version=saved.weight_version,
             model_versions=saved.model_versions,
             session_policies=sorted(saved.session_policies),
@@ -96,6 +96,7 @@ class Roster:
         if self.shards.pop(shard_id, None) is None:
             raise Refusal(404, "shard_not_found", f"No shard has the id {shard_id!r}.")
         del self._fleet.saved.shards[shard_id]
+        self._fleet.saved.joined_at.pop(shard_id, None)
         await self._fleet.store()
 
     async def share(self) -> None:

@@ -31,6 +31,8 @@ class FrontSync(WeightSync):
         parts, warnings = await self._roster.order(PAUSE_PATH, order, Stopped, timeout_s + _WIND_UP_S)
         stopped = await self._finish_pause(pausing, timeout_s)
         await self._fleet.save()
+        if mode == "rollout":  # a shard that came back meanwhile has let its open sessions through
+            warnings += await self._reach_all()
         return _with_shards(stopped, parts, warnings)
 
     async def _freeze(self, workers: list[Worker]) -> list[str]:
@@ -73,7 +75,7 @@ class ShardSync(WeightSync):
 
     async def _freeze(self, workers: list[Worker]) -> list[str]:
         for worker in workers:
-            if worker.state.frozen and worker.state.pause:
+            if worker.state.frozen and worker.state.pause and not worker.freeze_failed:
                 note_frozen_turns([worker], worker.state.label if worker.state.label_is_known else None)
         return []
 
