@@ -247,7 +247,7 @@ class Follower(Checks):
             if saw_pause_alone and not _knows_of_pause(view):
                 worker.own_finding = UNEXPLAINED_PAUSE
             self._views[worker] = view
-            before, known_doubts = (worker.saved(), worker.in_service), worker.state.doubts
+            before, known_doubts = _standing(worker), worker.state.doubts
             # What it found while the front was away stands, until the front has heard of it.
             if view.base.saved.unannounced or view.base.saved.weight_version != worker.state.weight_version:
                 worker.own_finding = None
@@ -260,7 +260,7 @@ class Follower(Checks):
                 for slot in () if excused else worker.slots:
                     slot.unannounced = doubts.cause
                 await self.versions.doubt_ended_turns(worker, doubts.cause, unless_labelled=excused)
-            changed = before != (worker.saved(), worker.in_service)
+            changed = before != _standing(worker)
         # The view was made after it was asked for, so these times err on the early side.
         worker.polled_at, worker.reported_at = asked_at - entry.polled_s, asked_at - entry.reported_s
         if worker.report.queued:
@@ -284,3 +284,9 @@ class Follower(Checks):
 
 def _knows_of_pause(view: WorkerView) -> bool:
     return view.asleep or view.base.saved.unexplained_pause
+
+
+def _standing(worker: Worker) -> object:
+    """All that is stored of it, or that a held request may be waiting for."""
+    states = [served.state for served in worker.served_models()]
+    return worker.saved(), [(each.health, each.scheduler, each.proof) for each in states]
