@@ -107,7 +107,8 @@ def cluster(site):
 
 
 def add(cluster, worker_id, version=0, **options):
-    sim = cluster.add(worker_id, version, **options)
+    """A turn that hits a stale cache gets other logprobs, which `assert_sampled_by` notices."""
+    sim = cluster.add(worker_id, version, stale_cache_spoils=True, **options)
     eventually(lambda: all(shard.worker(worker_id)["exact_tokens"] for shard in cluster.shards))
     return sim
 
@@ -131,7 +132,6 @@ def assert_all_sample(cluster, version):
             lambda shard=shard: any(each["in_service"] for each in shard.gateway.get("/admin/workers"))
         )
         assert_sampled_by(shard.turn(text=LONG), version)
-    assert [sim.state()["stale_hits"] for sim in cluster.sims.values()] == [0] * len(cluster.sims)
 
 
 def start_pause(cluster, mode):
@@ -215,7 +215,7 @@ def test_a_drain_empties_the_worker_on_every_shard(cluster):
 
 
 def test_an_adapter_is_synced_on_every_shard(cluster):
-    sim = add(cluster, "a", adapters=ADAPTERS, stale_cache_spoils=True)
+    sim = add(cluster, "a", adapters=ADAPTERS)
     for shard in cluster.shards:
         shard.turn(text=LONG, model="red")
     cluster.pause(model="red")
@@ -353,11 +353,9 @@ def test_an_unannounced_label_makes_the_turns_of_every_shard_untrainable(site, c
             assert_unknown(shard.turn(text=LONG), "label changed")
     for shard in cluster.shards:
         assert_unknown(shard.turn(text=LONG), "label changed")
-    before = sim.state()["stale_hits"]
     cluster.gateway.post("/admin/weight_version", weight_version=9)
     for shard in cluster.shards:
         assert_sampled_by(shard.turn(text=LONG), 9)
-    assert sim.state()["stale_hits"] == before
 
 
 def test_only_the_front_checks_and_fingerprints(site, cluster):
@@ -435,7 +433,9 @@ def test_shards_stand_still_for_a_front_that_has_lost_its_store(tmp_path_factory
                 )
             held = cluster.shards[0].start(name := new_id())
             eventually(lambda: site.shards[0].http.get("/health").json()["held_requests"])
+            cluster.pause()  # or the request is refused while the new worker is being checked
             site.front.post("/admin/workers", url=sim.url, worker_id="a", weight_version=5)
+            cluster.resume(5)
             assert_sampled_by(cluster.shards[0].trace_of(name, held), 5)
 
 
