@@ -63,7 +63,7 @@ class Rollouts:
         return reply.raise_for_status().json()["choices"][0]["message"]["content"]
 
     def turns(self):
-        return self.answered
+        return self.answered.copy()  # other threads append while Ray serializes
 
     def stop(self):
         self.stopping = True
