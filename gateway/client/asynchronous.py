@@ -62,14 +62,6 @@ class AsyncClient:
         self._shards = Shards(url, front_url)
         self._gateway = AsyncConnection(Endpoint(admin_key, timeout_s))
 
-    @classmethod
-    def like(cls, client: "Client") -> Self:
-        """A client of the same gateway as a blocking one, with the same key."""
-        twin = cls.__new__(cls)
-        twin._shards = Shards(client._shards.urls, client._shards.front_url or "")
-        twin._gateway = AsyncConnection(client._endpoint)
-        return twin
-
     async def __aenter__(self) -> Self:
         return self
 
@@ -258,3 +250,11 @@ class AsyncClient:
 
     async def weight_version(self, model: str | None = None) -> int:
         return await self._gateway.run(weights.current_version(self._shards.urls, model))
+
+
+def async_twin_of(client: Client) -> AsyncClient:
+    """A client of the same gateway, with the same key."""
+    twin = AsyncClient.__new__(AsyncClient)
+    twin._shards = Shards(client._shards.urls, client._shards.front_url or "")
+    twin._gateway = AsyncConnection(client._endpoint)
+    return twin

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Se
 from concurrent.futures import Future
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
-from gateway.client.asynchronous import AsyncClient
+from gateway.client.asynchronous import async_twin_of
 from gateway.client.blocking import Client
 from gateway.client.driver.agents import Agent
 from gateway.client.driver.outcomes import Outcome, Outcomes
@@ -57,7 +57,7 @@ class Driver:
             raise ValueError(f"concurrency is 1 or more, not {concurrency}.")
         self._options = _checked(options)
         self._player = Player(
-            AsyncClient.like(client),
+            async_twin_of(client),
             agent,
             reward,
             concurrency=concurrency,
