@@ -21,6 +21,7 @@ FLUSH_TIMEOUT_S = 1.0
 def configure_logging(name: str, settings: Settings) -> None:
     handler = _Handler(name, as_json=settings.log_format == "json")
     logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)
+    logging.getLogger("httpx").setLevel(logging.WARNING)  # or a front would log each poll of a feed
     logging.captureWarnings(True)
     sys.excepthook = lambda *raised: logging.critical("the process failed", exc_info=raised)
 
