@@ -237,6 +237,12 @@ class AsyncClient:
             yield paused
         await self.resume(version, kv=kv, workers=workers, model=model)
 
+    async def pause(self, *, mode: weights.Mode = "turn", timeout_s: float = 120.0) -> Paused:
+        """For a trainer whose sync does not fit into a block of `weight_sync`. `resume` ends it."""
+        version = await self.weight_version()
+        pausing = weights.pause(self._shards.urls, version, mode, "rebuild", timeout_s, None, None)
+        return await self._gateway.run(pausing)
+
     async def resume(
         self,
         version: int | None,

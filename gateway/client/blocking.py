@@ -234,6 +234,12 @@ class Client:
             yield paused
         self.resume(version, kv=kv, workers=workers, model=model)
 
+    def pause(self, *, mode: weights.Mode = "turn", timeout_s: float = 120.0) -> Paused:
+        """For a trainer whose sync does not fit into a block of `weight_sync`. `resume` ends it."""
+        version = self.weight_version()
+        pausing = weights.pause(self._shards.urls, version, mode, "rebuild", timeout_s, None, None)
+        return self._gateway.run(pausing)
+
     def resume(
         self,
         version: int | None,

@@ -48,7 +48,10 @@ def to_verl(sample: Sample, images: Sequence[Any] = ()) -> dict[str, Any]:
 
 
 def to_slime(sample: Sample) -> dict[str, Any]:
-    """Fields of slime's `Sample`. All but the tokens and the experts cover the response alone."""
+    """Fields of slime's `Sample`. All but the tokens and the experts cover the response alone.
+
+    Only a slime with score centering has the fields for top logprobs.
+    """
     start = _response_start(sample, "slime")
     fields: dict[str, Any] = {
         "tokens": sample.token_ids.tolist(),
