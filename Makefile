@@ -14,7 +14,7 @@ FRONT_TESTS := tests/api tests/client/test_client.py tests/client/test_queries.p
 OFFLINE := unshare --net --map-root-user
 CHECK_OFFLINE := @$(OFFLINE) true || { echo "These tests run only in a network namespace, and '$(OFFLINE)' could not make one. It takes Linux with user namespaces allowed." >&2; exit 1; }
 
-.PHONY: help install demo example test test-front test-slow test-engine test-engine-full test-matrix test-signals overlays engine vllm sglang test-harnesses harnesses test-browser test-deploy test-ray lint bench pins
+.PHONY: help install reference demo example test test-front test-slow test-engine test-engine-full test-matrix test-signals overlays engine vllm sglang test-harnesses harnesses test-browser test-deploy test-ray lint bench pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -106,6 +106,9 @@ lint: .venv/tools-installed ## Check style, types and the import rules
 
 bench: .venv/tools-installed ## Measure the gateway beside other proxies
 	$(BIN)/python -m bench $(ARGS)
+
+reference: .venv/product-installed ## Rewrite the reference's tables of settings and routes from the code
+	$(BIN)/python -m scripts.reference
 
 pins: | $(BIN)/uv ## Regenerate the pinned requirements (ARGS=--upgrade takes newer releases)
 	$(COMPILE) $(ARGS) pyproject.toml -o requirements/gateway.txt

@@ -6,13 +6,12 @@ import re
 from pathlib import Path
 from typing import get_args
 
-import msgspec
 import pytest
 
-from gateway.api import control, routes
 from gateway.commands.cli import COMMANDS
 from gateway.dialects.routes import MODEL_ROUTES
-from gateway.runtime.settings import Settings, flag_of, is_key
+from gateway.runtime.settings import Settings, flag_of
+from scripts import reference
 from storage.vocabulary import Status
 
 ROOT = Path(__file__).parent.parent
@@ -30,13 +29,19 @@ def rows(page, heading):
     }
 
 
-def test_the_reference_lists_each_setting_with_its_flag_and_default():
-    documented = rows("reference.md", "Settings")
-    assert set(documented) == set(Settings.__struct_fields__)
-    for field in msgspec.structs.fields(Settings):
-        assert is_key(field.name) or f"`{flag_of(field.name)}`" in documented[field.name]
-        if type(field.default) in (str, int, float):
-            assert f"`{str(field.default).removesuffix('.0')}`" in documented[field.name]
+def test_the_generated_tables_are_up_to_date():
+    page = reference.PAGE.read_text()
+    assert page == reference.regenerated(page), "Run `make reference`."
+
+
+def test_a_settings_row_has_its_flag_default_and_bound():
+    row = rows("reference.md", "Settings")["kv_share"]
+    assert row.startswith("| `kv_share` | `--kv-share` | `1` |") and row.endswith("Up to 16. |")
+
+
+def test_a_routes_row_tells_required_keys_from_optional_ones():
+    row = rows("reference.md", "Trainer routes")["POST /admin/resume"]
+    assert "| **`weight_version`**, `kv` (`rebuild`), `workers`, `model` |" in row
 
 
 def test_the_reference_lists_each_command_with_its_options():
@@ -49,16 +54,6 @@ def test_the_reference_lists_each_command_with_its_options():
         for flag in set(re.findall(r"--[\w-]+", parser.format_usage())) - settings:
             shared = documented["status"] if "filters are those of `pane status`" in documented[name] else ""
             assert flag in documented[name] + shared
-
-
-def test_the_reference_lists_each_trainer_route():
-    served = {
-        method + " " + re.sub(r"{.*?}", "{id}", route.path)
-        for route in (*control.ROUTES, *routes.ROUTES)
-        if route.summary
-        for method in route.methods - {"HEAD"}
-    }
-    assert set(rows("reference.md", "Trainer routes")) == served
 
 
 def test_the_reference_lists_each_model_route():
@@ -85,7 +80,7 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_one_place(page):
     def leads_there(link):
         path, _, anchor = link.partition("#")
@@ -96,7 +91,7 @@ def test_links_lead_to_one_place(page):
     assert [link for link in links if not leads_there(link)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_named_files_exist(page):
     paths = re.findall(r"`((?:gateway|storage|probes|tests|deploy|bench|examples)/[\w./-]*)`", prose(page))
     assert [path for path in paths if not (ROOT / path).exists()] == []

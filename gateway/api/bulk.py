@@ -25,9 +25,17 @@ class SampleQuery(SampleOptions, kw_only=True):
 
 
 @ROUTES.post(
-    "/samples", "Pack many sessions as Arrow", flush="listed", hands_out_turns=True, reply=ARROW_STREAM
+    "/samples",
+    "Pack many sessions into an Arrow IPC stream",
+    flush="listed",
+    hands_out_turns=True,
+    reply=ARROW_STREAM,
 )
 def query_samples(request: Request, body: SampleQuery) -> Response:
+    """The stream has a row for each sample and a batch for each session.
+
+    A batch's metadata holds `session_id` and `left_out`.
+    """
     try:
         from gateway.api.arrow_stream import stream_of
     except ImportError as error:

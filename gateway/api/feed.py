@@ -39,6 +39,11 @@ class FeedPage(msgspec.Struct, omit_defaults=True):
 # A finish is committed before it is answered, so nothing needs flushing.
 @ROUTES.get("/finished", "Follow the finished sessions", flush="nothing", long_poll=True)
 async def finished(request: Request, query: FeedQuery) -> FeedPage:
+    """See [the feed](training.md#rewards-and-the-feed).
+
+    `lost` and `more_lost` come only if [rollouts were lost](training.md#lost-rollouts). `deleted` is for a reader
+    that puts groups together over shards, and so must also count their deleted members.
+    """
     feed: Feed = request.app.state.feed
     deadline, cursor = time.monotonic() + query.wait_s, query.after
     latest = await feed.latest_cursor()

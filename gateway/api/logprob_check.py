@@ -42,11 +42,12 @@ async def _read_body(request: Request, shape: type[CheckRequest]) -> CheckReques
 
 @ROUTES.post(
     "/sessions/{session_id:path}/logprob_check",
-    "Hold the trainer's logprobs against the sampler's",
+    "Compare the trainer's logprobs with the sampler's",
     flush="session",
     read_body=_read_body,
 )
 async def logprob_check(request: Request, session_id: str, body: CheckRequest) -> Report:
+    """Each of `samples` is `{sample_id, logprobs}`. See [the answer](training.md#the-answer)."""
     scored, report = await run_in_threadpool(_check, store_of(request), session_id, body)
     # In an asynchronous run every old rollout fails as all_stale, and pinning them all would explain nothing.
     if not report.ok and report.cause != "all_stale":

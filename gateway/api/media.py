@@ -24,6 +24,7 @@ _ANY_TYPE = "application/octet-stream"
 
 @ROUTES.get("/media/{sha256}", "Get an image", reply=_ANY_TYPE)
 def get_media(request: Request, sha256: str) -> Response:
+    """The id is the [image's](signals.md#images) SHA-256."""
     data = media.find(store_of(request).db, sha256)
     if data is None:
         raise Refusal(404, "media_not_found", f"No stored image has the SHA-256 {sha256!r}.")

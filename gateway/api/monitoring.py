@@ -26,6 +26,7 @@ ROUTES = RouteTable("api")
 # This route and the next are needed most when the recorder is stuck, so they wait for no flush.
 @ROUTES.get("/admin/stalls", "List event-loop stalls, newest first", flush="nothing", reply=list[Stall])
 async def list_stalls(request: Request) -> Response:
+    """It lists the last 200. Their `load` may change between releases."""
     for _ in range(100):
         if history := _board_of(request).history():
             return Response(history, media_type="application/json")
@@ -35,6 +36,7 @@ async def list_stalls(request: Request) -> Response:
 
 @ROUTES.get("/admin/processes", "List the gateway's processes", flush="nothing")
 async def list_processes(request: Request) -> list[Json]:
+    """Each has `process`, `pid` and `identity`. These may change between releases."""
     slots = _board_of(request).slots
     return [
         {"process": name, "pid": slot.pid, "identity": identity_of(slot.pid)} for name, slot in slots.items()

@@ -74,6 +74,7 @@ def refuse_repeats(request: Request) -> None:
 
 @ROUTES.get("/sessions", "Find sessions, by default newest first", reply=list[Session])
 def list_sessions(request: Request, query: SessionsQuery) -> Response:
+    """If `limit` cut the list, the header `X-Pane-Next` holds a [cursor](queries.md#sorting-and-paging) for `after`."""
     refuse_repeats(request)
     store, limit = store_of(request), query.limit
     if query.needs_summaries():

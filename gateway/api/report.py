@@ -49,6 +49,7 @@ class ReportPart(msgspec.Struct):
 
 @ROUTES.get("/report", "Split rollout time and cost")
 def report(request: Request, query: ReportQuery) -> TimeReport:
+    """`more` says that `limit` left rollouts out. See [time and cost](training.md#time-and-cost)."""
     return report_of([part_of_report(request, query)], query)
 
 

@@ -38,7 +38,7 @@ for module in (
 FOR_THE_RELAY = RouteTable("api")  # the relay learns no rule for these, so no outside request reaches them
 
 
-@ROUTES.get("/openapi.json", "Get this description", flush="nothing")
+@ROUTES.get("/openapi.json", "Describe the trainer's routes in OpenAPI 3.1", flush="nothing")
 def describe(request: Request) -> Json:
     from gateway.api import control  # it loads the relay's code, which this process has no other use for
 

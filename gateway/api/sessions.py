@@ -40,11 +40,13 @@ class TraceQuery(Page):
     reply=list[Trace],
 )
 def session_traces(request: Request, session_id: str, query: Page) -> Response:
+    """They come in the order recorded. An unknown session has none."""
     return json_list(_traces(store_of(request), [session_id], query))
 
 
 @ROUTES.post("/traces/query", "List the turns of many sessions", hands_out_turns=True, reply=list[Trace])
 def query_traces(request: Request, body: TraceQuery) -> Response:
+    """`limit` applies to each session."""
     return json_list(_traces(store_of(request), body.session_ids, body))
 
 
@@ -78,7 +80,7 @@ def get_trace(request: Request, trace_id: str) -> Response:
 
 @ROUTES.get(
     "/sessions/{session_id:path}/samples",
-    "Pack a session",
+    "Pack a session into samples",
     flush="session",
     hands_out_turns=True,
     reply=list[Sample],
@@ -99,6 +101,7 @@ def session_samples(request: Request, session_id: str, query: SampleOptions) -> 
 
 @ROUTES.get("/sessions/{session_id:path}/tree", "Get a session's tree", flush="session")
 def session_tree(request: Request, session_id: str) -> Tree:
+    """See [trees and labels](training.md#trees-and-labels)."""
     store = store_of(request)
     store.session(session_id)  # refuses an unknown id
     return tree_view(session_id, {turn.trace_id: turn for turn in reading.turns_of(store.db, session_id)})

@@ -17,6 +17,7 @@ ROUTES = RouteTable("api")
 
 @ROUTES.get("/snapshots", "List the samples that failed a check")
 def list_snapshots(request: Request) -> list[snapshots.Heading]:
+    """These [snapshots](training.md#snapshots) come newest first."""
     return snapshots.newest_first(store_of(request).db)
 
 
@@ -45,6 +46,7 @@ def _no_snapshot(name: str) -> Refusal:
     reply=ScoredSample,
 )
 def get_sample(request: Request, sample_id: str) -> Response:
+    """If it has several, the newest is used."""
     store = store_of(request)
     if document := snapshots.find(store.db, sample_id):
         return Response(document, media_type="application/json")

@@ -35,6 +35,7 @@ class StatsQuery(Filters, kw_only=True):
 
 @ROUTES.get("/stats", "Sum up the sessions that the filters choose")
 def get_stats(request: Request, query: StatsQuery) -> Stats:
+    """See [figures](queries.md#figures)."""
     return rows_of([_parts(request, query, with_groups=False)], query.by, query.limit)
 
 

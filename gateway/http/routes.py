@@ -7,6 +7,7 @@
 
 The handler's signature gives the types. After the request it takes the path's parameters by name, and `query`
 or `body` already parsed. Its result is sent as JSON. A plain function runs in a thread, so it may read SQLite.
+The summary and the handler's docstring make the route's row in docs/reference.md, which `make reference` writes.
 """
 
 import inspect
@@ -74,6 +75,7 @@ class TrainerRoute(Route):
         types = get_type_hints(handler)
         self.method = method
         self.summary = summary  # None for an internal route, which /openapi.json leaves out
+        self.details = inspect.getdoc(handler) or ""
         self.body: Any = types.get("body")
         self.query: Any = types.get("query")
         self.reply: Any = options.get("reply", types["return"])

@@ -24,16 +24,21 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "proc
 
 class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     workers: Annotated[
-        list[str], Meta(description="URL of a vLLM or SGLang server; repeat the flag for more")
+        list[str],
+        Meta(description="URL of a vLLM or SGLang server, with or without /v1; repeat the flag for more"),
     ] = []
     host: Annotated[str, Meta(description="address to listen on")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="port to listen on; 0 picks a free one")] = 8090
     harness_port: Annotated[
         Annotated[int, Meta(ge=0, le=65535)] | None,
-        Meta(description="a second port, with only the model routes; 0 picks a free one"),
+        Meta(
+            description="a second port, which has only the model routes and demands a key; 0 picks a free one"
+        ),
     ] = None
-    harness_host: Annotated[str | None, Meta(description="its address, if not that of --host")] = None
-    db: Annotated[str, Meta(min_length=1, description="the SQLite file")] = "pane.db"
+    harness_host: Annotated[
+        str | None, Meta(description="address of the harness port, if not that of --host")
+    ] = None
+    db: Annotated[str, Meta(min_length=1, description="the SQLite file, created if missing")] = "pane.db"
     shards: Annotated[
         int, Meta(ge=1, le=256, description="gateways to run, on consecutive ports and with a database each")
     ] = 1
@@ -43,7 +48,9 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ] = None
     role: Annotated[
         Literal["gateway", "front"],
-        Meta(description="front: own the workers, and answer the trainer for the shards that join"),
+        Meta(
+            description="gateway: serve rollouts; front: own the workers, and answer for the shards that join"
+        ),
     ] = "gateway"
     join: Annotated[HttpUrl | None, Meta(description="URL of the front of which this gateway is a shard")] = (
         None
@@ -57,7 +64,7 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ] = []
     fingerprint: Annotated[
         Literal["on", "off"],
-        Meta(description="on: check a worker's weights before it serves again; off: take them on trust"),
+        Meta(description="on: check a worker's weights before it serves again; off: trust them"),
     ] = "on"
     record: Annotated[
         list[str],
@@ -68,16 +75,18 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     weight_versions: Annotated[
         Literal["trainer", "engine"],
         Meta(
-            description="trainer: as announced to Pane; engine: the number that the engine labels its weights with"
+            description="trainer: versions are announced to Pane; engine: they are read from the workers' labels"
         ),
     ] = "trainer"
     logprobs_mode: Annotated[
         LogprobsMode | None, Meta(description="the vLLM workers' --logprobs-mode, recorded with each turn")
     ] = None
 
-    admin_key: Annotated[Key | None, Meta(description="opens the trainer's routes")] = None
-    api_key: Annotated[Key | None, Meta(description="opens the model routes of every session")] = None
-    worker_key: Annotated[Key | None, Meta(description="is sent to the workers")] = None
+    admin_key: Annotated[Key | None, Meta(description="key that opens the trainer's routes")] = None
+    api_key: Annotated[Key | None, Meta(description="key that opens the model routes of every session")] = (
+        None
+    )
+    worker_key: Annotated[Key | None, Meta(description="key that Pane sends to the workers")] = None
     insecure: Annotated[bool, Meta(description="listen beyond loopback without PANE_ADMIN_KEY")] = False
 
     exact_tokens: Annotated[
@@ -87,7 +96,7 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     old_reasoning: Annotated[
         Literal["keep", "template"],
         Meta(
-            description="keep: the model sees its earlier reasoning; template: only if the template shows it"
+            description="keep: the model sees its earlier reasoning; template: only where it would be rendered anyway"
         ),
     ] = "keep"
     audit_rate: Annotated[float, Meta(ge=0, le=1, description="share of bridges that are audited")] = 0.01
@@ -95,19 +104,22 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     health_interval_s: Annotated[float, Meta(gt=0, description="time between checks of a worker")] = 2.0
     session_idle_s: Annotated[
-        float, Meta(gt=0, description="silence after which a session stops counting as load")
+        float,
+        Meta(gt=0, description="silence after which a session stops counting as load; it keeps its worker"),
     ] = 600.0
     kv_share: Annotated[
         float, Meta(ge=0, le=16, description="share of each worker's KV cache to fill; 0 holds nothing back")
     ] = 1.0
-    hold_timeout_s: Annotated[float, Meta(gt=0, description="longest wait at the gate")] = 240.0
+    hold_timeout_s: Annotated[
+        float, Meta(gt=0, description="longest time that a request waits for a worker")
+    ] = 240.0
     pause_alarm_s: Annotated[
         float,
-        Meta(gt=0, description="a pause longer than this raises an alarm"),
+        Meta(gt=0, description="a pause longer than this is logged and raises an alarm"),
     ] = 180.0
     stream: Annotated[
         Literal["live", "whole"],
-        Meta(description="live: pass events on at once; whole: when the turn is complete"),
+        Meta(description="live: pass events on at once; whole: hold a stream until its turn is complete"),
     ] = "live"
     cut_turns: Annotated[
         Literal["redo", "continue"],
@@ -122,7 +134,9 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         float,
         Meta(gt=0, description="silence after which a turn counts as stalled, beyond its prefill and queue"),
     ] = 120.0
-    max_attempts: Annotated[int, Meta(ge=1, description="tries at a turn that the harness has not seen")] = 4
+    max_attempts: Annotated[
+        int, Meta(ge=1, description="tries at a turn that the harness has not seen, the first included")
+    ] = 4
 
     retention_s: Annotated[
         Annotated[float, Meta(gt=0)] | None, Meta(description="delete sessions unused for this long")
@@ -133,30 +147,40 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     max_body_bytes: Annotated[
         int,
-        Meta(gt=0, description="largest request, also once decompressed"),
+        Meta(gt=0, description="largest model request or logprob check, also once decompressed"),
     ] = 128 * MIB
-    max_messages: Annotated[int, Meta(gt=0, description="messages in one request")] = 50_000
-    max_tools: Annotated[int, Meta(gt=0, description="tools in one request")] = 5_000
-    max_choices: Annotated[int, Meta(gt=0, description="choices in one request")] = 1024
-    max_session_requests: Annotated[int, Meta(gt=0, description="open requests of one session")] = 1024
-    max_session_bytes: Annotated[int, Meta(gt=0, description="what one session may take in the store")] = (
-        4096 * MIB
-    )
+    max_messages: Annotated[int, Meta(gt=0, description="most messages in one request")] = 50_000
+    max_tools: Annotated[int, Meta(gt=0, description="most tools in one request")] = 5_000
+    max_choices: Annotated[
+        int, Meta(gt=0, description="most choices in one request, over all its prompts")
+    ] = 1024
+    max_session_requests: Annotated[int, Meta(gt=0, description="most open requests of one session")] = 1024
+    max_session_bytes: Annotated[
+        int, Meta(gt=0, description="most space that one session may take in the store")
+    ] = 4096 * MIB
     max_buffered_bytes: Annotated[
         int,
-        Meta(gt=0, description="all request bodies in memory together"),
+        Meta(gt=0, description="most memory for all request bodies together"),
     ] = 2048 * MIB
     max_backlog_bytes: Annotated[
         int,
-        Meta(gt=0, description="records that may wait for the disk"),
+        Meta(gt=0, description="size of the records that may wait for the disk before new requests are held"),
     ] = 256 * MIB
-    overload_wait_s: Annotated[float, Meta(gt=0, description="wait for the recorder before a 503")] = 30.0
-    max_connections: Annotated[int, Meta(gt=0, description="open client connections")] = 16_384
+    overload_wait_s: Annotated[
+        float, Meta(gt=0, description="how long a request waits for the recorder before a 503")
+    ] = 30.0
+    max_connections: Annotated[int, Meta(gt=0, description="most open client connections")] = 16_384
     receive_timeout_s: Annotated[float, Meta(gt=0, description="time for a request to arrive whole")] = 60.0
     tree_cache_bytes: Annotated[
-        int, Meta(ge=0, description="memory for live sessions' tokens; the rest is reloaded from the store")
+        int,
+        Meta(
+            ge=0,
+            description="the recorder's memory for live sessions' tokens; the rest is reloaded from the store",
+        ),
     ] = 1280 * MIB
-    shutdown_timeout_s: Annotated[float, Meta(ge=0, description="time to drain requests on SIGTERM")] = 25.0
+    shutdown_timeout_s: Annotated[
+        float, Meta(ge=0, description="time that running requests get to finish on SIGTERM")
+    ] = 25.0
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Meta(description="least severity that is logged")
     ] = "info"
@@ -168,9 +192,15 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         float, Meta(ge=0.02, description="event-loop lag that counts as a stall")
     ] = 0.25
     stall_cooldown_s: Annotated[
-        float, Meta(ge=0, description="least time between two dumps of a process")
+        float, Meta(ge=0, description="least time between two dumps of a process's stacks")
     ] = 30.0
-    max_backlog_s: Annotated[float, Meta(gt=0, description="how far the recorder may fall behind")] = 10.0
+    max_backlog_s: Annotated[
+        float,
+        Meta(
+            gt=0,
+            description="how far the recorder may fall behind before /health fails and new requests are held",
+        ),
+    ] = 10.0
 
 
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}

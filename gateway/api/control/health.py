@@ -44,6 +44,7 @@ class FleetHealth(msgspec.Struct):
     other_statuses={503: "Failing"},
 )
 async def health(request: Request) -> Response:
+    """See [health](operations.md#health-and-logs)."""
     relay = relay_of(request)
     fault = relay.backpressure.fault if relay.recorder.connected else "the recorder is not running"
     fault = fault or relay.backpressure.set_aside_fault
@@ -70,6 +71,7 @@ async def workers_health(request: Request) -> FleetHealth:
 
 @ROUTES.get("/metrics", "Get metrics for Prometheus", reply="text/plain")
 async def metrics(request: Request) -> Response:
+    """They are listed [below](#metrics)."""
     relay = relay_of(request)
     others = await asyncio.gather(_scrape(relay, "recorder"), _scrape(relay, "api"))
     relay.metrics.unscraped = others.count(None)

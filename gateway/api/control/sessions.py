@@ -80,6 +80,13 @@ class Flushed(msgspec.Struct):
 
 @ROUTES.post("/sessions", "Create or update a session")
 async def create_session(request: Request, body: NewSession) -> Created:
+    """See [`policy` and `train`](training.md#choosing-what-is-trained), [`limits`](training.md#budgets),
+    [`record`](signals.md) and [`replay`](replay.md#over-http). A new session is trained unless `train` is false.
+
+    `url` is the path of the session's base URL. `harness_url` is the whole base URL on `--harness-port`, or null.
+    `api_key` is null without an admin key. Only a [front](shards.md#using-the-front) answers `base_url`, the whole
+    URL on the session's shard.
+    """
     relay = relay_of(request)
     if body.sampling_params:
         check_pins(body.sampling_params, {worker.engine.name for worker in relay.fleet.workers.values()})
@@ -125,11 +132,13 @@ def _harness_url(request: Request, path: str) -> str | None:
 
 @ROUTES.delete("/sessions/{session_id:path}", "Delete a session")
 async def delete_session(request: Request, session_id: str) -> Deleted:
+    """`deleted` counts its traces. A running turn is [answered and not recorded](training.md#deleting-a-session)."""
     return Deleted(await relay_of(request).sessions.delete([session_id]))
 
 
 @ROUTES.post("/sessions/batch_delete", "Delete sessions")
 async def delete_sessions(request: Request, body: SessionIds) -> Deleted:
+    """`deleted` counts their traces."""
     return Deleted(await relay_of(request).sessions.delete(body.session_ids))
 
 
@@ -147,12 +156,14 @@ async def finish_session(request: Request, session_id: str, body: Outcome) -> Fi
 
 @ROUTES.post("/sessions/{session_id:path}/release", "Free a session's place without finishing it")
 async def release_session(request: Request, session_id: str) -> Released:
+    """A [place](weight-sync.md#placement) is the session's share of a worker."""
     await relay_of(request).sessions.release(session_id)
     return Released(session_id, released=True)
 
 
 @ROUTES.post("/sessions/{session_id:path}/cancel", "Cut a session's running turns and refuse later ones")
 async def cancel_session(request: Request, session_id: str) -> Cancelled:
+    """This does not finish the session. See [cancelling](training.md#cancelling)."""
     await relay_of(request).sessions.cancel(session_id)
     return Cancelled(session_id, cancelled=True)
 
@@ -165,4 +176,5 @@ async def flush(request: Request) -> Flushed:
 
 @ROUTES.post("/admin/reclaim", "Give free pages back and truncate the WAL")
 async def reclaim(request: Request) -> Reclaimed:
+    """See [upkeep](operations.md#upkeep)."""
     return await relay_of(request).recorder.ask(Reclaim())

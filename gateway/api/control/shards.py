@@ -36,6 +36,7 @@ class DrainOrder(DrainRequest, kw_only=True):
 
 @ROUTES.get("/admin/shards", "List a front's shards; a gateway without any lists none")
 async def list_shards(request: Request) -> list[ListedShard]:
+    """See [shards](shards.md)."""
     if (roster := relay_of(request).roster) is None:
         return []
     return [ListedShard(each.id, each.url, not roster.is_silent(each)) for each in roster.shards.values()]
@@ -43,6 +44,7 @@ async def list_shards(request: Request) -> list[ListedShard]:
 
 @ROUTES.delete("/admin/shards/{shard_id}", "Give up a shard that has stopped for good")
 async def remove_shard(request: Request, shard_id: str) -> Removed:
+    """The front stops waiting for it."""
     await _roster_of(request).remove(shard_id)
     return Removed(shard_id)
 

@@ -85,6 +85,7 @@ async def live_workers(request: Request, query: ModelQuery) -> list[str]:
 
 @ROUTES.post("/admin/workers", "Add a worker", changes_fleet=True)
 async def add_worker(request: Request, body: ListedWorker) -> Worker:
+    """Pane remembers it across restarts. The other fields of a `Worker` are accepted and ignored."""
     relay = relay_of(request)
     worker = await relay.fleet.add(body.spec())
     await relay.checks.welcome(worker)
@@ -93,33 +94,42 @@ async def add_worker(request: Request, body: ListedWorker) -> Worker:
 
 @ROUTES.delete("/admin/workers/{worker_id:path}", "Remove a worker", changes_fleet=True)
 async def remove_worker(request: Request, worker_id: str) -> Removed:
+    """Running requests finish, and each session moves with its next request.
+
+    A worker that is named in the settings returns at the next start.
+    """
     await relay_of(request).fleet.remove(worker_id)
     return Removed(worker_id)
 
 
 @ROUTES.get("/admin/weight_version", "Get the latest weight version")
 async def get_weight_version(request: Request, query: ModelQuery) -> WeightVersion:
+    """It is 0 at first."""
     return WeightVersion(relay_of(request).fleet.latest_version(query.model), query.model)
 
 
-@ROUTES.post("/admin/weight_version", "Set it without a pause", changes_fleet=True)
+@ROUTES.post("/admin/weight_version", "Set the weight version without a pause", changes_fleet=True)
 async def set_weight_version(request: Request, body: WeightVersion) -> WeightVersion:
+    """Turns that start from now on carry that version."""
     await relay_of(request).sync.relabel(body.weight_version, body.model)
     return body
 
 
 @ROUTES.post("/admin/pause", "Close the gate, and wait until a swap is safe", changes_fleet=True)
 async def pause(request: Request, body: PauseRequest) -> Stopped:
+    """See [weight sync](weight-sync.md)."""
     return await relay_of(request).sync.pause(body.mode, body.timeout_s, body.workers, body.model)
 
 
 @ROUTES.post("/admin/resume", "Open the gate under new weights", changes_fleet=True)
 async def resume(request: Request, body: ResumeRequest) -> Resumed:
+    """`out_of_service` and `unchanged` come only [where they apply](weight-sync.md#proving-the-weights)."""
     return await relay_of(request).sync.resume(body.weight_version, body.kv, body.workers, body.model)
 
 
 @ROUTES.post("/admin/workers/{worker_id:path}/drain", "Take a worker out", changes_fleet=True, reply=Stopped)
 async def drain(request: Request, worker_id: str, body: DrainRequest) -> Response:
+    """It answers once nothing runs there. See [draining](weight-sync.md#draining)."""
     return await drain_worker(relay_of(request), worker_id, body)
 
 
