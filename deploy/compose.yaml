@@ -1,4 +1,4 @@
-# Pane before one vLLM server, with Prometheus and Grafana. See docs/operations.md.
+# Pane before one vLLM server, with Prometheus and Grafana. See docs/deployment.md.
 name: pane
 
 services:

@@ -31,7 +31,7 @@ SHARED_KEYS = {Filters: "[Filters](queries.md#filters)", SampleOptions: "[Option
 EXPLAINED_REPLIES = {
     Trace: "training.md#traces",
     Sample: "training.md#samples",
-    Stall: "operations.md#stalls",
+    Stall: "reference/monitoring.md#stalls",
 }
 SHARED_REPLIES = (Session, Worker)
 # A bound above this only keeps a number exact, and would not help a reader.

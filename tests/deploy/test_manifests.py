@@ -50,6 +50,8 @@ def with_front():
 def test_each_variable_is_a_setting():
     files = [
         ROOT / "Dockerfile",
+        ROOT / "docs/deployment.md",
+        ROOT / "docs/monitoring.md",
         ROOT / "docs/operations.md",
         ROOT / "docs/shards.md",
         *DEPLOY.rglob("*.y*ml"),

@@ -23,7 +23,7 @@ from tests.support.gateway import eventually
 pytestmark = pytest.mark.filterwarnings("ignore:.*is down, and will catch up")
 
 GROUP_SIZE = 3
-UNCOMMITTED_S = 0.1  # what docs/operations.md says a kill may cost
+UNCOMMITTED_S = 0.1  # what docs/reference/failures.md says a kill may cost
 
 
 @pytest.fixture(scope="module")

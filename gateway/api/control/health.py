@@ -44,7 +44,7 @@ class FleetHealth(msgspec.Struct):
     other_statuses={503: "Failing"},
 )
 async def health(request: Request) -> Response:
-    """See [health](operations.md#health-and-logs)."""
+    """See [health](reference/monitoring.md#health)."""
     relay = relay_of(request)
     fault = relay.backpressure.fault if relay.recorder.connected else "the recorder is not running"
     fault = fault or relay.backpressure.set_aside_fault

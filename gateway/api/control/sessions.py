@@ -156,7 +156,7 @@ async def finish_session(request: Request, session_id: str, body: Outcome) -> Fi
 
 @ROUTES.post("/sessions/{session_id:path}/release", "Free a session's place without finishing it")
 async def release_session(request: Request, session_id: str) -> Released:
-    """A [place](weight-sync.md#placement) is the session's share of a worker."""
+    """A [place](reference/workers.md#placement) is the session's share of a worker."""
     await relay_of(request).sessions.release(session_id)
     return Released(session_id, released=True)
 
@@ -176,5 +176,5 @@ async def flush(request: Request) -> Flushed:
 
 @ROUTES.post("/admin/reclaim", "Give free pages back and truncate the WAL")
 async def reclaim(request: Request) -> Reclaimed:
-    """See [upkeep](operations.md#upkeep)."""
+    """See [upkeep](reference/storage.md#upkeep)."""
     return await relay_of(request).recorder.ask(Reclaim())

@@ -123,13 +123,13 @@ async def pause(request: Request, body: PauseRequest) -> Stopped:
 
 @ROUTES.post("/admin/resume", "Open the gate under new weights", changes_fleet=True)
 async def resume(request: Request, body: ResumeRequest) -> Resumed:
-    """`out_of_service` and `unchanged` come only [where they apply](weight-sync.md#proving-the-weights)."""
+    """`out_of_service` and `unchanged` come only [where they apply](reference/weights.md#fingerprints)."""
     return await relay_of(request).sync.resume(body.weight_version, body.kv, body.workers, body.model)
 
 
 @ROUTES.post("/admin/workers/{worker_id:path}/drain", "Take a worker out", changes_fleet=True, reply=Stopped)
 async def drain(request: Request, worker_id: str, body: DrainRequest) -> Response:
-    """It answers once nothing runs there. See [draining](weight-sync.md#draining)."""
+    """It answers once nothing runs there. See [draining](workers.md#lend-a-workers-gpus-to-training)."""
     return await drain_worker(relay_of(request), worker_id, body)
 
 
