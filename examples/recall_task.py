@@ -1,4 +1,4 @@
-"""The task: be told a word, and give it back one turn later. Like any harness, it knows nothing of Pane."""
+"""The agent: it is told a word, and must give it back one turn later. It needs only an address and a key."""
 
 from openai import OpenAI
 
@@ -7,11 +7,12 @@ island jacket kitten ladder monkey needle ocean pillow queen rocket silver turtl
 basket cloud dragon engine flower guitar honey lemon magnet paper stone""".split()
 
 
-def play(llm: OpenAI, model: str, word: str) -> float:
+def play(session, task) -> float:
     """Two turns. The reward is 1 if the last reply holds the word, and 0 if not."""
-    messages = []
-    for question in (f"My word is {word}. Say OK.", "What is my word?"):
-        messages.append({"role": "user", "content": question})
-        reply = llm.chat.completions.create(model=model, messages=messages, max_tokens=6)
-        messages.append({"role": "assistant", "content": reply.choices[0].message.content or ""})
+    word, messages = task["prompt"], []
+    with OpenAI(base_url=session.base_url, api_key=session.api_key) as llm:
+        for question in (f"My word is {word}. Say OK.", "What is my word?"):
+            messages.append({"role": "user", "content": question})
+            reply = llm.chat.completions.create(model=session.model, messages=messages, max_tokens=6)
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content or ""})
     return float(word in messages[-1]["content"].lower())

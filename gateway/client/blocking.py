@@ -62,6 +62,14 @@ class Client:
         self._endpoint = Endpoint(admin_key, timeout_s)
         self._gateway = Connection(self._endpoint)
 
+    def __getstate__(self) -> tuple[Shards, Endpoint]:
+        """A client that is sent to another process opens its own connections there."""
+        return self._shards, self._endpoint
+
+    def __setstate__(self, state: tuple[Shards, Endpoint]) -> None:
+        self._shards, self._endpoint = state
+        self._gateway = Connection(self._endpoint)
+
     def __enter__(self) -> Self:
         return self
 
