@@ -49,7 +49,12 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--quick", action="store_true", help="fewer sessions and shorter streams")
     parser.add_argument(
-        "--rounds", type=int, choices=range(1, 21), default=3, metavar="N", help="runs to pool (default: 3)"
+        "--rounds",
+        type=int,
+        choices=range(1, 21),
+        default=3,
+        metavar="N",
+        help="runs to take the median of (default: 3)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the CPU figures here")

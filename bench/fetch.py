@@ -1,8 +1,9 @@
 """How fast a batch of long rollouts becomes NumPy arrays: `python -m bench.fetch`.
 
 The yardstick is a thread that holds the same arrays ready and sends them over a bare loopback socket: first
-into new arrays, as a fetch must, and then into the same ones again, which spares the page faults. The limit is held
-against the second. During each fetch, another process asks the relay for /health every few milliseconds.
+into new arrays, as a fetch must, and then into the same ones again, which spares the page faults. The aim is held
+against the first, since a fetch gives its caller new arrays and no transport could spare it those page faults.
+During each fetch, another process asks the relay for /health every few milliseconds.
 """
 
 import argparse
@@ -34,7 +35,7 @@ from storage import codec, writing
 from storage.rows import Text, Turn
 from storage.schema import open_for_writing
 
-MAX_RATIO = 5.0
+MAX_RATIO = 3.0  # Pane also reads, unpacks and joins the turns, which the yardstick holds ready
 TURNS, TURN_TOKENS, SAMPLED_TOKENS = 50, 2000, 500
 PROBE_EVERY_S = 0.005
 ARRAYS = ("token_ids", "loss_mask", "logprobs", "weight_versions", "loss_weights")
@@ -151,7 +152,7 @@ def _measure(gateway: LocalGateway, pane: Client, session_ids: list[str], rounds
         raw_new_s.append(_raw_seconds(arrays, received))
         raw_s.append(_raw_seconds(arrays, received))
         del arrays, received
-    ratio = statistics.median(fetch_s) / statistics.median(raw_s)
+    ratio = statistics.median(fetch_s) / statistics.median(raw_new_s)
     probe_p99 = float(np.quantile(waits, 0.99))
     print(f"{len(session_ids)} rollouts of {TURNS * TURN_TOKENS:,} tokens: {size / 1e6:.0f} MB of arrays")
     for name, times in (("raw, new", raw_new_s), ("raw, reused", raw_s), ("through Pane", fetch_s)):
@@ -162,8 +163,8 @@ def _measure(gateway: LocalGateway, pane: Client, session_ids: list[str], rounds
     return report(
         Check(
             ratio <= MAX_RATIO,
-            f"ratio: {ratio:.1f} (at most {MAX_RATIO:g}); "
-            f"{statistics.median(fetch_s) / statistics.median(raw_new_s):.1f} to new arrays",
+            f"ratio to new arrays: {ratio:.1f} (at most {MAX_RATIO:g}); "
+            f"{statistics.median(fetch_s) / statistics.median(raw_s):.1f} to reused ones",
         ),
         Check(
             probe_p99 <= MAX_LAG_S,

@@ -1,5 +1,6 @@
 """Turns runs into figures, and figures into tables."""
 
+import statistics
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,11 +10,12 @@ from bench.runner import Run
 from bench.target import Phase
 
 _YARDSTICKS = (VLLM_ROUTER.name, RLLM_MODEL_GATEWAY.name)
+_CHAT = "chat"
 
 
 @dataclass
 class Row:
-    """CPU is for one request or event. Memory, disk and turns cover the whole workload."""
+    """CPU is for one request or event, and is the median of the rounds. Memory, disk and turns cover the whole workload."""
 
     gateway: str
     count: int
@@ -28,6 +30,9 @@ class Row:
     turns_sent: int
     turns_recorded: int | None
     cpu_ratio_to: dict[str, float] = field(default_factory=dict)
+    cpu_us_by_round: list[float] = field(default_factory=list)
+    # To each yardstick, and to the same gateway in chat. Both figures of a ratio come from the same round.
+    cpu_ratios_by_round: dict[str, list[float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -44,24 +49,34 @@ class Table:
 def tabulate(workload: str, direct: Run, runs: list[Run]) -> list[Table]:
     tables = []
     for index, baseline in enumerate(direct.phases):
-        rows = [_row(run, run.phases[index], baseline) for run in runs]
-        yardsticks = [row for row in rows if row.gateway in _YARDSTICKS]
-        for row in rows:
-            row.cpu_ratio_to = {other.gateway: row.cpu_us / other.cpu_us for other in yardsticks}
+        rows = [_row(run, index, baseline) for run in runs]
+        yardsticks = {row.gateway: row.cpu_us_by_round for row in rows if row.gateway in _YARDSTICKS}
+        for run, row in zip(runs, rows, strict=True):
+            others = dict(yardsticks)
+            if baseline.in_chat is not None:
+                others[_CHAT] = [phases[baseline.in_chat].cpu_us for phases in run.rounds]
+            for name, costs in others.items():
+                ratios = [own / other for own, other in zip(row.cpu_us_by_round, costs, strict=False)]
+                row.cpu_ratios_by_round[name], row.cpu_ratio_to[name] = ratios, statistics.median(ratios)
         size = float(np.mean(baseline.request_bytes))
         p50, p99 = _percentile_ms(baseline, 50), _percentile_ms(baseline, 99)
         tables.append(Table(workload, baseline.title, baseline.unit, size, p50, p99, rows))
     return tables
 
 
-def _row(run: Run, phase: Phase, baseline: Phase) -> Row:
+def _row(run: Run, index: int, baseline: Phase) -> Row:
+    phase, rounds = run.phases[index], [phases[index] for phases in run.rounds]
     count = len(phase.latencies_s)
     return Row(
         gateway=run.name,
         count=count,
         per_second=count / phase.wall_s,
-        cpu_us=phase.cpu_ns.total() / count / 1000,
-        cpu_us_by_process={name: ns / count / 1000 for name, ns in phase.cpu_ns.most_common()},
+        cpu_us=statistics.median(each.cpu_us for each in rounds),
+        cpu_us_by_round=[each.cpu_us for each in rounds],
+        cpu_us_by_process={
+            name: statistics.median(each.cpu_ns[name] / len(each.latencies_s) / 1000 for each in rounds)
+            for name, _ in phase.cpu_ns.most_common()
+        },
         added_p50_ms=_percentile_ms(phase, 50) - _percentile_ms(baseline, 50),
         added_p99_ms=_percentile_ms(phase, 99) - _percentile_ms(baseline, 99),
         peak_memory_bytes=run.peak_memory_bytes,
@@ -101,7 +116,20 @@ def render(table: Table) -> str:
         f"{table.title}: mean request {table.mean_request_bytes / 1000:,.1f} KB; "
         f"direct latency p50 {table.direct_p50_ms:.2f} ms, p99 {table.direct_p99_ms:.2f} ms"
     )
-    return "\n".join([caption, *text])
+    return "\n".join([caption, *text, "median (range) of the rounds:", *map(_spreads, table.rows)])
+
+
+def _spreads(row: Row) -> str:
+    ratios = [
+        f"{_spread(values, '.2f', 'x')} {name}"
+        for name, values in row.cpu_ratios_by_round.items()
+        if name != row.gateway
+    ]
+    return f"  {row.gateway}: " + ", ".join([_spread(row.cpu_us_by_round, ",.1f", " µs"), *ratios])
+
+
+def _spread(values: list[float], form: str, unit: str) -> str:
+    return f"{statistics.median(values):{form}}{unit} ({min(values):{form}} to {max(values):{form}})"
 
 
 def _cpu_cells(row: Row, cpu_us: float) -> list[str]:

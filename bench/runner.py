@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bench.client import fetch_json
@@ -30,13 +30,14 @@ class Run:
     turns_recorded: int | None = None
     peak_memory_bytes: int | None = None
     disk_bytes: int | None = None
+    rounds: list[list[Phase]] = field(default_factory=list)  # the phases of each, before they were pooled
 
     def pooled_with(self, other: "Run") -> "Run":
         """The phases of both. Memory, disk and turns stay those of this one."""
         phases = [
             mine.joined(theirs, mine.title) for mine, theirs in zip(self.phases, other.phases, strict=True)
         ]
-        return replace(self, phases=phases)
+        return replace(self, phases=phases, rounds=other.rounds + self.rounds)
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Runner:
                 await warm_up(target, self.vocabulary)
                 phases = await workload(target, self.vocabulary, self.scale)
                 sessions = len(target.turns_sent) - 1  # The warm-up is too small to share the disk's bytes.
-                run = Run(name, phases, sessions, target.turns_sent.total())
+                run = Run(name, phases, sessions, target.turns_sent.total(), rounds=[phases])
                 if target.processes:
                     run.peak_memory_bytes = target.processes.peak_memory_bytes()
                 if target.records:

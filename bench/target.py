@@ -24,6 +24,12 @@ class Phase:
     request_bytes: list[int] = field(default_factory=list)
     cpu_ns: Counter[str] = field(default_factory=Counter)
     wall_s: float = 0.0
+    in_chat: int | None = None  # which of the workload's phases holds the same conversation in chat
+
+    @property
+    def cpu_us(self) -> float:
+        """For one request or event."""
+        return self.cpu_ns.total() / len(self.latencies_s) / 1000
 
     def add_request(self, body: bytes, reply: Reply) -> None:
         self.request_bytes.append(len(body))
@@ -37,6 +43,7 @@ class Phase:
             self.request_bytes + other.request_bytes,
             self.cpu_ns + other.cpu_ns,
             self.wall_s + other.wall_s,
+            self.in_chat,
         )
 
 
@@ -57,10 +64,12 @@ class Target:
     def is_pane(self) -> bool:
         return self.contender is not None and self.contender.is_pane
 
-    async def chat(self, connection: Connection, session_id: str, body: bytes) -> Reply:
+    async def chat(
+        self, connection: Connection, session_id: str, body: bytes, route: str = "chat/completions"
+    ) -> Reply:
         self.turns_sent[session_id] += 1
         prefix = f"/sessions/{session_id}" if self.records else ""
-        return await connection.send("POST", f"{prefix}/v1/chat/completions", body)
+        return await connection.send("POST", f"{prefix}/v1/{route}", body)
 
     @asynccontextmanager
     async def measuring(self, title: str, unit: str = "request") -> AsyncIterator[Phase]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from bench.client import Connection, Reply, connect, fetch_json
+from bench.dialects import CHAT, DIALECTS, Dialect, ToolRollout
 from bench.errors import BenchError
 from bench.rollout import Rollout
 from bench.target import Phase, Target
@@ -34,6 +35,7 @@ _SMALL_REPLY_TOKENS = 48
 _LONG_REPLY_TOKENS = 200
 _LAST_TURNS = 5
 _STREAM_RAMP_S = 1.0
+_TOOL_TURNS, _UNMEASURED_TOOL_TURNS, _MEASURED_TOOL_TURNS = 200, 2, 10
 
 
 async def warm_up(target: Target, vocabulary: Vocabulary) -> None:
@@ -100,6 +102,40 @@ async def long(target: Target, vocabulary: Vocabulary, scale: Scale) -> list[Pha
     return [early.joined(late, f"long sessions, all {last} turns"), late]
 
 
+async def dialects(target: Target, vocabulary: Vocabulary, scale: Scale) -> list[Phase]:
+    """Only Pane translates, so a peer gets the same conversation in chat each time."""
+    phases = [
+        await _tool_turns(target, vocabulary, scale, name, dialect if target.is_pane else CHAT)
+        for name, dialect in DIALECTS.items()
+    ]
+    for phase in phases[1:]:
+        phase.in_chat = 0
+    return phases
+
+
+async def _tool_turns(
+    target: Target, vocabulary: Vocabulary, scale: Scale, name: str, dialect: Dialect
+) -> Phase:
+    past_turns = _TOOL_TURNS - _UNMEASURED_TOOL_TURNS - _MEASURED_TOOL_TURNS + 1
+    rollouts = [
+        ToolRollout(vocabulary, f"{name}-{n}", dialect, past_turns, scale.long_context_tokens // _TOOL_TURNS)
+        for n in range(scale.long_sessions)
+    ]
+
+    async def grow(turns: int) -> Phase:
+        title = f"{name}, {_TOOL_TURNS} tool turns ({scale.long_context_tokens // 1000}k tokens)"
+        async with target.measuring(title) as phase, connect(target.port) as connection:
+            for rollout in rollouts * turns:
+                body = rollout.request()
+                reply = await target.chat(connection, rollout.session_id, body, dialect.route)
+                phase.add_request(body, reply)
+                rollout.add_reply(reply.body)
+        return phase
+
+    await grow(_UNMEASURED_TOOL_TURNS)  # the first brings the whole past at once, as no harness does
+    return await grow(_MEASURED_TOOL_TURNS)
+
+
 async def streams(target: Target, vocabulary: Vocabulary, scale: Scale) -> list[Phase]:
     """An event's latency runs from the upstream's write to the client's read."""
 
@@ -126,4 +162,4 @@ async def streams(target: Target, vocabulary: Vocabulary, scale: Scale) -> list[
 
 
 Workload = Callable[[Target, Vocabulary, Scale], Awaitable[list[Phase]]]
-WORKLOADS: dict[str, Workload] = {"small": small, "long": long, "streams": streams}
+WORKLOADS: dict[str, Workload] = {"small": small, "long": long, "dialects": dialects, "streams": streams}
