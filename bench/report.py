@@ -15,7 +15,7 @@ _CHAT = "chat"
 
 @dataclass
 class Row:
-    """CPU is for one request or event, and is the median of the rounds. Memory, disk and turns cover the whole workload."""
+    """CPU is the rounds' median for one request or event. Memory, disk and turns cover the whole workload."""
 
     gateway: str
     count: int

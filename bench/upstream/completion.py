@@ -91,7 +91,7 @@ class Completion:
             }
         )
 
-    def events(self, *, ids: bool, logprobs: bool, usage: bool) -> list[bytes]:
+    def events(self, *, ids: bool, logprobs: bool, usage: bool, names_transfer: bool = False) -> list[bytes]:
         """The opening event, one for each token, the usage if asked for, and `[DONE]`."""
         envelope = self._envelope("chat.completion.chunk")
         role = {"role": "assistant", "content": ""}
@@ -103,6 +103,7 @@ class Completion:
                 "prompt_text": None,
             }
         ]
+        transfer = {"kv_transfer_params": None} if names_transfer else {}
         for position, entry in enumerate(self._logprob_entries()):
             choice = {
                 "index": 0,
@@ -113,7 +114,7 @@ class Completion:
             if position == len(self._ids) - 1:
                 choice.update(finish_reason=self._finish_reason, stop_reason=None)
             choice["token_ids"] = [self._ids[position]] if ids else None
-            chunks.append({**envelope, "choices": [choice]})
+            chunks.append({**envelope, "choices": [choice], **transfer})
         if usage:
             chunks.append({**envelope, "choices": [], "usage": self._usage()})
         chunks[-1]["system_fingerprint"] = _FINGERPRINT
