@@ -35,7 +35,7 @@ def new_suffix() -> str:
 
 
 def worker_id(harness_id: str) -> str:
-    return _SUFFIX.sub("", harness_id)
+    return _SUFFIX.sub("", harness_id) if SUFFIX_MARK in harness_id else harness_id
 
 
 def has_suffixes(chat_body: bytes) -> bool:

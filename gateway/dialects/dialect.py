@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from gateway.dialects.chat import ChatReader
+from gateway.dialects.stretch import NextStretch, Stretch
 from gateway.http.refusal import Refusal
 
 T = TypeVar("T")
@@ -19,6 +20,12 @@ class Translation(msgspec.Struct):
     notes: list[str] = []  # each edit, as "kind: detail"
     context: dict[str, Any] = {}  # the little that the reply must know of the request, as plain JSON
     prefill: bool = False  # the model is to go on with the last message, which is the assistant's
+    next_stretch: NextStretch | None = None
+
+
+class ToChat(Protocol):
+    def __call__(self, body: dict[str, Any], left_out: Stretch | None = None) -> Translation:
+        """Runs in the recorder, and raises Refusal. The messages of a stretch that was left out are missing."""
 
 
 class Translator(Protocol):
@@ -38,9 +45,10 @@ class Translator(Protocol):
 
 class Dialect(NamedTuple):
     name: str
-    to_chat: Callable[[dict[str, Any]], Translation] | None  # runs in the recorder; raises Refusal
+    to_chat: ToChat | None
     translator: Callable[[dict[str, Any]], Translator]  # from the translation's context
     error: Callable[[int, bytes], bytes]  # from a status and an error body of the engine's or Pane's
+    items_key: str = "messages"  # where a request holds its conversation
 
 
 def read_as(value: Any, kind: type[T], field: str) -> T:

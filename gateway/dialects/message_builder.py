@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gateway.dialects.call_ids import ids_to_avoid, worker_id
+from gateway.dialects.stretch import OPEN_TURNS, NextStretch, Stretch
 from gateway.http.refusal import Refusal
 from storage.vocabulary import Note
 
@@ -35,10 +36,20 @@ class _Result(NamedTuple):
     parts: list[Part]
 
 
+class _Mark(NamedTuple):
+    """How many of each came before an item."""
+
+    items: int
+    notes: int
+    call_ids: int
+
+
 @dataclass(slots=True)
 class _Turn:
     """What the assistant said, and all that came before it spoke again."""
 
+    mark: _Mark | None = None  # of its first item, if a stretch may end there
+    first_message: int = 0
     reply_id: str | None = None
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
@@ -101,17 +112,53 @@ class _Turn:
 class MessageBuilder:
     """Takes a request's items in order. Neighbours of one role become one message."""
 
-    def __init__(self) -> None:
+    def __init__(self, left_out: Stretch | None = None) -> None:
+        self._left_out = left_out
         self._system: list[str] = []
         self._turns = [_Turn()]  # the first has no assistant
-        self._call_ids: dict[str, None] = {}
-        self._notes: dict[str, None] = {}
+        self._known_call_ids: set[str] = set()
+        # These two keep repeats, so that a stretch can take all that its own items added.
+        self._call_ids: list[str] = []
+        self._notes: list[str] = []
+        self._mark: _Mark | None = None
+        self._may_stretch = True
+
+    def begin_item(self, position: int) -> None:
+        self._mark = _Mark(position, len(self._notes), len(self._call_ids)) if self._may_stretch else None
+        if self._left_out and position == self._left_out.first_item:
+            self._notes += self._left_out.notes
+            self._call_ids += self._left_out.call_ids
+            self._known_call_ids.update(self._left_out.call_ids)
+
+    def keep_out_of_stretches(self) -> None:
+        """For an item that changes more than the messages. What comes before the first turn is in none anyway."""
+        if len(self._turns) > 1:
+            self._may_stretch = False
+
+    def next_stretch(self) -> NextStretch | None:
+        """None if it would be no longer than the one left out. Call `messages` first."""
+        closed = self._turns[2 : len(self._turns) - OPEN_TURNS + 1] if len(self._turns) > OPEN_TURNS else []
+        after = next((turn for turn in reversed(closed) if turn.mark), None)
+        if not (after and (end := after.mark) and (start := self._turns[1].mark)):
+            return None
+        items, messages = (
+            range(start.items, end.items),
+            range(self._turns[1].first_message, after.first_message),
+        )
+        stretch = Stretch(
+            first_item=start.items,
+            items=len(items) + (self._left_out.items if self._left_out else 0),
+            messages=len(messages) + (self._left_out.messages if self._left_out else 0),
+            notes=list(dict.fromkeys(self._notes[start.notes : end.notes])),
+            call_ids=self._call_ids[start.call_ids : end.call_ids],
+        )
+        return NextStretch(stretch, items, messages)
 
     def note(self, note: str) -> None:
-        self._notes[note] = None
+        self._notes.append(note)
 
     def notes(self) -> list[str]:
-        return list(self._notes)
+        return list(dict.fromkeys(self._notes))
 
     def system(self, text: str) -> None:
         if not text:
@@ -134,20 +181,21 @@ class MessageBuilder:
         """
         turn = self._turns[-1]
         if len(self._turns) == 1 or not turn.takes(reply_id, bool(text)):
-            self._turns.append(turn := _Turn())
+            self._turns.append(turn := _Turn(self._mark))
         turn.reply_id = turn.reply_id or reply_id
         turn.text.append(text)
         turn.reasoning.append(reasoning)
         if call is not None:
             turn.calls.append(call)
-            self._call_ids[call.id] = None
+            self._call_ids.append(call.id)
+            self._known_call_ids.add(call.id)
 
     def tool_result(self, call_id: str | None, parts: list[Part], name: str | None = None) -> None:
         if call_id is None:
             self.note(
                 Note.EDITED.because("a result without a call id answers the first open call, or is user text")
             )
-        elif call_id not in self._call_ids:
+        elif call_id not in self._known_call_ids:
             raise Refusal(
                 400, "bad_request", f"A tool result answers {call_id!r}, which no earlier call has."
             )
@@ -159,13 +207,14 @@ class MessageBuilder:
         turn.results.append(_Result(call_id, name, parts))
 
     def used_call_ids(self) -> list[str]:
-        return ids_to_avoid(self._call_ids)
+        return ids_to_avoid(dict.fromkeys(self._call_ids))
 
     def messages(self) -> list[Json]:
         messages: list[Json] = []
         if self._system:
             messages.append({"role": "system", "content": "\n\n".join(self._system)})
         for position, turn in enumerate(self._turns):
+            turn.first_message = len(messages)
             if position:
                 messages.append(turn.assistant())
             messages += turn.answers()

@@ -85,25 +85,40 @@ class Goodbye(Call[None]):
 # A request, before it is sent.
 
 
+class StretchBytes(msgspec.Struct, array_like=True):
+    """Where the turns that the next stretch adds lie, in the body that was sent and in its translation."""
+
+    start: int
+    end: int
+    proof_end: int  # of the item after them, which shows that their last turn is over
+    chat_start: int
+    chat_end: int
+
+
 class BodyRead(Message):
-    blobs = ("new_body",)
+    blobs = ("new_body", "next_stretch")
 
     head: RequestHead
     new_body: bytes = b""  # if it was unpacked or translated
     notes: list[str] = []  # these three are a translation's
     context: dict[str, Any] = {}
     prefill: bool = False
+    gap_at: int = 0  # where in `new_body` the messages of the stretch that was left out belong
+    next_stretch_bytes: StretchBytes | None = None
+    next_stretch: bytes = b""  # encoded, since the relay only hands it back
 
 
 class ReadBody(Call[BodyRead]):
     """Unpack, translate and skim a body that would hold the relay's loop."""
 
-    blobs = ("body",)
+    blobs = ("body", "left_out")
     follows_others = False
 
     route: str  # as in the harness's URL
     encoding: str
     body: bytes = b""
+    left_out: bytes = b""  # an earlier answer's `next_stretch`, if the body comes without those turns
+    gap_at: int = 0  # where in the body they stood
 
 
 class CountTokens(Call[int]):

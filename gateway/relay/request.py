@@ -21,6 +21,7 @@ from gateway.relay.exchange import Exchange
 from gateway.relay.harness_headers import agent_headers_of, session_named_by
 from gateway.relay.images import NO_IMAGES, Images, lift, with_images
 from gateway.relay.model_call import ModelCall
+from gateway.relay.translations import Kept
 
 
 async def relay_model_call(
@@ -60,18 +61,24 @@ async def _skimmed(
     session, encoding = relay.sessions.live(session_id), client.header(b"content-encoding")
     takes_images, images = MODEL_ROUTES[route][1] == "chat", NO_IMAGES
     unseen = body if encoding else _unseen(body, session)
-    if takes_images and not encoding and _may_hold_images(unseen):
+    call, kept = ReadBody(route, encoding, body), relay.sessions.translations.of(session_id)
+    short = kept.abridged(call) if kept else None
+    if takes_images and not encoding and _may_hold_images(short.body if short else unseen):
         body, images = await lift(body, session)
         if images:
             client.hold(len(body))
-            unseen = _unseen(body, session)
-    call, limits = ReadBody(route, encoding, body), limits_of(relay.settings)
+            unseen, call = _unseen(body, session), ReadBody(route, encoding, body)
+            short = kept.abridged(call) if kept else None
+    limits = limits_of(relay.settings)
     try:
-        read = await _read_if_light(relay, call, unseen, session, limits)
+        rest = await _translate_the_rest(relay, kept, short) if kept and short else None
+        read = rest or await _read_if_light(relay, call, unseen, session, limits)
     except Heavy:
         read, seen = await in_helper(session_id, read_heavy_body, call, limits)
         if session:
             session.seen = seen
+    if route != COUNT_TOKENS:
+        relay.sessions.translations.keep(session_id, call, read)
     client.hold(len(read.new_body))
     body = read.new_body or body
     if takes_images and encoding and _may_hold_images(body):  # the helper has unpacked it
@@ -89,6 +96,18 @@ def _unseen(body: bytes, session: LiveSession | None) -> bytes:
 
 def _may_hold_images(text: bytes) -> bool:
     return len(text) > LIGHT_BYTES or HINT in text  # a large body is searched in steps
+
+
+async def _translate_the_rest(relay: Relay, kept: Kept, short: ReadBody) -> BodyRead | None:
+    """None if the whole body must be read. That is so for a faulty one, whose refusal names an item by its place."""
+    if is_heavy(short.body):
+        return None
+    try:
+        return kept.completed(await relay.recorder.ask(short))
+    except Refusal as refusal:
+        if refusal.status != 400:
+            raise
+        return None
 
 
 async def _read_if_light(

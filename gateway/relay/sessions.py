@@ -30,6 +30,7 @@ from gateway.ipc.known_ids import KnownIds
 from gateway.relay.access import SessionKey
 from gateway.relay.budget import Budget
 from gateway.relay.session_life import SessionLife
+from gateway.relay.translations import Translations
 
 MAX_ID_CHARS = 512
 MAX_SUBAGENTS = 100_000  # whose root is remembered
@@ -68,6 +69,7 @@ class Sessions:
         self._roots: OrderedDict[str, str] = OrderedDict()
         # Turns that the harness has seen finish and that are not yet on their way to the recorder.
         self._finishing: dict[asyncio.Future[None], str] = {}
+        self.translations = Translations()
 
     def __len__(self) -> int:
         return len(self._live)
@@ -317,6 +319,7 @@ class Sessions:
     def _close(self, session: LiveSession) -> None:
         """Frees its place. The gate gives a closed session no other."""
         session.closed = True
+        self.translations.forget(session.id)
         self._fleet.gate.unseat(session)
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from gateway.dialects.dialect import Translation, read_as
 from gateway.dialects.message_builder import Call, Json, MessageBuilder, Part, image
+from gateway.dialects.stretch import Stretch
 from gateway.dialects.warm_up import WARM_UP, WARM_UP_TOKENS
 from gateway.http.refusal import Refusal
 from storage.vocabulary import Note
@@ -91,9 +92,9 @@ class _Request(msgspec.Struct):
     output_format: Json | None = None  # the beta's name for output_config.format
 
 
-def to_chat(body: Json) -> Translation:
+def to_chat(body: Json, left_out: Stretch | None = None) -> Translation:
     request = read_as(body, _Request, "request")
-    builder = MessageBuilder()
+    builder = MessageBuilder(left_out)
     for name, value in body.items():
         if value and name in _HOSTED_FIELDS:
             raise Refusal(400, "not_supported", f"{name} needs Anthropic's servers.")
@@ -101,6 +102,7 @@ def to_chat(body: Json) -> Translation:
             builder.note(Note.LEFT_OUT.because(name[:64]))
     _add_system(builder, _blocks(builder, request.system or []))
     for position, message in enumerate(request.messages):
+        builder.begin_item(position)
         _add_message(builder, message, f"messages.{position}")
     messages = builder.messages()
     if not messages:
@@ -128,7 +130,7 @@ def to_chat(body: Json) -> Translation:
     if request.thinking:
         builder.note(Note.LEFT_OUT.because("thinking (the chat template decides whether the model reasons)"))
     context = {"model": request.model, "call_ids": builder.used_call_ids(), "warm_up": warm_up}
-    return Translation(chat, builder.notes(), context, prefill)
+    return Translation(chat, builder.notes(), context, prefill, builder.next_stretch())
 
 
 def _blocks(builder: MessageBuilder, content: str | list[_Block]) -> list[_Block]:

@@ -8,6 +8,7 @@ import msgspec
 from gateway.dialects.dialect import Translation, read_as
 from gateway.dialects.message_builder import Call, Json, MessageBuilder, Part, image
 from gateway.dialects.responses.tools import Toolbox, custom_arguments, function_name
+from gateway.dialects.stretch import Stretch
 from gateway.dialects.warm_up import WARM_UP, WARM_UP_TOKENS
 from gateway.http.refusal import Refusal
 from storage.vocabulary import Note
@@ -112,7 +113,7 @@ class _AdditionalTools(msgspec.Struct):
 _KNOWN = {*_Request.__struct_fields__, *_PASSED_ON, *_WITHOUT_EFFECT}
 
 
-def to_chat(body: Json) -> Translation:
+def to_chat(body: Json, left_out: Stretch | None = None) -> Translation:
     for key in _STATEFUL:
         if body.get(key):
             raise Refusal(
@@ -120,7 +121,7 @@ def to_chat(body: Json) -> Translation:
             )
     request = read_as(body, _Request, "request")
     tools = list(request.tools or ())
-    builder = _builder_of(request, tools)
+    builder = _builder_of(request, tools, left_out)
     warm_up = bool(request.prompt_cache_options and request.prompt_cache_options.prewarm)
     if warm_up:
         builder.note(WARM_UP)
@@ -151,6 +152,7 @@ def to_chat(body: Json) -> Translation:
         {key: value for key, value in chat.items() if value is not None},
         list(dict.fromkeys(notes)),
         {"echo": echo, "aliases": toolbox.aliases, "call_ids": builder.used_call_ids(), "warm_up": warm_up},
+        next_stretch=builder.next_stretch(),
     )
 
 
@@ -180,15 +182,17 @@ def _response_format(wanted: _Format | None) -> Json | None:
     return {"type": described.pop("type"), "json_schema": described}
 
 
-def _builder_of(request: _Request, tools: list[Json]) -> MessageBuilder:
+def _builder_of(request: _Request, tools: list[Json], left_out: Stretch | None) -> MessageBuilder:
     """Tools that the input brings are added to `tools`."""
-    builder = MessageBuilder()
+    builder = MessageBuilder(left_out)
     builder.system(request.instructions or "")
     if isinstance(request.input, str):
         builder.user([request.input])
     else:
         for at, item in enumerate(request.input):
+            builder.begin_item(at)
             if item.get("type") == "additional_tools":
+                builder.keep_out_of_stretches()
                 builder.note(Note.EDITED.because("additional tools are listed with the others"))
                 tools += read_as(item, _AdditionalTools, f"input[{at}]").tools
             else:
