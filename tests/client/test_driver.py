@@ -1,13 +1,16 @@
 """The rollout driver, against a real gateway."""
 
 import asyncio
+import subprocess
 import sys
 import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import httpx
 import pytest
 
 from gateway.client import Client, Driver, PaneError, PaneWarning, converters
+from tests.support.gateway import eventually
 
 ASK = """
 import json, os, urllib.request
@@ -132,3 +135,112 @@ def test_a_stream_holds_new_groups_and_begins_a_hopeless_one_again(client):
     slow = client.get_session(next(session_id for task, session_id in begun if task == 0))
     assert (slow.ended_by, slow.reward) == ("cancelled", None)
     assert "weight versions behind" in slow.metadata["error"]
+
+
+def test_an_agent_that_changes_its_task_changes_no_other_rollouts_prompt(client):
+    def agent(session, task):
+        task["texts"].append(say(session, *task["texts"]))
+
+    task = {"texts": ["Hello"]}
+    with Driver(client, agent, lambda task, _: len(task["texts"]), concurrency=1) as driver:
+        outcomes = driver.run([task], group_size=3)
+    assert (outcomes.rewards, task) == ([2, 2, 2], {"texts": ["Hello"]})
+    assert [len(trace["messages"]) for trace in client.traces(outcomes.session_ids)] == [1, 1, 1]
+
+
+def test_a_calls_options_add_to_the_drivers(client):
+    with Driver(client, talk, lambda *_: 1, sampling_params={"temperature": 0.7}) as driver:
+        [outcome] = driver.run(["a"], sampling_params={"max_tokens": 3})
+    assert outcome.session.sampling_params == {"temperature": 0.7, "max_tokens": 3}
+
+
+@pytest.mark.parametrize("where", ["agent", "reward"])
+@pytest.mark.parametrize("error", [StopIteration, SystemExit, KeyboardInterrupt, CancelledError])
+def test_whatever_is_raised_the_rollout_is_finished_and_not_trained(client, where, error):
+    def fail(*_):
+        raise error
+
+    with Driver(client, *((fail, lambda *_: 1) if where == "agent" else (talk, fail))) as driver:
+        outcome = driver.submit("a", metadata={"task": 7}).result(60)
+    assert (outcome.reward, outcome.samples, type(outcome.error)) == (None, [], error)
+    assert outcome.session.finished_at
+    assert outcome.session.metadata == {"task": 7, "error": f"{error.__name__}: "}
+
+
+def test_an_answer_is_not_taken_for_a_reward(client):
+    with Driver(client, lambda *_: "42") as driver, pytest.raises(PaneError, match="not a number"):
+        driver.run(["a"])
+
+
+def test_an_agent_that_never_calls_its_session_is_warned_of(client):
+    with Driver(client, lambda *_: 1) as driver, pytest.warns(PaneWarning, match="no model call"):
+        driver.run(["a"])
+
+
+def test_closing_ends_a_hanging_reward_and_wakes_the_reader_of_a_stream(client):
+    seen, grading, never = [], threading.Event(), threading.Event()
+
+    def reward(task, result):
+        grading.set()
+        never.wait()
+
+    driver = Driver(client, lambda session, _: seen.append(session.id), reward)
+    with ThreadPoolExecutor(1) as reader:
+        reading = reader.submit(list, driver.stream(range(100), groups_per_step=1, max_staleness=0))
+        assert grading.wait(60)
+        driver.close()
+        assert reading.exception(60)
+    never.set()
+    [session] = map(client.get_session, seen)
+    assert (session.ended_by, session.metadata["error"]) == ("cancelled", "Abandoned: the driver was closed")
+    with pytest.raises(RuntimeError, match="The driver is closed"):
+        driver.run(["a"])
+
+
+@pytest.mark.filterwarnings("ignore:Resuming at version")
+def test_a_stream_goes_by_the_versions_of_its_policy(client, sim):
+    sim.configure(adapters=("tuned=/adapters/tuned",))
+    eventually(lambda: "tuned" in client.workers()[0]["models"])
+    first, taken = client.weight_version("tuned"), []
+    with Driver(client, talk, lambda *_: 1, policy="tuned") as driver:
+        for step, [outcome] in enumerate(driver.stream(["a", "b"], groups_per_step=2, max_staleness=0)):
+            taken.append(outcome.session.oldest_version - first)
+            eventually(lambda: len(client.sessions(model="tuned", state="finished")) >= 2)
+            with client.weight_sync(first + step + 1, model="tuned"):
+                pass
+    assert taken == [0, 1]
+
+
+LEAVES_AN_AGENT_HANGING = """
+import sys, threading
+from gateway.client import Client, Driver
+
+begun = threading.Event()
+with Driver(Client(sys.argv[1]), lambda *_: (begun.set(), threading.Event().wait())) as driver:
+    driver.submit("a")
+    begun.wait()
+"""
+# It notes each attempt, so that the test means the same where none of these is installed.
+LISTS_IMPORTS = """
+import sys
+
+class Watch:
+    def find_spec(name, *_):
+        print(name.partition(".")[0])
+
+sys.meta_path.insert(0, Watch)
+import gateway.client, gateway.client.trainers.common
+"""
+
+
+def test_a_hanging_agent_does_not_keep_the_program_from_ending(gateway):
+    assert (
+        subprocess.run([sys.executable, "-c", LEAVES_AN_AGENT_HANGING, gateway.url], timeout=60).returncode
+        == 0
+    )
+
+
+def test_the_client_imports_no_trainer_torch_or_ray():
+    asked = set(subprocess.check_output([sys.executable, "-c", LISTS_IMPORTS], text=True).split())
+    assert "httpx" in asked
+    assert not asked & {"torch", "ray", "trl", "verl", "slime", "tinker", "transformers"}

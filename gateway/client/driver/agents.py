@@ -10,8 +10,9 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,12 +34,46 @@ class AgentSession:
     harness_url: str | None = None
 
 
-async def call(function: Callable[..., Any], threads: Executor, *arguments: Any) -> Any:
-    """A plain function runs in a thread, since it may block."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*arguments)
-    result = await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
-    return await result if inspect.isawaitable(result) else result
+async def call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, BaseException | None]:
+    """What the function returns, or else what it raises. A plain function runs in a thread, since it may block."""
+    try:
+        if inspect.iscoroutinefunction(function):
+            return await function(*arguments), None
+        result, error = await asyncio.wrap_future(_in_thread(function, arguments))
+        return (await result if inspect.isawaitable(result) else result), error
+    except (
+        Exception,
+        SystemExit,
+        KeyboardInterrupt,
+    ) as failure:  # asyncio would stop its loop for the last two
+        return None, failure
+
+
+def _in_thread(
+    function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> "Future[tuple[Any, BaseException | None]]":
+    """Nothing can stop a thread. In a pool, one that hangs would hold up later rollouts and the program's exit."""
+    ended: Future[tuple[Any, BaseException | None]] = Future()
+    ended.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            ended.set_result((function(*arguments), None))
+        except BaseException as error:  # as a result, since an asyncio future never wakes for a StopIteration
+            ended.set_result((None, error))
+
+    threading.Thread(target=work, name="pane-agent", daemon=True).start()
+    return ended
+
+
+def own_copy(task: Any) -> Any:
+    """An agent that appends to its task's messages must not write into the prompt of its group's other members.
+
+    Only plain containers are copied, since a task may also hold a lock, a connection or a large image.
+    """
+    if type(task) is dict:
+        return {key: own_copy(value) for key, value in task.items()}
+    return type(task)(map(own_copy, task)) if type(task) in (list, tuple) else task
 
 
 class Command:

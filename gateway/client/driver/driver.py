@@ -1,6 +1,7 @@
 """The rollout driver. Its rollouts run on an event loop of its own, so any thread or loop may call it."""
 
 import asyncio
+import math
 import threading
 import uuid
 import warnings
@@ -13,7 +14,7 @@ from gateway.client.blocking import Client
 from gateway.client.driver.agents import Agent
 from gateway.client.driver.outcomes import Outcome, Outcomes
 from gateway.client.driver.progress import Progress
-from gateway.client.driver.rollout import Player
+from gateway.client.driver.rollout import GRACE_S, Player
 from gateway.client.driver.staleness import FreshGroups, Group
 from gateway.client.errors import PaneError, PaneWarning
 from gateway.client.sample import SampleOptions
@@ -55,6 +56,8 @@ class Driver:
     ) -> None:
         if concurrency < 1:
             raise ValueError(f"concurrency is 1 or more, not {concurrency}.")
+        if failed_reward is not None and not math.isfinite(failed_reward):
+            raise ValueError(f"failed_reward is a finite number or None, not {failed_reward}.")
         self._options = _checked(options)
         self._player = Player(
             async_twin_of(client),
@@ -66,7 +69,8 @@ class Driver:
         )
         self._progress = Progress(shown=progress)
         self._playing: dict[asyncio.Task[Any], asyncio.Future[str]] = {}
-        self._has_told_cost = False
+        self._has_told_cost = self._is_closed = False
+        self._closing = threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="pane-driver", daemon=True)
         self._thread.start()
@@ -79,17 +83,18 @@ class Driver:
 
     def close(self) -> None:
         """Cancels the rollouts that still run."""
-        if not self._loop.is_closed():
-            self._on_loop(self._wind_up()).result()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        with self._closing:
+            if self._is_closed:
+                return
+            self._is_closed = True
+        asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
     def run(self, tasks: Iterable[Any], group_size: int = 1, **options: Unpack[SessionOptions]) -> Outcomes:
         """A group of rollouts for each task. Raises if every one fails, and warns if some do."""
-        if isinstance(tasks, str | Mapping):
-            raise TypeError("run() takes a list of tasks; put a single one into a list.")
-        playing = self._on_loop(self._run(list(tasks), group_size, _checked(options)))
+        playing = self._on_loop(self._run(list(_several(tasks)), group_size, _checked(options)))
         try:
             outcomes = playing.result()
         finally:
@@ -111,23 +116,29 @@ class Driver:
     ) -> Iterator[Outcomes]:
         """Each group as it ends, while later ones run. None of its turns is over `max_staleness` versions old.
 
-        `groups_per_step` is how many the trainer takes at each version, and `model` names whose versions count.
+        `groups_per_step` is how many the trainer takes at each version, and `model` names whose versions count:
+        by default the policy.
         """
         own = _checked(options)
+        policy = _merged(self._options, own).get("policy") or ()
+        policies = [policy] if isinstance(policy, str) else list(policy)
+        if model is None and len(policies) > 1:
+            raise ValueError("Each policy has versions of its own, so name the one that counts with model=.")
         groups = FreshGroups(
             self._player.client,
             lambda task: self._begin(task, group_size, own),
-            tasks,
+            _several(tasks),
             max_staleness=max_staleness,
             groups_per_step=groups_per_step,
-            model=model,
+            model=model or next(iter(policies), None),
         )
         try:
             while (group := self._on_loop(groups.next()).result()) is not None:
                 yield self.remarked_on(group)
         finally:
-            if not self._loop.is_closed():
-                self._on_loop(groups.close()).result()
+            with self._closing:
+                if not self._is_closed:
+                    self._loop.call_soon_threadsafe(groups.close)
 
     def submit(
         self, task: Any, group: str | None = None, **options: Unpack[SessionOptions]
@@ -136,12 +147,21 @@ class Driver:
         return self._on_loop(self._one(task, {**_checked(options), "group": group}))
 
     def remarked_on(self, outcomes: Outcomes) -> Outcomes:
-        """Warns of rollouts that failed, and once of a harness whose rollouts are dear to train."""
+        """Warns of rollouts that failed or gave no samples, and once of a harness that is dear to train."""
         if failed := [each for each in outcomes if each.error and each.reward is None]:
             message = f"{len(failed)} of {len(outcomes)} rollouts failed, and are not trained; "
             warnings.warn(
                 f"{message}{failed[0].session_id} with {failed[0].error!r}.", PaneWarning, stacklevel=3
             )
+        meant = [each for each in outcomes if each.reward is not None and each.session.train]
+        if meant and not any(each.samples for each in meant):
+            first = meant[0]
+            why = (
+                f"left out: {dict(first.samples.left_out)}" if first.session.trace_count else "no model call"
+            )
+            why += "" if first.error is None else f", {first.error!r}"
+            message = f"None of these {len(meant)} rollouts has a sample; see {first.session_id} ({why})."
+            warnings.warn(message, PaneWarning, stacklevel=3)
         if not self._has_told_cost and (cost := outcomes.context_cost) >= COSTLY_CONTEXT:
             self._has_told_cost = True
             warnings.warn(
@@ -153,7 +173,11 @@ class Driver:
         return outcomes
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        with self._closing:
+            if self._is_closed:
+                work.close()
+                raise RuntimeError("The driver is closed.")
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def _run(self, tasks: list[Any], group_size: int, options: Mapping[str, Any]) -> Outcomes:
         groups = [self._begin(task, group_size, options) for task in tasks]
@@ -192,9 +216,11 @@ class Driver:
             del self._playing[ended]
             self._progress.end(None if ended.cancelled() or ended.exception() else ended.result())
 
+        if self._is_closed and not stop.done():
+            stop.set_result("the driver was closed")
         self._progress.begin()
         playing = self._loop.create_task(
-            self._player.play(task, session_id, {**self._options, **options}, stop)
+            self._player.play(task, session_id, _merged(self._options, options), stop)
         )
         self._playing[playing] = stop
         playing.add_done_callback(note_end)
@@ -205,8 +231,27 @@ class Driver:
             if not stop.done():
                 stop.set_result("the driver was closed")
         await asyncio.gather(*self._playing, return_exceptions=True)
+        # Other threads may still wait for a run or a stream, and would do so for ever once the loop has stopped.
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for other in others:
+                other.cancel()
+            await asyncio.wait(others, timeout=GRACE_S)
         await self._player.client.close()
-        self._player.threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _several(tasks: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(tasks, str | Mapping):
+        raise TypeError("The driver takes a list of tasks; put a single one into a list.")
+    return tasks
+
+
+def _merged(general: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A call that pins `max_tokens` keeps the driver's temperature, and likewise for limits and metadata."""
+    merged = {**general, **own}
+    for name, value in own.items():
+        if isinstance(value, Mapping) and isinstance(general.get(name), Mapping):
+            merged[name] = {**general[name], **value}
+    return merged
 
 
 def _checked(options: Mapping[str, Any]) -> Mapping[str, Any]:

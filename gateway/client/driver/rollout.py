@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from gateway.client.asynchronous import AsyncClient, AsyncSession
-from gateway.client.driver.agents import Agent, AgentSession, Command, call
+from gateway.client.driver.agents import Agent, AgentSession, Command, call, own_copy
 from gateway.client.driver.outcomes import Outcome
-from gateway.client.errors import PaneError
+from gateway.client.errors import PaneError, PaneWarning
 from gateway.client.sample import SampleOptions, Samples
 
 GRACE_S = 5.0  # past `max_seconds`, for an agent to return what it has
@@ -46,8 +46,6 @@ class Player:
         self._failed_reward = failed_reward
         self._sample_options = sample_options
         self._places = asyncio.Semaphore(concurrency)
-        # Nothing can stop a thread, so those of abandoned rollouts must not keep new ones from starting.
-        self.threads = ThreadPoolExecutor(4 * concurrency, "pane-agent")
         self._workers: list[dict[str, Any]] = []
         self._workers_at = -math.inf
 
@@ -62,13 +60,15 @@ class Player:
             async with self.client.session(session_id, **options) as session:
                 seen = AgentSession(session.id, session.base_url, session.api_key, model, session.harness_url)
                 max_seconds = (options.get("limits") or {}).get("max_seconds")
-                result, error = await self._act(seen, task, stop, max_seconds and max_seconds + GRACE_S)
-                reward, error = await self._grade(session, task, result, error)
-                cause = f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARS].encode(errors="replace").decode()
+                own_task = own_copy(task)
+                result, error = await _unless_stopped(
+                    self._act(seen, own_task), stop, max_seconds and max_seconds + GRACE_S
+                )
+                reward, error = await self._grade(session, own_task, result, error, stop)
                 if isinstance(error, Abandoned):
                     await session.cancel()
-                await session.finish(reward, metadata={"error": cause} if error else None)
-                if error:  # whatever it has left running gets no more turns
+                await session.finish(reward, metadata=None if error is None else {"error": _told(error)})
+                if error is not None:  # whatever it has left running gets no more turns
                     await session.cancel()
         samples = (
             Samples() if reward is None else await self.client.samples(session.id, **self._sample_options)
@@ -77,31 +77,18 @@ class Player:
         seconds = time.monotonic() - started
         return Outcome(task=task, session=info, samples=samples, result=result, error=error, seconds=seconds)
 
-    async def _act(
-        self, session: AgentSession, task: Any, stop: "asyncio.Future[str]", timeout_s: float | None
-    ) -> tuple[Any, BaseException | None]:
-        async def act() -> tuple[Any, BaseException | None]:
-            try:
-                if isinstance(self._agent, Command):
-                    return await self._agent.run(session, task, self._workers), None
-                return await call(self._agent, self.threads, session, task), None
-            except (Exception, SystemExit) as error:
-                return None, error
-
-        acting = asyncio.create_task(act())
-        try:
-            await asyncio.wait([acting, stop], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
-            if acting.done() and not acting.cancelled():
-                return acting.result()
-        finally:
-            acting.cancel()
-            await asyncio.wait([acting], timeout=GRACE_S)
-        if stop.done() or not timeout_s:
-            return None, Abandoned(stop.result() if stop.done() else "the agent cancelled itself")
-        return None, Overtime("the agent ran on past max_seconds")
+    def _act(self, session: AgentSession, task: Any) -> Coroutine[Any, Any, tuple[Any, BaseException | None]]:
+        if isinstance(self._agent, Command):
+            return call(self._agent.run, session, task, self._workers)
+        return call(self._agent, session, task)
 
     async def _grade(
-        self, session: AsyncSession, task: Any, result: Any, error: BaseException | None
+        self,
+        session: AsyncSession,
+        task: Any,
+        result: Any,
+        error: BaseException | None,
+        stop: "asyncio.Future[str]",
     ) -> tuple[float | None, BaseException | None]:
         """Running out of budget is the policy's doing, so it is graded. A crash may be anybody's."""
         if isinstance(error, Abandoned):
@@ -110,21 +97,63 @@ class Player:
             is_spent = (await self.client.get_session(session.id)).state == "budget_exhausted"
             if self._reward is None or not (is_spent or isinstance(error, Overtime)):
                 return self._failed_reward, error
-        try:
-            given = result if self._reward is None else await call(self._reward, self.threads, task, result)
-            if given is not None and not math.isfinite(float(given)):
-                raise ValueError(f"the reward is {given}")
-            if given is None and self._reward is None:
-                raise TypeError("the agent returned None, and there is no reward function")
-        except Exception as failure:
-            return (self._failed_reward, error) if error else (None, failure)
-        return None if given is None else float(given), error
+        given, failure = result, None
+        if self._reward is not None:
+            given, failure = await _unless_stopped(call(self._reward, task, result), stop, None)
+            if given is None and failure is None:
+                return None, error
+        if failure is None:
+            try:
+                return _as_reward(given), error
+            except Exception as refusal:
+                failure = refusal
+        if error is None or isinstance(failure, Abandoned):
+            return None, failure
+        return self._failed_reward, error
 
     async def _model(self, policy: str | list[str] | None) -> str:
         if time.monotonic() > self._workers_at + _WORKERS_FRESH_S or not self._workers:
             with contextlib.suppress(PaneError):  # opening the session will tell the same
                 self._workers, self._workers_at = await self.client.workers(), time.monotonic()
-        named = [policy] if isinstance(policy, str) else policy or []
-        return str(
-            next(iter([*named, *(name for worker in self._workers for name in worker["models"])]), "default")
+        if policy:
+            return policy if isinstance(policy, str) else policy[0]
+        served = list(dict.fromkeys(str(worker["models"][0]) for worker in self._workers if worker["models"]))
+        if len(served) > 1:
+            message = (
+                f"The workers serve {', '.join(served)}, and agents get the first. Name yours with policy=."
+            )
+            warnings.warn(message, PaneWarning, stacklevel=1)
+        return served[0] if served else "default"
+
+
+async def _unless_stopped(
+    work: Coroutine[Any, Any, tuple[Any, BaseException | None]],
+    stop: "asyncio.Future[str]",
+    timeout_s: float | None,
+) -> tuple[Any, BaseException | None]:
+    working = asyncio.create_task(work)
+    try:
+        await asyncio.wait([working, stop], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if working.cancelled():
+            return None, Abandoned("it cancelled itself")
+        if working.done():
+            return working.result()
+        return None, Abandoned(stop.result()) if stop.done() else Overtime(
+            "the agent ran on past max_seconds"
         )
+    finally:
+        working.cancel()
+        await asyncio.wait([working], timeout=GRACE_S)
+
+
+def _as_reward(given: Any) -> float:
+    """A text is refused, since an agent that returns its answer "42" would otherwise earn 42."""
+    if given is None or isinstance(given, str | bytes):
+        raise TypeError(f"the reward is {given!r:.80}, not a number; is the reward function missing?")
+    if not math.isfinite(reward := float(given)):
+        raise ValueError(f"the reward is {given}")
+    return reward
+
+
+def _told(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARS].encode(errors="replace").decode()

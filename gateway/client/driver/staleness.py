@@ -27,7 +27,7 @@ class Group:
     session_ids: list[str]
     outcomes: "asyncio.Future[Outcomes]"
     stop: "asyncio.Future[str]"
-    sure_version: int = 0  # none of its turns is older
+    first_version: int = 0  # the gateway's, when it began
     tries: int = 1
 
     def abandon(self, cause: str) -> None:
@@ -65,7 +65,7 @@ class FreshGroups:
             if (version := await self._client.weight_version(self._model)) != self._version:
                 self._version, self._taken = version, 0
             for group in list(self._running):
-                if await self._is_hopeless(group):
+                if await self._oldest_version(group) < self._version - self._max_staleness:
                     self._give_up(group)
             self._top_up()
             if ready := next((group for group in ended if group in self._running), None):
@@ -77,27 +77,26 @@ class FreshGroups:
             waits = [group.outcomes for group in self._running]
             await asyncio.wait(waits, timeout=POLL_S, return_when=asyncio.FIRST_COMPLETED)
 
-    async def close(self) -> None:
+    def close(self) -> None:
         for group in self._running:
             group.abandon("the trainer has stopped reading")
 
-    async def _is_hopeless(self, group: Group) -> bool:
-        """A group that waited for its turn may be younger than its beginning, so its turns are looked at."""
-        least = self._version - self._max_staleness
-        if group.sure_version >= least:
-            return False
-        versions = []
-        for session_id in group.session_ids:
-            try:
-                versions.append((await self._client.get_session(session_id)).oldest_version)
-            except PaneError as error:
-                if error.code != "session_not_found":
-                    raise
-                versions.append(None)
-        known = [version for version in versions if version is not None]
-        if len(known) == len(versions):  # a turn that still runs may be older than the version of now
-            group.sure_version = min(known)
-        return min(known, default=least) < least
+    async def _oldest_version(self, group: Group) -> int:
+        """Of its recorded turns. Only they decide, since a worker may lag behind the gateway's version.
+
+        While a group runs, they are looked up only once its beginning is too long ago.
+        """
+        versions: list[int | None] = []
+        if group.outcomes.done():
+            versions = [each.session.oldest_version for each in group.outcomes.result()]
+        elif group.first_version < self._version - self._max_staleness:
+            for session_id in group.session_ids:
+                try:
+                    versions.append((await self._client.get_session(session_id)).oldest_version)
+                except PaneError as error:
+                    if error.code != "session_not_found":  # it still waits for a place
+                        raise
+        return min((version for version in versions if version is not None), default=self._version)
 
     def _give_up(self, group: Group) -> None:
         group.abandon(f"it is more than {self._max_staleness} weight versions behind")
@@ -120,5 +119,5 @@ class FreshGroups:
                 group = self._begin(task)
             else:
                 return
-            group.sure_version = self._version
+            group.first_version = self._version
             self._running.append(group)
