@@ -19,6 +19,7 @@ async def main(launch: Launch, stop: asyncio.Event) -> None:
     app = app_of([*routes.ROUTES, *routes.FOR_THE_RELAY])
     app.state.board = launch.board()
     app.state.store = Store(Path(launch.settings.db))
+    app.state.sound_traces = launch.settings.sound_traces
     app.state.speller = TokenTexts(launch.settings)
     app.state.recorder = Caller(launch.socket_path("recorder"), RECORDER_PATIENCE_S, snapshots.MAX_BYTES)
     connected = asyncio.create_task(app.state.recorder.stay_connected())

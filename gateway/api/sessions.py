@@ -8,7 +8,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.store import Store, store_of
+from gateway.api.store import store_of
 from gateway.api.views import Session, Trace, Tree, session_view, trace_views, tree_view
 from gateway.http.bounds import MAX_IDS, Natural
 from gateway.http.json import encode
@@ -16,7 +16,7 @@ from gateway.http.refusal import Refusal
 from gateway.http.replies import json_list, json_reply
 from gateway.http.routes import RouteTable
 from gateway.training.sample import Sample
-from gateway.training.selection import SampleOptions
+from gateway.training.selection import SampleOptions, sound_turns
 from storage import reading
 from storage.history import History
 
@@ -26,6 +26,7 @@ ROUTES = RouteTable("api")
 class Page(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     since: Annotated[float, msgspec.Meta(lt=1e18)] | None = None  # the bound keeps NaN out
     limit: Natural | None = None
+    sound: bool | None = None  # by default, as the setting `sound_traces` says
 
 
 class TraceQuery(Page):
@@ -40,29 +41,33 @@ class TraceQuery(Page):
     reply=list[Trace],
 )
 def session_traces(request: Request, session_id: str, query: Page) -> Response:
-    """They come in the order recorded. An unknown session has none."""
-    return json_list(_traces(store_of(request), [session_id], query))
+    """They come in the order recorded. An unknown session has none. See [`sound`](rllm.md#fetch-only-sound-traces)."""
+    return json_list(_traces(request, [session_id], query))
 
 
 @ROUTES.post("/traces/query", "List the turns of many sessions", hands_out_turns=True, reply=list[Trace])
 def query_traces(request: Request, body: TraceQuery) -> Response:
     """`limit` applies to each session."""
-    return json_list(_traces(store_of(request), body.session_ids, body))
+    return json_list(_traces(request, body.session_ids, body))
 
 
-def _traces(store: Store, session_ids: list[str], page: Page) -> Iterator[dict[str, Any]]:
+def _traces(request: Request, session_ids: list[str], page: Page) -> Iterator[dict[str, Any]]:
+    store = store_of(request)
+    only_sound = request.app.state.sound_traces if page.sound is None else page.sound
     for session_id in session_ids:
         if reading.find_session(store.db, session_id) is None:
             store.refuse_if_removed("session", session_id)
     for session_id in session_ids:
         history = History.read(store.db, session_id)
-        if not history.turns and reading.find_session(store.db, session_id) is None:
+        session = reading.find_session(store.db, session_id)
+        if not history.turns and session is None:
             store.refuse_if_removed("session", session_id)  # removed mid-reply: an error beats a silent gap
-        turns = [turn for turn in history.turns.values() if turn.timestamp >= (page.since or 0)]
+        turns = list(history.turns.values())
+        if only_sound:
+            turns = sound_turns(session, history.turns) if session else []
+        turns = [turn for turn in turns if turn.timestamp >= (page.since or 0)]
         images = partial(store.image_as_base64, session_id)
-        yield from trace_views(
-            history, reading.find_session(store.db, session_id), turns[: page.limit], images
-        )
+        yield from trace_views(history, session, turns[: page.limit], images)
 
 
 @ROUTES.get("/traces/{trace_id}", "Get a turn", hands_out_turns=True, reply=Trace)

@@ -81,6 +81,9 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     logprobs_mode: Annotated[
         LogprobsMode | None, Meta(description="the vLLM workers' --logprobs-mode, recorded with each turn")
     ] = None
+    sound_traces: Annotated[
+        bool, Meta(description="list only the traces that can be trained whole, unless asked for all")
+    ] = False
 
     admin_key: Annotated[Key | None, Meta(description="key that opens the trainer's routes")] = None
     api_key: Annotated[Key | None, Meta(description="key that opens the model routes of every session")] = (

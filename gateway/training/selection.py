@@ -54,6 +54,12 @@ def choose(
     return [turn for turn in turns.values() if turn.trace_id not in reasons], Counter(reasons.values())
 
 
+def sound_turns(session: StoredSession, turns: Mapping[str, Turn]) -> list[Turn]:
+    """The turns that a trainer without masks may train whole: those of the samples, unless they have forced tokens."""
+    chosen, _ = choose(session, turns, SampleOptions(), LatestVersions())
+    return [turn for turn in chosen if not turn.forced]
+
+
 def reasons_left_out(
     session: StoredSession, turns: Mapping[str, Turn], options: SampleOptions, latest: LatestVersions
 ) -> dict[str, str]:

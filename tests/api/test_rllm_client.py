@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from gateway.simulator import running
+from tests.support.gateway import Gateway
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -110,3 +111,42 @@ async def test_workers_are_added_listed_and_removed(client, sim):
 async def test_flush_and_health(client):
     assert await client.flush() is True
     assert (await client.health())["status"] == "ok"
+
+
+def take_unsound_turns(gateway, session_id):
+    """Among them are two sound ones, whose prompts are "first" and "second"."""
+
+    def ask(text, **keys):
+        gateway.chat(session_id, [{"role": "user", "content": text}], **keys).raise_for_status()
+
+    ask("no logprob", sim={"fault": "null_logprob"})
+    ask("first")
+    ask("an aside", headers={"X-Pane-Kind": "aside"})
+    ask("forced", sim={"text": "<think>one two three four</think>Done."}, thinking_token_budget=1)
+    ask("second")
+    gateway.post(f"/sessions/{session_id}/finish", reward=1)
+    ask("after the finish")
+
+
+def prompts(traces):
+    return [dict(trace)["messages"][0]["content"] for trace in traces]
+
+
+def test_the_trace_routes_give_only_sound_traces_when_asked(gateway, session_id):
+    take_unsound_turns(gateway, session_id)
+    path = f"/sessions/{session_id}/traces"
+    assert len(gateway.get(path)) == 6
+    assert prompts(gateway.get(path, sound=True)) == ["first", "second"]
+    assert prompts(gateway.post("/traces/query", session_ids=[session_id], sound=True, limit=1)) == ["first"]
+    assert gateway.get("/sessions/unknown/traces", sound=True) == []
+
+
+def test_a_setting_does_so_for_the_client_that_cannot_ask(sim, tmp_path):
+    from rllm_model_gateway.client import GatewayClient
+
+    with Gateway(tmp_path, [sim.url], "--sound-traces") as gateway, GatewayClient(gateway.url) as client:
+        take_unsound_turns(gateway, "rollout")
+        traces = client.get_session_traces("rollout")
+        assert prompts(traces) == ["first", "second"]
+        assert not hasattr(traces[0], "trainable")
+        assert len(gateway.get("/sessions/rollout/traces", sound=False)) == 6
