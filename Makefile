@@ -14,7 +14,7 @@ FRONT_TESTS := tests/api tests/client/test_client.py tests/client/test_queries.p
 OFFLINE := unshare --net --map-root-user
 CHECK_OFFLINE := @$(OFFLINE) true || { echo "These tests run only in a network namespace, and '$(OFFLINE)' could not make one. It takes Linux with user namespaces allowed." >&2; exit 1; }
 
-.PHONY: help install reference demo example test test-front test-slow test-engine test-engine-full test-matrix test-signals overlays engine vllm sglang test-harnesses harnesses test-browser test-deploy test-ray lint bench pins
+.PHONY: help install reference demo example test test-front test-slow test-engine test-engine-full test-matrix test-signals overlays engine vllm sglang test-harnesses harnesses test-frameworks test-browser test-deploy test-ray lint bench pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -86,6 +86,11 @@ test-harnesses: .venv/tools-installed harnesses ## Run Claude Code, Codex, openc
 harnesses: | $(BIN)/uv ## Install those harnesses into .cache (needs Node.js and npm)
 	@scripts/install-harnesses.sh
 
+test-frameworks: .venv/tools-installed | $(BIN)/uv ## Run LangGraph, PydanticAI, smolagents, the OpenHands SDK and inspect-ai through the gateway
+	$(CHECK_OFFLINE)
+	@scripts/install-frameworks.sh
+	$(OFFLINE) $(BIN)/pytest tests/frameworks $(ARGS)
+
 test-browser: .venv/tools-installed ## Test the page in Chromium
 	@scripts/install-browser.sh
 	$(BIN)/pytest tests/browser $(ARGS)
@@ -120,6 +125,7 @@ pins: | $(BIN)/uv ## Regenerate the pinned requirements (ARGS=--upgrade takes ne
 	$(COMPILE) $(ARGS) pyproject.toml -o requirements/gateway.txt
 	$(COMPILE) $(ARGS) pyproject.toml requirements/dev.in -c requirements/gateway.txt -o requirements/dev.txt
 	$(COMPILE) $(ARGS) pyproject.toml --extra arrow -c requirements/dev.txt -o deploy/requirements.txt
+	$(subst 3.11,3.12,$(COMPILE)) $(ARGS) requirements/frameworks.in -o requirements/frameworks.txt
 	$(COMPILE) $(ARGS) requirements/ray.in -c requirements/dev.txt -o requirements/ray.txt
 	$(COMPILE) $(ARGS) requirements/engine.in --excludes requirements/engine-excludes.txt -o requirements/engine.txt
 	$(COMPILE) $(ARGS) requirements/sglang.in --excludes requirements/sglang-excludes.txt -o requirements/sglang.txt

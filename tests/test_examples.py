@@ -44,13 +44,14 @@ def each_of(chosen):
 
 
 @pytest.fixture
-def user(gateway, cluster, monkeypatch):
+def user(gateway, cluster, monkeypatch, tmp_path):
     """`run` runs an example with the names that it leaves to its reader. `trained` is what `train_on` got."""
     import agents
     import anthropic
     import openai
 
     gateway.clear()
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PANE_URL", gateway.url)
     trained, cursors, client = [], [0], Client(gateway.url)
 

@@ -100,6 +100,8 @@ def _summary(session_id: str, turns: list[Json], samples: list[Json]) -> list[st
         ]
     trained, tokens = (sum(count(sample["loss_mask"]) for sample in samples) for count in (sum, len))
     lines = [f"session {session_id}", f"  samples: {len(samples)}, with {trained} trained of {tokens} tokens"]
+    if longest := max((len(sample["loss_mask"]) for sample in samples), default=0):
+        lines.append(f"  context cost: {tokens / longest:.1f} times the longest sample, of {longest} tokens")
     tallies = {
         "turns": [turn["label"] for turn in turns],
         "prefix breaks": [turn["prefix_break"]["kind"] for turn in turns if turn["prefix_break"]],

@@ -39,6 +39,8 @@ def test_a_command_runs_as_one_rollout_without_the_admin_key(tmp_path, sim):
     assert dialects == ["openai", "anthropic"]
     assert (session["metadata"], bool(session["finished_at"])) == ({"exit_status": 3}, True)
     assert "samples: 2" in ended.stderr
+    lengths = [len(sample["token_ids"]) for sample in gateway.samples(session["session_id"])]
+    assert f"context cost: {sum(lengths) / max(lengths):.1f} times" in ended.stderr
     assert "prefix breaks: 0" in ended.stderr
 
 
