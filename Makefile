@@ -14,7 +14,7 @@ FRONT_TESTS := tests/api tests/client/test_client.py tests/client/test_queries.p
 OFFLINE := unshare --net --map-root-user
 CHECK_OFFLINE := @$(OFFLINE) true || { echo "These tests run only in a network namespace, and '$(OFFLINE)' could not make one. It takes Linux with user namespaces allowed." >&2; exit 1; }
 
-.PHONY: help install reference demo example test test-front test-slow test-engine test-engine-full test-matrix test-signals overlays engine vllm sglang test-harnesses harnesses test-frameworks test-browser test-deploy test-ray lint bench pins
+.PHONY: help install reference demo example test test-front test-slow test-engine test-engine-full test-matrix test-signals overlays engine vllm sglang test-harnesses harnesses test-frameworks test-browser test-deploy test-ray test-verl lint bench pins
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1: \2/p' Makefile
@@ -109,6 +109,16 @@ test-ray: .venv/tools-installed .cache/ray/installed ## Test shards on a Ray clu
 	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps --target $(@D) -r $<
 	@touch $@
 
+test-verl: .venv/tools-installed engine .cache/ray/installed .cache/verl/installed ## Run verl's trainer through the gateway and real vLLM, without its GPU workers
+	$(CHECK_OFFLINE)
+	$(OFFLINE) $(BIN)/pytest tests/verl $(ARGS)
+
+.cache/verl/installed: requirements/verl.txt | $(BIN)/uv
+	@echo "Installing verl into .cache/verl"
+	@rm -rf $(@D)
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps --target $(@D) -r $<
+	@touch $@
+
 lint: .venv/tools-installed ## Check style, types and the import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -127,6 +137,7 @@ pins: | $(BIN)/uv ## Regenerate the pinned requirements (ARGS=--upgrade takes ne
 	$(COMPILE) $(ARGS) pyproject.toml --extra arrow -c requirements/dev.txt -o deploy/requirements.txt
 	$(subst 3.11,3.12,$(COMPILE)) $(ARGS) requirements/frameworks.in -o requirements/frameworks.txt
 	$(COMPILE) $(ARGS) requirements/ray.in -c requirements/dev.txt -o requirements/ray.txt
+	$(COMPILE) $(ARGS) requirements/verl.in --no-deps -o requirements/verl.txt
 	$(COMPILE) $(ARGS) requirements/engine.in --excludes requirements/engine-excludes.txt -o requirements/engine.txt
 	$(COMPILE) $(ARGS) requirements/sglang.in --excludes requirements/sglang-excludes.txt -o requirements/sglang.txt
 
