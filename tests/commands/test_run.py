@@ -33,13 +33,13 @@ def test_a_command_runs_as_one_rollout_without_the_admin_key(tmp_path, sim):
         ended = pane_run(gateway, "--session", "task 1/a", "--", sys.executable, "-c", AGENT, **key)
         session = gateway.get("/sessions/task 1/a")
         dialects = [trace["dialect"] for trace in gateway.traces("task 1/a")]
+        lengths = [len(sample["token_ids"]) for sample in gateway.samples(session["session_id"])]
     assert ended.returncode == 3, ended.stderr
     assert "admin-SECRET" not in ended.stdout
     assert json.loads(ended.stdout)["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == str(sim.options.max_model_len)
     assert dialects == ["openai", "anthropic"]
     assert (session["metadata"], bool(session["finished_at"])) == ({"exit_status": 3}, True)
     assert "samples: 2" in ended.stderr
-    lengths = [len(sample["token_ids"]) for sample in gateway.samples(session["session_id"])]
     assert f"context cost: {sum(lengths) / max(lengths):.1f} times" in ended.stderr
     assert "prefix breaks: 0" in ended.stderr
 
