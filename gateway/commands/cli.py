@@ -15,6 +15,7 @@ COMMANDS = {
     "replay": "score a sample again on each worker, and count where it disagrees",
     "report": "split rollout time, and its cost, into model, gate and environment",
     "doctor": "say what a worker supports, and which engine flag adds what is missing",
+    "verify": "check that rollouts on your own workers are recorded exactly, and measure what Pane adds",
     "stalls": "show each time an event loop of a gateway stood still, with its stacks",
     "profile": "write a flame graph of a gateway that runs on this host",
     "db": "check, measure or back up a database, also while a gateway uses it",

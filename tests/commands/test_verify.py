@@ -1,0 +1,28 @@
+"""`pane verify` against simulated workers."""
+
+import re
+import subprocess
+import sys
+
+from gateway.simulator import Options, running
+
+
+def verify(url):
+    command = [sys.executable, "-m", "gateway", "verify", "--worker", url, "--rollouts=2", "--turns=3"]
+    return subprocess.run([*command, "--context-tokens=500"], capture_output=True, text=True)
+
+
+def test_a_sound_worker_passes_and_its_turns_are_timed(sim):
+    done = verify(sim.url)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ok      4 of 4 later turns ran on exact tokens" in done.stdout
+    assert "ok      2 rollouts packed into 2 samples" in done.stdout
+    assert len(re.findall(r"(directly|through Pane) +[\d.]+ ms", done.stdout)) == 2
+
+
+def test_a_worker_that_ignores_prompt_ids_fails_with_the_cause():
+    with running(Options(accept_prompt_token_ids=False)) as old:
+        done = verify(old.url)
+    assert done.returncode == 1
+    assert "FAILED  0 of 4 later turns ran on exact tokens" in done.stdout
+    assert "4 turns: not_bridged" in done.stdout
