@@ -99,7 +99,7 @@ def user(gateway, cluster, monkeypatch, tmp_path):
                     old.finish(run_harness(old.base_url, old.api_key))
             names["sample"] = client.samples("rollout-1")[0]
         code = re.sub(r"http://127.0.0.1:[89]090", gateway.url, example.code)
-        code = re.sub(r"http://gpu-\d:8000", sim.url, code)
+        code = re.sub(r"http://(gpu-\d:8000|127.0.0.1:8001)", sim.url, code)
         assert set(re.findall(r"https?://[\w.:-]+", code)) <= {gateway.url, sim.url}
         exec(compile(code, example.page, "exec"), names)
 

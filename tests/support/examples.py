@@ -14,6 +14,15 @@ class Example(NamedTuple):
 
 
 def examples():
+    """The tutorial's blocks are one script."""
+    blocks = list(_blocks())
+    yield from (each for each in blocks if each.page != "tutorial.md")
+    yield Example(
+        "tutorial.md", "whole", "\n".join(each.code for each in blocks if each.page == "tutorial.md")
+    )
+
+
+def _blocks():
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))):
         heading = ""
         for found in re.finditer(
