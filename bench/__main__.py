@@ -18,7 +18,9 @@ from bench.errors import BenchError
 from bench.processes import allow_many_sockets
 from bench.report import Table, render, tabulate
 from bench.runner import Run, start_runner
-from bench.workloads import FULL, QUICK, WORKLOADS, Scale
+from bench.workloads import FULL, HEADLINE, QUICK, WORKLOADS, Scale
+
+_HEADLINE_CONTENDERS = ("vllm-router", "pane-off", "pane")
 
 
 def _names(known: Collection[str], text: str) -> list[str]:
@@ -47,7 +49,11 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--against", type=Path, metavar="CHECKOUT", help="also run each Pane from this other checkout"
     )
-    parser.add_argument("--quick", action="store_true", help="fewer sessions and shorter streams")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--quick", action="store_true", help="fewer sessions and shorter streams")
+    size.add_argument(
+        "--headline", action="store_true", help="only vllm-router and Pane, with fewer sessions"
+    )
     parser.add_argument(
         "--rounds",
         type=int,
@@ -116,10 +122,11 @@ def main() -> int:
     arguments = _parse_arguments()
     if arguments.from_json:
         return _redraw(arguments.from_json, arguments.chart)
-    contenders = [CONTENDERS[name] for name in arguments.only] + [pane(f) for f in arguments.pane_with]
+    names = [name for name in arguments.only if name in _HEADLINE_CONTENDERS or not arguments.headline]
+    contenders = [CONTENDERS[name] for name in names] + [pane(f) for f in arguments.pane_with]
     if arguments.against:
         contenders += [from_checkout(each, arguments.against) for each in contenders if each.is_pane]
-    scale = QUICK if arguments.quick else FULL
+    scale = QUICK if arguments.quick else HEADLINE if arguments.headline else FULL
     allow_many_sockets()
     try:
         tables, failures = uvloop.run(_compare(contenders, arguments.workloads, scale, arguments.rounds))

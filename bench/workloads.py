@@ -28,6 +28,8 @@ class Scale:
 
 
 FULL = Scale()
+# Fewer sessions, but each as long as in FULL, so that its figures for one request or event mean the same.
+HEADLINE = Scale(small_limit_s=1.5, long_sessions=4)
 QUICK = Scale(small_sessions=128, small_limit_s=1.0, long_sessions=3, stream_tokens=100)
 
 _SMALL_TURNS = 3
@@ -137,22 +139,17 @@ async def _tool_turns(
 
 
 async def streams(target: Target, vocabulary: Vocabulary, scale: Scale) -> list[Phase]:
-    return [await _stream_phase(target, vocabulary, scale, release) for release in ("0.35", "0.32")]
-
-
-async def _stream_phase(target: Target, vocabulary: Vocabulary, scale: Scale, release: str) -> Phase:
     """An event's latency runs from the upstream's write to the client's read."""
-    await fetch_json(target.upstream_port, "POST", f"/bench/write_as/{release}")
 
     async def stream(number: int) -> Reply:
         await asyncio.sleep(_STREAM_RAMP_S * number / scale.streams)
-        rollout = Rollout(vocabulary, f"stream-{release}-{number}", task_tokens=480)
+        rollout = Rollout(vocabulary, f"stream-{number}", task_tokens=480)
         body = rollout.streamed_request_without_tools(scale.stream_tokens)
         phase.request_bytes.append(len(body))
         async with connect(target.port) as connection:
             return await target.chat(connection, rollout.session_id, body)
 
-    title = f"{scale.streams} streams of {scale.stream_tokens} tokens at 50 events a second (vLLM {release})"
+    title = f"{scale.streams} streams of {scale.stream_tokens} tokens at 50 events a second"
     async with target.measuring(title, unit="event") as phase:
         replies = await asyncio.gather(*map(stream, range(scale.streams)))
     sent_at = await fetch_json(target.upstream_port, "GET", "/bench/sent_at")
@@ -163,7 +160,7 @@ async def _stream_phase(target: Target, vocabulary: Vocabulary, scale: Scale, re
         if len(arrivals) != scale.stream_tokens:
             raise BenchError(f"a stream delivered {len(arrivals)} of {scale.stream_tokens} token events")
         phase.latencies_s += [got - sent for got, sent in zip(arrivals, sent_at[opening["id"]], strict=True)]
-    return phase
+    return [phase]
 
 
 Workload = Callable[[Target, Vocabulary, Scale], Awaitable[list[Phase]]]

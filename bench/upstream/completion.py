@@ -1,5 +1,6 @@
 """Samples one assistant turn and writes it as vLLM does, whole or as events."""
 
+import json
 import secrets
 import time
 from typing import Any
@@ -47,7 +48,8 @@ class Completion:
     def _call_tool(self, name: str, rng: np.random.Generator, last_position: int) -> list[int]:
         self._finish_reason = "tool_calls"
         command = self._vocabulary.decode(self._vocabulary.draw(rng, 4))
-        arguments = msgspec.json.encode({"command": command}).decode()
+        # Spaced as models write them, and as a Messages request's are written again.
+        arguments = json.dumps({"command": command}, ensure_ascii=False)
         self._call = {
             "id": f"chatcmpl-tool-{secrets.token_hex(8)}",
             "type": "function",
@@ -91,8 +93,8 @@ class Completion:
             }
         )
 
-    def events(self, *, ids: bool, logprobs: bool, usage: bool, names_transfer: bool = False) -> list[bytes]:
-        """The opening event, one for each token, the usage if asked for, and `[DONE]`."""
+    def events(self, *, ids: bool, logprobs: bool, usage: bool) -> list[bytes]:
+        """The opening event, one for each token, the usage if asked for, and `[DONE]`, as vLLM 0.35 writes them."""
         envelope = self._envelope("chat.completion.chunk")
         role = {"role": "assistant", "content": ""}
         chunks: list[Json] = [
@@ -103,7 +105,6 @@ class Completion:
                 "prompt_text": None,
             }
         ]
-        transfer = {"kv_transfer_params": None} if names_transfer else {}
         for position, entry in enumerate(self._logprob_entries()):
             choice = {
                 "index": 0,
@@ -114,7 +115,7 @@ class Completion:
             if position == len(self._ids) - 1:
                 choice.update(finish_reason=self._finish_reason, stop_reason=None)
             choice["token_ids"] = [self._ids[position]] if ids else None
-            chunks.append({**envelope, "choices": [choice], **transfer})
+            chunks.append({**envelope, "choices": [choice], "kv_transfer_params": None})
         if usage:
             chunks.append({**envelope, "choices": [], "usage": self._usage()})
         chunks[-1]["system_fingerprint"] = _FINGERPRINT

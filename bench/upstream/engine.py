@@ -60,7 +60,6 @@ class Engine:
         self._metrics = metrics_page(kv_tokens) if kv_tokens else None
         self._calls: Counter[str] = Counter()
         self._sick = False
-        self._names_transfer = False  # in each event, as vLLM does from 0.33
         self._vocabulary = vocabulary
         self._template = Template(self._vocabulary)
         self._sent_at: dict[str, list[float]] = {}
@@ -93,9 +92,7 @@ class Engine:
                 ids=ids, logprobs=logprobs, choices=request.n or 1, alternatives=request.top_logprobs or 0
             )
         usage = always_capture or bool(request.stream_options and request.stream_options.include_usage)
-        events = completion.events(
-            ids=ids, logprobs=logprobs, usage=usage, names_transfer=self._names_transfer
-        )
+        events = completion.events(ids=ids, logprobs=logprobs, usage=usage)
         stream = Stream(events, token_count=len(events) - 2 - usage)
         self._sent_at[completion.id] = stream.sent_at
         return stream
@@ -138,8 +135,6 @@ class Engine:
                 reply = {"success": True}
             case "/bench/sent_at":
                 reply = self._sent_at
-            case "/bench/write_as/0.32" | "/bench/write_as/0.35":
-                reply = self._names_transfer = path.endswith("0.35")
             case "/bench/calls":
                 reply = self._calls
             case "/bench/fall_sick" | "/bench/recover":

@@ -35,7 +35,7 @@ def new_suffix() -> str:
 
 
 def worker_id(harness_id: str) -> str:
-    return _SUFFIX.sub("", harness_id) if SUFFIX_MARK in harness_id else harness_id
+    return _SUFFIX.sub("", harness_id)
 
 
 def has_suffixes(chat_body: bytes) -> bool:
@@ -48,7 +48,10 @@ def with_worker_ids(chat_body: bytes) -> bytes:
 
 def ids_to_avoid(harness_ids: Iterable[str]) -> list[str]:
     """The worker's ids for a conversation's latest calls."""
-    ids = [call_id for call_id in map(worker_id, harness_ids) if len(call_id) <= MAX_REMEMBERED_ID_CHARS]
+    ids = list(harness_ids)
+    # Seldom has any of the hundreds a suffix or too many characters, and finding that out takes no Python loop.
+    if SUFFIX_MARK in " ".join(ids) or max(map(len, ids), default=0) > MAX_REMEMBERED_ID_CHARS:
+        ids = [call_id for call_id in map(worker_id, ids) if len(call_id) <= MAX_REMEMBERED_ID_CHARS]
     return ids[-MAX_REMEMBERED_IDS:]
 
 
