@@ -14,13 +14,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.real_engines.test_weight_sync import SAME_WEIGHTS
 from tests.real_engines.trainer import training
 from tests.real_engines.vllm import ENGINE, ROOT, TESTED
 from tests.support.loopback import other_interfaces
 
 pytestmark = pytest.mark.timeout(1500)
 
+SAME_WEIGHTS = 0.15  # a bound on how far bfloat16 and batching move a turn's logprobs, on average
 SETTINGS = f"""
     data.train_batch_size=2 data.max_prompt_length=200 data.max_response_length=50 data.dataloader_num_workers=0
     data.shuffle=False algorithm.adv_estimator=grpo algorithm.rollout_correction.bypass_mode=True
