@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from bench.upstream.launch import MODEL
+from bench.upstream.launch import MODEL, ROOMY_LIMIT, ROOMY_REPLY_TOKENS
 from bench.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 
-REPLY_TOKENS = 100
 _MARKUP_TOKENS = 44
 _SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}}
 _NAMED = {"name": "run", "description": "Run a shell command"}
@@ -64,7 +63,7 @@ CHAT = Dialect(
     "chat/completions",
     "messages",
     {
-        "max_tokens": REPLY_TOKENS,
+        "max_tokens": ROOMY_LIMIT,
         "tools": [{"type": "function", "function": _NAMED | {"parameters": _SCHEMA}}],
     },
     _chat_call,
@@ -74,7 +73,7 @@ CHAT = Dialect(
 MESSAGES = Dialect(
     "messages",
     "messages",
-    {"max_tokens": REPLY_TOKENS, "tools": [_NAMED | {"input_schema": _SCHEMA}]},
+    {"max_tokens": ROOMY_LIMIT, "tools": [_NAMED | {"input_schema": _SCHEMA}]},
     _messages_call,
     lambda reply: ([{"role": "assistant", "content": reply["content"]}], reply["content"][-1]["id"]),
     _messages_result,
@@ -82,7 +81,7 @@ MESSAGES = Dialect(
 RESPONSES = Dialect(
     "responses",
     "input",
-    {"max_output_tokens": REPLY_TOKENS, "tools": [{"type": "function", **_NAMED, "parameters": _SCHEMA}]},
+    {"max_output_tokens": ROOMY_LIMIT, "tools": [{"type": "function", **_NAMED, "parameters": _SCHEMA}]},
     _responses_call,
     lambda reply: (reply["output"], reply["output"][-1]["call_id"]),
     lambda call_id, text, _: {"type": "function_call_output", "call_id": call_id, "output": text},
@@ -98,7 +97,7 @@ class ToolRollout:
     ) -> None:
         self.session_id = session_id
         self._vocabulary, self._dialect = vocabulary, dialect
-        self._result_tokens = turn_tokens - REPLY_TOKENS - _MARKUP_TOKENS
+        self._result_tokens = turn_tokens - ROOMY_REPLY_TOKENS - _MARKUP_TOKENS
         self._items: list[msgspec.Raw] = []
         self._last_result: tuple[str, str] | None = None
         self._rng = np.random.default_rng(zlib.crc32(session_id.encode()))
@@ -106,7 +105,7 @@ class ToolRollout:
         own, self._rng = self._rng, np.random.default_rng(0)
         for number in range(past_turns):
             call_id = f"chatcmpl-tool-{number:016x}"
-            self._add_turn(dialect.past_call(self._text(REPLY_TOKENS), call_id), call_id)
+            self._add_turn(dialect.past_call(self._text(ROOMY_REPLY_TOKENS), call_id), call_id)
         self._rng = own
 
     def request(self) -> bytes:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from bench.upstream.completion import Completion
-from bench.upstream.launch import MODEL
+from bench.upstream.launch import MODEL, ROOMY_LIMIT, ROOMY_REPLY_TOKENS
 from bench.upstream.metrics import metrics_page
 from bench.upstream.template import Template, Tokens
 from bench.vocabulary import Vocabulary
@@ -82,7 +82,8 @@ class Engine:
             return 404, _error(404, "NotFoundError", str(error))
 
     def _chat(self, request: _Request, always_capture: bool) -> bytes | Stream:
-        length = request.max_completion_tokens or request.max_tokens or 64
+        limit = request.max_completion_tokens or request.max_tokens or 64
+        length = ROOMY_REPLY_TOKENS if limit == ROOMY_LIMIT else limit
         tool = request.tools[0]["function"]["name"] if request.tools else None
         completion = Completion(self._vocabulary, self._model, self._prompt(request), length, tool)
         ids = always_capture or bool(request.return_token_ids)

@@ -4,6 +4,8 @@ import sys
 from ipaddress import IPv4Address
 
 MODEL = "canned"
+# A reply takes all of its limit, so Pane counts it as truncated. Under this one limit, the model stops by itself.
+ROOMY_LIMIT, ROOMY_REPLY_TOKENS = 32_000, 100
 
 
 def upstream_command(port: int, *, workers: int = 1, kv_tokens: int = 0, model: str = MODEL) -> list[str]:
