@@ -178,6 +178,12 @@ def test_an_evaluation_has_one_sample_for_each_rollout(slime):
     assert row.reward == {"score": 2}
 
 
+def test_a_key_for_the_evaluations_reward_leaves_the_training_reward_a_number(slime):
+    slime.args.eval_reward_key = "score"
+    (low,), (high,) = slime.round(slime.plug_in.Generate(agent), ["talk 1", "talk 3"])
+    assert slime.plug_in.advantages(slime.args, [low, high]) == ([1, 3], [-1, 1])
+
+
 def test_a_command_sees_only_the_prompt_and_keeps_to_slimes_budget(slime):
     def reward(sample, ended):
         return int(ended.stdout) + len(sample.label)

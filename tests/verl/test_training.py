@@ -159,3 +159,11 @@ def test_verl_logs_the_figures_of_all_actors_and_validates(run):
         assert (first["pane/reward"], last["pane/reward"]) == (5.5, 45.5)
         assert last["training/off_policy/trajectory_staleness_worst/max"] == 0
     assert last["val-core/toy/reward/mean@1"] == 5
+
+
+def test_a_rollout_whose_peers_all_failed_has_no_advantage(tmp_path):
+    assert not other_interfaces(), "Run `make test-verl`: these tests allow loopback alone."
+    command = [ENGINE / "bin/python", "-m", "tests.verl.lone_rollout", tmp_path / "advantages"]
+    subprocess.run(command, env=os.environ | ENVIRONMENT, check=True)
+    advantages = json.loads((tmp_path / "advantages").read_text())
+    assert advantages == pytest.approx([0.5**0.5, -(0.5**0.5), 0, 0], abs=1e-3)

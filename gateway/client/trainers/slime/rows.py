@@ -18,7 +18,7 @@ def rows_of(args: Namespace, prompt: Sample, outcome: Outcome, *, evaluation: bo
     samples = list(outcome.samples)
     if evaluation:  # slime's score is a mean over samples, which would count a rollout once for each
         samples = sorted(samples, key=lambda each: int(each.loss_mask.sum()))[-1:]
-    shared = _shared_fields(args, prompt, outcome)
+    shared = _shared_fields(args, prompt, outcome, evaluation=evaluation)
     pane = {
         "session_id": outcome.session_id,
         "graded": outcome.reward is not None,
@@ -37,10 +37,10 @@ def rows_of(args: Namespace, prompt: Sample, outcome: Outcome, *, evaluation: bo
     ]
 
 
-def _shared_fields(args: Namespace, prompt: Sample, outcome: Outcome) -> dict[str, Any]:
+def _shared_fields(args: Namespace, prompt: Sample, outcome: Outcome, *, evaluation: bool) -> dict[str, Any]:
     # slime's logs need a number even from a failed rollout. `advantages` leaves that 0 out of every baseline.
     reward = outcome.reward or 0.0
-    keys = [key for key in (args.reward_key, args.eval_reward_key) if key]
+    keys = [key for key in (args.reward_key, evaluation and args.eval_reward_key) if key]
     if outcome.reward is None:
         status = Sample.Status.FAILED
     else:

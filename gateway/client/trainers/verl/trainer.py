@@ -1,7 +1,9 @@
 """verl's V1 trainers, with a gateway before their engines. `trainer.v1.trainer_mode` picks one."""
 
+from collections import defaultdict
 from typing import Any, ClassVar
 
+import transfer_queue as tq
 from omegaconf import OmegaConf
 from verl.trainer.ppo.v1 import (
     PPOTrainer,
@@ -15,6 +17,8 @@ from gateway.client.trainers.common import register
 from gateway.client.trainers.verl.link import Link
 from gateway.client.trainers.verl.sync import AnnouncedSync
 from gateway.client.weights import Mode
+
+_WITHOUT_GROUPS = ("gae", "reinforce_plus_plus", "remax")
 
 
 class _ThroughPane(PPOTrainer):  # type: ignore[misc]
@@ -52,6 +56,17 @@ class _ThroughPane(PPOTrainer):  # type: ignore[misc]
         metrics.update(self.pane.take_figures())
         return batch
 
+    def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        """verl gives a group of one a baseline of 0, so a rollout whose peers all failed would gain its whole reward."""
+        lone = _lone_keys(batch.keys)
+        batch = super()._compute_advantage(batch, metrics)
+        is_grouped = self.config.algorithm.adv_estimator not in _WITHOUT_GROUPS
+        if lone and is_grouped and self.config.actor_rollout_ref.rollout.n > 1:
+            rows = tq.kv_batch_get(keys=lone, partition_id=batch.partition_id, select_fields=["advantages"])
+            rows["advantages"] = rows["advantages"] * 0
+            tq.kv_batch_put(keys=lone, partition_id=batch.partition_id, fields=rows)
+        return batch
+
     def on_validate_end(self) -> None:
         super().on_validate_end()
         self.pane.take_figures()  # or the next step would count the validation's rollouts as its own
@@ -79,7 +94,20 @@ class SeparateAsyncTrainer(_ThroughPane, PPOTrainerSeparateAsync):  # type: igno
         super().__init__(config)
 
 
+def _lone_keys(keys: list[str]) -> list[str]:
+    """The samples of the groups that have only one rollout. A key is GROUP_ROLLOUT_SAMPLE."""
+    rollouts: defaultdict[str, set[str]] = defaultdict(set)
+    for group, rollout, _ in (key.rsplit("_", 2) for key in keys):
+        rollouts[group].add(rollout)
+    return [key for key in keys if len(rollouts[key.rsplit("_", 2)[0]]) == 1]
+
+
 def _check(config: Any) -> None:
+    if config.reward.reward_model.enable:
+        raise ValueError(
+            "verl's reward model would replace the agent loop's reward, or go unused. "
+            "Call it from the loop's `reward`, and set reward.reward_model.enable=False."
+        )
     model = config.actor_rollout_ref.model
     lora = model.get("lora", {})
     has_adapter = lora.get("rank", 0) > 0 or model.get("lora_rank", 0) > 0 or model.get("lora_adapter_path")
