@@ -57,7 +57,7 @@ class _ThroughPane(PPOTrainer):  # type: ignore[misc]
         return batch
 
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        """verl gives a group of one a baseline of 0, so a rollout whose peers all failed would gain its whole reward."""
+        """verl gives a group of one a baseline of 0, so the only survivor of a group would gain its whole reward."""
         lone = _lone_keys(batch.keys)
         batch = super()._compute_advantage(batch, metrics)
         is_grouped = self.config.algorithm.adv_estimator not in _WITHOUT_GROUPS
