@@ -26,7 +26,9 @@ Json = dict[str, Any]
 
 TIMEOUT_S = 600.0
 REPLY_TOKENS = 32
-_WORDS = "the of and to in is that for it as with was on be by at this from or an".split()  # a token each
+_WORDS = (
+    "the of and to in is that for it as with was on be by at this from or an".split()
+)  # about a token each
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,20 +46,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--context-tokens",
         type=int,
         metavar="N",
-        help="of the timed turns (default: 100,000, or half of what the model takes if that is less)",
+        help="of the timed turns, roughly (default: 100,000, or half of what the model takes if that is less)",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     """The status is 1 if any worker's record is not exact."""
-    if arguments.rollouts < 1 or arguments.turns < 2 or (arguments.context_tokens or 1) < 1:
+    no_context = arguments.context_tokens is not None and arguments.context_tokens < 1
+    if arguments.rollouts < 1 or arguments.turns < 2 or no_context:
         raise UsageError("--rollouts and --context-tokens must be above 0, and --turns above 1")
     outcomes = []
     for url in arguments.worker:
         try:
             with _trial_on(url) as trial:
                 outcomes.append(trial.is_exact(arguments.rollouts, arguments.turns))
-                trial.tell_overhead(arguments.context_tokens, arguments.turns)
+                outcomes.append(trial.is_exact_when_long(arguments.context_tokens, arguments.turns))
         except (PaneError, EngineError, httpx.HTTPError) as error:
             print(f"  failed: {printable(str(error))}")
             outcomes.append(False)
@@ -76,7 +79,29 @@ def _trial_on(url: str) -> Iterator["_Trial"]:
         [worker] = client.workers()
         if not worker["in_service"]:
             raise PaneError(f"the worker cannot be used: {worker['fault']}")
+        if not worker["models"]:
+            raise PaneError("the worker lists no model; if it needs an API key, set PANE_WORKER_KEY")
         yield _Trial(gateway.url, gateway.admin_key, client, http, worker)
+
+
+def _tell(findings: dict[str, bool], traces: list[Json]) -> bool:
+    """Prints the findings, and what most often kept a turn from being exact. Returns whether all are good."""
+    for finding, is_good in findings.items():
+        print(f"  {'ok' if is_good else 'FAILED':<8}{finding}")
+    remarks = Counter(problem for trace in traces for problem in trace["problems"])
+    remarks.update(note for trace in traces for note in trace["notes"] if note.startswith("not_bridged"))
+    for remark, count in remarks.most_common(5):
+        print(f"  {'':<8}{count} turns: {printable(remark)}")
+    return all(findings.values())
+
+
+def _cache_use(usages: list[Json]) -> str:
+    """A turn that missed the cache is timed with its prefill, which would drown what Pane adds or saves."""
+    cached = [(usage.get("prompt_tokens_details") or {}).get("cached_tokens") for usage in usages]
+    known = [count for count in cached if count is not None]
+    if not known:
+        return "no cache hits reported"
+    return f"{sum(known) / sum(usage['prompt_tokens'] for usage in usages):.0%} of the prompt cached"
 
 
 class _Trial:
@@ -95,59 +120,59 @@ class _Trial:
     def is_exact(self, rollouts: int, turns: int) -> bool:
         session_ids = [self._roll_out(turns) for _ in range(rollouts)]
         traces, samples = self._client.traces(session_ids), self._client.samples(session_ids)
-        remarks = Counter(
-            remark
-            for trace in traces
-            for remark in (
-                *trace["problems"],
-                *(note for note in trace["notes"] if note.startswith("not_bridged")),
-            )
-        )
         trainable, bridged = (sum(trace[name] for trace in traces) for name in ("trainable", "bridged"))
+        # The counts are held against the turns that were sent, so that a turn missing from the record fails.
+        sent, later = rollouts * turns, rollouts * (turns - 1)
         findings = {
-            f"{trainable} of {len(traces)} turns are trainable": trainable == len(traces),
-            f"{bridged} of {len(traces) - rollouts} later turns ran on exact tokens": bridged
-            == len(traces) - rollouts,
+            f"{trainable} of {sent} turns are trainable": trainable == sent,
+            f"{bridged} of {later} later turns ran on exact tokens": bridged == later,
             f"{rollouts} rollouts packed into {len(samples)} samples": len(samples) == rollouts,
         }
         if samples:
             check = self._client.logprob_check(samples, asyncio.run(self._scores(samples)))
-            gaps = f"mean gap {check.mean_gap:.3g}, largest {check.max_gap:.3g}"
-            findings[
-                f"the worker scored the samples again: {gaps}" + f" ({check.cause})" * (not check.ok)
-            ] = check.ok
-        for finding, is_good in findings.items():
-            print(f"  {'ok' if is_good else 'FAILED':<8}{finding}")
-        for remark, count in remarks.most_common(5):
-            print(f"  {'':<8}{count} turns: {printable(remark)}")
-        return all(findings.values())
+            gaps = "no score is finite"
+            if check.mean_gap is not None:
+                gaps = f"mean gap {check.mean_gap:.3g}, largest {check.max_gap:.3g}"
+            cause = "" if check.ok else f" ({check.cause})"
+            findings[f"the worker scored the samples again: {gaps}{cause}"] = check.ok
+        return _tell(findings, traces)
 
-    def tell_overhead(self, context_tokens: int | None, turns: int) -> None:
-        """The two conversations take turns, so that the worker's other load falls on both alike."""
+    def is_exact_when_long(self, context_tokens: int | None, turns: int) -> bool:
+        """Also times the turns. The two conversations alternate, so that other load falls on both alike."""
         words = context_tokens or min(100_000, (self._worker["max_model_len"] or 200_000) // 2)
         direct_url = self._worker["url"].partition("?")[0] + self._worker["api_path"]
-        with self._client.session() as session:
+        with self._client.session(sampling_params=pins_for()) as session:
             ways = {
                 "directly": (direct_url, self._worker_key),
                 "through Pane": (session.base_url, session.api_key),
             }
             talks: dict[str, list[Json]] = {name: [] for name in ways}
             times: dict[str, list[float]] = {name: [] for name in ways}
+            usages: dict[str, list[Json]] = {name: [] for name in ways}
             # The first turn fills the cache, and the second is audited, so neither is timed.
             for turn in range(turns + 2):
                 if turn == 2:
                     cpu_s = self._cpu_s()
                 for name, (url, key) in ways.items():
                     started = time.perf_counter()
-                    self._say(url, key, talks[name], 20 if turn else words, max_tokens=1)
-                    times[name] += [1000 * (time.perf_counter() - started)] if turn >= 2 else []
+                    usage = self._say(url, key, talks[name], 20 if turn else words, max_tokens=1)
+                    if turn >= 2:
+                        times[name].append(1000 * (time.perf_counter() - started))
+                        usages[name].append(usage)
             cpu_ms = 1000 * (self._cpu_s() - cpu_s) / turns
-        print(
-            f"  a cached turn at {self._client.get_session(session.id).context_tokens:,} tokens, {turns} times:"
+        traces, tokens = (
+            self._client.traces([session.id]),
+            self._client.get_session(session.id).context_tokens,
         )
+        exact = sum(trace["trainable"] and trace["bridged"] for trace in traces)
+        finding = f"{exact} of {turns + 1} later turns at {tokens:,} tokens are exact and trainable"
+        is_exact = _tell({finding: exact == turns + 1}, traces)
+        print(f"  a turn of that length which samples one token, as the median of {turns}:")
         for name, each in times.items():
-            print(f"  {'':<8}{name:<14}{statistics.median(each):.1f} ms ({min(each):.1f} to {max(each):.1f})")
-        print(f"  {'':<8}Pane's CPU    {cpu_ms:.0f} ms a turn, with its checks of the worker")
+            spread = f"{statistics.median(each):.1f} ms ({min(each):.1f} to {max(each):.1f})"
+            print(f"  {'':<8}{name:<14}{spread}, {_cache_use(usages[name])}")
+        print(f"  {'':<8}Pane's CPU    about {cpu_ms:.0f} ms a turn, with its checks of the worker")
+        return is_exact
 
     def _roll_out(self, turns: int) -> str:
         messages: list[Json] = []
@@ -156,7 +181,8 @@ class _Trial:
                 self._say(session.base_url, session.api_key, messages, 20, max_tokens=REPLY_TOKENS)
         return session.id
 
-    def _say(self, url: str, key: str, messages: list[Json], words: int, *, max_tokens: int) -> None:
+    def _say(self, url: str, key: str, messages: list[Json], words: int, *, max_tokens: int) -> Json:
+        """Adds a question and its answer to the messages, and returns the usage."""
         messages.append({"role": "user", "content": " ".join(random.choices(_WORDS, k=words))})
         reply = self._http.post(
             f"{url}/chat/completions",
@@ -165,10 +191,12 @@ class _Trial:
         )
         if reply.status_code != 200:
             raise PaneError(f"{url} answered {reply.status_code}: {reply.text[:300]}")
-        message = reply.json()["choices"][0]["message"]
+        answer = reply.json()
+        message = answer["choices"][0]["message"]
         messages.append(
             {name: value for name, value in message.items() if value} | {"content": message["content"] or ""}
         )
+        return answer.get("usage") or {}
 
     async def _scores(self, samples: list[Sample]) -> list[Any]:
         worker = self._worker

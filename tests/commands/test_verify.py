@@ -17,6 +17,8 @@ def test_a_sound_worker_passes_and_its_turns_are_timed(sim):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ok      4 of 4 later turns ran on exact tokens" in done.stdout
     assert "ok      2 rollouts packed into 2 samples" in done.stdout
+    assert re.search(r"ok +4 of 4 later turns at [\d,]+ tokens are exact", done.stdout)
+    assert done.stdout.count("% of the prompt cached") == 2
     assert len(re.findall(r"(directly|through Pane) +[\d.]+ ms", done.stdout)) == 2
 
 
@@ -26,3 +28,10 @@ def test_a_worker_that_ignores_prompt_ids_fails_with_the_cause():
     assert done.returncode == 1
     assert "FAILED  0 of 4 later turns ran on exact tokens" in done.stdout
     assert "4 turns: not_bridged" in done.stdout
+
+
+def test_a_worker_whose_key_is_missing_fails_with_the_remedy():
+    with running(Options(api_key="secret")) as locked:
+        done = verify(locked.url)
+    assert done.returncode == 1
+    assert "set PANE_WORKER_KEY" in done.stdout
