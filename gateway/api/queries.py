@@ -11,11 +11,11 @@ from starlette.responses import Response
 
 from gateway.api.store import store_of
 from gateway.api.views import Session, session_view
-from gateway.client.ordering import place_of
 from gateway.http.bounds import Natural
 from gateway.http.refusal import Refusal
 from gateway.http.replies import json_list
 from gateway.http.routes import RouteTable
+from gateway.queries.ordering import place_of
 from storage import queries
 from storage.queries import SORT_COLUMNS, Filters, Place
 from storage.reading import PAGE_ROWS

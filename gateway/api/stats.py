@@ -8,8 +8,8 @@ from starlette.requests import Request
 
 from gateway.api.queries import refuse_repeats
 from gateway.api.store import Store, store_of
-from gateway.client.figures import DEFAULT_ROWS, Stats, Totals, rows_of
 from gateway.http.routes import RouteTable
+from gateway.queries.figures import DEFAULT_ROWS, Stats, Totals, rows_of
 from gateway.training.packing import sizes_of
 from storage import totals
 from storage.codec import to_json

@@ -1,11 +1,10 @@
 """The filters that choose sessions, and how a URL spells them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 from gateway.client.connection import as_json
-
-State = Literal["open", "finished", "cancelled", "budget_exhausted"]
+from gateway.queries.figures import State
 
 
 class Filters(TypedDict, total=False):

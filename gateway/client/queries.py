@@ -9,12 +9,12 @@ import msgspec
 
 from gateway.client.connection import HttpRequest, Steps, decoding
 from gateway.client.errors import PaneWarning
-from gateway.client.figures import DEFAULT_ROWS, Totals, rows_of
 from gateway.client.filters import Filters, query_of
-from gateway.client.ordering import sort_key
 from gateway.client.results import SessionInfo
 from gateway.client.sessions import path_of
 from gateway.client.shards import Shards, ask_all, ask_each, failure_of
+from gateway.queries.figures import DEFAULT_ROWS, Totals, rows_of
+from gateway.queries.ordering import sort_key
 
 Json = dict[str, Any]
 

@@ -84,7 +84,11 @@ async def _plan_images(proofs: TemplateProofs, conversation: Conversation, paren
     ]
     if parent and len(ranges) < len(parent.media):
         raise Declined("the engine has not said where the earlier images lie")
-    return ImagePlan(await proofs.image_token(), list(filter(None, urls)), ranges)
+    try:
+        image_token = await proofs.image_token()
+    except Declined as error:
+        raise Declined(f"the conversation holds media, which needs the token route, and {error}") from error
+    return ImagePlan(image_token, list(filter(None, urls)), ranges)
 
 
 async def _bridged(

@@ -20,7 +20,6 @@ from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import configure_logging
 from gateway.runtime.settings import Settings
 from gateway.runtime.supervisor import announce, catch_signals, harness_host_of, listen, supervise, url_of
-from storage.reading import load_state
 from storage.schema import StoreError, open_for_inspection, open_for_writing
 
 log = logging.getLogger(__name__)
@@ -150,7 +149,8 @@ def _hand_fleet_over(shard_db: Path, front_db: Path) -> None:
         return
     try:
         with contextlib.closing(open_for_inspection(shard_db)) as db:
-            fleet = json.loads(load_state(db, "fleet") or "{}")
+            row = db.execute("SELECT value FROM state WHERE name = 'fleet'").fetchone()
+        fleet = json.loads(row[0]) if row else {}
         for own in ("salt_prefix", "follows"):
             fleet.pop(own, None)
         with contextlib.closing(open_for_writing(front_db)) as db:

@@ -14,8 +14,8 @@ import pytest
 
 from gateway.api.queries import cursor_after
 from gateway.api.stats import StatsQuery
-from gateway.client.figures import Totals, rows_of
-from gateway.client.ordering import sort_key
+from gateway.queries.figures import Totals, rows_of
+from gateway.queries.ordering import sort_key
 from storage import codec, reading, schema, writing
 from storage.queries import SORT_COLUMNS
 from storage.rows import Text, Turn

@@ -6,6 +6,7 @@ import os
 import resource
 import socket
 import sqlite3
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -166,6 +167,16 @@ def test_what_a_killed_recorder_had_not_committed_is_sent_again(gateway, sim, po
     assert may_lack_turns(gateway, session_id) is False
 
 
+def link_of(process, listener):
+    """The api process calls the recorder too, and may come first."""
+    while True:
+        link = listener.accept()[0]
+        pid, _, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if pid == process.pid:
+            return link
+        link.close()
+
+
 def test_a_turn_committed_but_not_acknowledged_is_kept_once(gateway, session_id):
     take_turn(gateway, session_id, "first")
     gateway.post("/admin/flush")
@@ -175,7 +186,7 @@ def test_a_turn_committed_but_not_acknowledged_is_kept_once(gateway, session_id)
     with socket.create_server(path, family=socket.AF_UNIX) as tap, socket.socket(socket.AF_UNIX) as onward:
         tap.settimeout(20)
         kill(gateway, "recorder")
-        with tap.accept()[0] as link:
+        with link_of(gateway.child("relay"), tap) as link:
             os.rename(f"{path}-real", path)
             onward.connect(path)
             take_turn(gateway, session_id, "twice")

@@ -272,7 +272,7 @@ def test_media_is_rendered_and_the_break_counted(harness):
     first = harness.ask([user("Find it")], "There is nothing to be seen here.")
     assert not harness.ask(first.then([PICTURE])).call["pretokenized"]
     [note] = [note for note in harness.traces()[-1]["notes"] if note.startswith("not_bridged")]
-    assert "render answered 404" in note  # this worker lacks the token route
+    assert "the conversation holds media" in note and "render answered 404" in note
     assert harness.gateway.get(f"/sessions/{harness.session_id}")["prefix_breaks"] == 1
 
 

@@ -11,10 +11,10 @@ from gateway.api.front.shards import PACKING_TIMEOUT_S, shards_of, target_of
 from gateway.api.queries import NEXT_HEADER, SessionsQuery, cursor_after
 from gateway.api.report import ReportPart, ReportQuery, report_of
 from gateway.api.stats import StatsQuery
-from gateway.client.figures import Totals, rows_of
-from gateway.client.ordering import sort_key
 from gateway.http.refusal import Refusal
 from gateway.http.replies import json_reply
+from gateway.queries.figures import Totals, rows_of
+from gateway.queries.ordering import sort_key
 
 
 async def sessions(request: Request, query: SessionsQuery) -> Response:

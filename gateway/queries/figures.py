@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
-from gateway.client.filters import State
+State = Literal["open", "finished", "cancelled", "budget_exhausted"]
 
 DEFAULT_ROWS = 1000
 
