@@ -3,8 +3,9 @@
 import argparse
 from typing import Any, get_args
 
-from gateway.client.filters import Filters, State, query_of
+from gateway.client.filters import Filters, query_of
 from gateway.commands.times import moment
+from gateway.queries.figures import State
 from gateway.runtime.errors import UsageError
 
 _SORTS = "created_at, reward, turns, tokens, untrainable, breaks or weight_version"

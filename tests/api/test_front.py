@@ -18,7 +18,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 MISSING = "x-pane-missing-shards"
 QUICK = "--health-interval-s=0.2"
 
-pytestmark = pytest.mark.no_front("it starts a front of its own")
+pytestmark = [pytest.mark.slow, pytest.mark.no_front("it starts a front of its own")]
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,8 @@ from tests.fleet.test_unannounced import assert_unknown
 from tests.support.cluster import Cluster, assert_sampled_by, cluster_on, logprobs_under
 from tests.support.gateway import Gateway, eventually
 
+pytestmark = pytest.mark.slow  # each test has three gateways or more, and many start them anew
+
 INTERVAL_S = 0.2
 
 
@@ -267,7 +269,6 @@ def test_a_new_shard_joins_a_pause(site, cluster):
         site.give_up(shard.gateway)
 
 
-@pytest.mark.slow
 def test_a_stopped_shard_fails_a_pause_by_name_until_it_is_given_up(site, cluster):
     sim, shard = add(cluster, "a"), cluster.shards[1]
     running = shard.start_running(sim, name := new_id())
@@ -322,9 +323,7 @@ def away(site, how):
     return {"up": contextlib.nullcontext, "killed": killed, "stopped": stopped}[how](site.front)
 
 
-each_absence = pytest.mark.parametrize(
-    "front", ["up", "killed", pytest.param("stopped", marks=pytest.mark.slow)]
-)
+each_absence = pytest.mark.parametrize("front", ["up", "killed", "stopped"])
 
 
 @each_absence
@@ -396,7 +395,6 @@ def test_the_shares_of_the_cache_follow_the_load(site, cluster):
             site.front.http.delete("/admin/shards/third")
 
 
-@pytest.mark.slow
 def test_versions_from_the_engine_reach_every_shard(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         site = Site(stack, tmp_path_factory, "--weight-versions=engine")
@@ -417,7 +415,6 @@ def test_versions_from_the_engine_reach_every_shard(tmp_path_factory):
             assert_all_sample(cluster, version)
 
 
-@pytest.mark.slow
 def test_shards_stand_still_for_a_front_that_has_lost_its_store(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         site = Site(stack, tmp_path_factory)
@@ -439,7 +436,6 @@ def test_shards_stand_still_for_a_front_that_has_lost_its_store(tmp_path_factory
             assert_sampled_by(cluster.shards[0].trace_of(name, held), 5)
 
 
-@pytest.mark.slow
 def test_shards_that_ran_alone_get_a_front_and_grow(tmp_path, sim):
     with Gateway(tmp_path, [sim.url], "--shards=2") as alone:
         client = Client(alone.shard_urls)
