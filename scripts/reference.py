@@ -29,7 +29,7 @@ PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 SHARED_KEYS = {Filters: "[Filters](queries.md#filters)", SampleOptions: "[Options](training.md#options)"}
 # Replies whose fields another page explains, and replies of several routes, whose fields stand below the table.
 EXPLAINED_REPLIES = {
-    Trace: "training.md#traces",
+    Trace: "reference/samples.md#traces",
     Sample: "training.md#samples",
     Stall: "reference/monitoring.md#stalls",
 }

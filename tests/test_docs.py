@@ -67,7 +67,7 @@ def test_the_reference_lists_each_error_code():
 
 
 def test_each_status_is_explained():
-    assert set(rows("training.md", "Statuses")) == set(get_args(Status))
+    assert set(rows("reference/samples.md", "Statuses")) == set(get_args(Status))
 
 
 def prose(page):

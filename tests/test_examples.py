@@ -21,7 +21,7 @@ ONLY_COMPILED = {
     "ray.md": {"": "Ray"},
     "signals.md": {"PIL.": "Pillow, which comes with verl"},
     "slime.md": {"": "slime"},
-    "training.md": {"tinker.Datum": "Tinker"},
+    "client.md": {"tinker.Datum": "Tinker"},
     "trl.md": {"": "TRL"},
     "verl.md": {"": "verl"},
 }

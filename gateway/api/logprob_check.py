@@ -47,7 +47,7 @@ async def _read_body(request: Request, shape: type[CheckRequest]) -> CheckReques
     read_body=_read_body,
 )
 async def logprob_check(request: Request, session_id: str, body: CheckRequest) -> Report:
-    """Each of `samples` is `{sample_id, logprobs}`. See [the answer](training.md#the-answer)."""
+    """Each of `samples` is `{sample_id, logprobs}`. See [the answer](reference/logprob-check.md#the-answer)."""
     scored, report = await run_in_threadpool(_check, store_of(request), session_id, body)
     # In an asynchronous run every old rollout fails as all_stale, and pinning them all would explain nothing.
     if not report.ok and report.cause != "all_stale":

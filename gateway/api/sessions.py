@@ -106,7 +106,7 @@ def session_samples(request: Request, session_id: str, query: SampleOptions) -> 
 
 @ROUTES.get("/sessions/{session_id:path}/tree", "Get a session's tree", flush="session")
 def session_tree(request: Request, session_id: str) -> Tree:
-    """See [trees and labels](training.md#trees-and-labels)."""
+    """See [trees and labels](reference/samples.md#trees-and-labels)."""
     store = store_of(request)
     store.session(session_id)  # refuses an unknown id
     return tree_view(session_id, {turn.trace_id: turn for turn in reading.turns_of(store.db, session_id)})

@@ -17,7 +17,7 @@ ROUTES = RouteTable("api")
 
 @ROUTES.get("/snapshots", "List the samples that failed a check")
 def list_snapshots(request: Request) -> list[snapshots.Heading]:
-    """These [snapshots](training.md#snapshots) come newest first."""
+    """These [snapshots](reference/logprob-check.md#snapshots) come newest first."""
     return snapshots.newest_first(store_of(request).db)
 
 

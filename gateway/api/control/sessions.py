@@ -132,7 +132,7 @@ def _harness_url(request: Request, path: str) -> str | None:
 
 @ROUTES.delete("/sessions/{session_id:path}", "Delete a session")
 async def delete_session(request: Request, session_id: str) -> Deleted:
-    """`deleted` counts its traces. A running turn is [answered and not recorded](training.md#deleting-a-session)."""
+    """`deleted` counts its traces. A running turn is [not recorded](reference/sessions.md#deleting-a-session)."""
     return Deleted(await relay_of(request).sessions.delete([session_id]))
 
 
