@@ -39,6 +39,7 @@ class Backpressure:
     def __init__(self, settings: Settings, recorder: Caller) -> None:
         self.waiting = 0
         self.buffered_bytes = 0
+        self._trainer_bytes = 0
         # This fails /health but holds no turn back, since only a turn that is stored can show that it is over.
         self.set_aside_fault: str | None = None
         self._settings = settings
@@ -90,7 +91,9 @@ class Backpressure:
     def take(self, claim: Claim, size: int) -> None:
         if claim.share and claim.share.requests > 1:
             self._check_share(claim.share.size + size, size)
-        limit = self._settings.max_buffered_bytes + (TRAINER_RESERVE_BYTES if claim.of_trainer else 0)
+        limit = self._settings.max_buffered_bytes + TRAINER_RESERVE_BYTES
+        if not claim.of_trainer:  # what lies in the trainer's reserve takes no room from harnesses
+            limit -= max(0, TRAINER_RESERVE_BYTES - self._trainer_bytes)
         while size and self.buffered_bytes + size > limit:
             self._refuse_oldest_unfinished(claim)
         self._count(claim, size)
@@ -136,6 +139,7 @@ class Backpressure:
     def _count(self, claim: Claim, size: int) -> None:
         claim.size += size
         self.buffered_bytes += size
+        self._trainer_bytes += size if claim.of_trainer else 0
         if claim.share:
             claim.share.size += size
         if claim in self._unfinished:

@@ -199,14 +199,14 @@ def test_closing_ends_a_hanging_reward_and_wakes_the_reader_of_a_stream(client):
 
 @pytest.mark.filterwarnings("ignore:Resuming at version")
 def test_a_stream_goes_by_the_versions_of_its_policy(client, sim):
-    sim.configure(adapters=("tuned=/adapters/tuned",))
-    eventually(lambda: "tuned" in client.workers()[0]["models"])
-    first, taken = client.weight_version("tuned"), []
-    with Driver(client, talk, lambda *_: 1, policy="tuned") as driver:
+    sim.configure(adapters=("streamed-adapter=/adapters/streamed-adapter",))
+    eventually(lambda: "streamed-adapter" in client.workers()[0]["models"])
+    first, taken = client.weight_version("streamed-adapter"), []
+    with Driver(client, talk, lambda *_: 1, policy="streamed-adapter") as driver:
         for step, [outcome] in enumerate(driver.stream(["a", "b"], groups_per_step=2, max_staleness=0)):
             taken.append(outcome.session.oldest_version - first)
-            eventually(lambda: len(client.sessions(model="tuned", state="finished")) >= 2)
-            with client.weight_sync(first + step + 1, model="tuned"):
+            eventually(lambda: len(client.sessions(model="streamed-adapter", state="finished")) >= 2)
+            with client.weight_sync(first + step + 1, model="streamed-adapter"):
                 pass
     assert taken == [0, 1]
 

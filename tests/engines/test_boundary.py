@@ -10,13 +10,13 @@ WORDS = {
     (
         "vllm",
     ): r"return_weight_versions|kv_transfer_params|include_reasoning|structured_outputs|prompt_logprobs"
-    r"|vllm:|-9999|/reset_prefix_cache|/is_paused|/weight_info|/server_info|/inference/v1|derender\W*\"",
+    r"|\bvllm:|-9999|/reset_prefix_cache|/is_paused|/weight_info|/inference/v1|derender\W*\"",
     (
         "sglang",
     ): r"sglext|matched_stop|lora_path|logprob_start_len|meta_info|/model_info|/v1/loads|/flush_cache"
     r"|/pause_generation|/continue_generation|/update_weights_from_disk",
     ("vllm", "sglang"): r"return_token_ids|cache_salt|continue_final_message|add_generation_prompt"
-    r"|data-parallel-rank|/(?:de)?tokenize|/update_weight_version",
+    r"|data-parallel-rank|/(?:de)?tokenize|/update_weight_version|/server_info",
 }
 
 
@@ -24,6 +24,8 @@ WORDS = {
 def test_no_other_package_names_an_engines_keys_or_routes(engines):
     packages = [ROOT / "gateway/engines" / name for name in engines]
     own = (*packages, ROOT / "gateway/simulator")
+    if "sglang" in engines:  # slime runs no other engine, and its plug-in may import no server code
+        own += (ROOT / "gateway/client/trainers/slime/engines.py",)
     sources = [
         path
         for top in ("gateway", "storage")

@@ -89,7 +89,8 @@ def test_a_stream_that_hides_its_cut_behind_a_call_is_truncated(cluster, session
 
 def test_a_stream_that_hides_its_abort_behind_a_call_is_not_trained(cluster, session_id):
     sim = cluster.add("old", streams_hide_cuts=True)
-    sim.script(text=CALL, fault="abort", after=len(sim.tokenizer.encode(CALL)) - 4)
+    # For every attempt, since a stream that Pane reads in one piece is redone unseen.
+    sim.script(text=CALL, fault="abort", after=len(sim.tokenizer.encode(CALL)) - 4, times=4)
     answer = cluster.start(session_id, CHAT_STREAM, tools=TOOLS).result()
     assert answer.broken or answer.error
     assert [trace["trainable"] for trace in cluster.gateway.traces(session_id)] == [False]

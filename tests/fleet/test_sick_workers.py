@@ -181,8 +181,17 @@ def test_many_choices_claim_the_room_of_one(cluster):
     )
 
 
-def test_no_read_waits_for_a_harness_that_stops_reading_at_the_last_event(cluster, gateway, session_id):
+@pytest.fixture
+def patient_cluster(plain_gateway):
+    """With the default turn_stall_s, for a reply that the simulator takes seconds to write."""
+    with cluster_on(plain_gateway) as cluster:
+        yield cluster
+    plain_gateway.clear()
+
+
+def test_no_read_waits_for_a_harness_that_stops_reading_at_the_last_event(patient_cluster, session_id):
     """The stream comes as one event that is larger than the sockets' buffers, and holds the finish reason."""
+    cluster, gateway = patient_cluster, patient_cluster.gateway
     sim = cluster.add("a")
     sim.script(text="word " * 5000)
     keys = {"max_tokens": 50_000, "logprobs": True, "top_logprobs": 20, "stream_interval": 50_000}
@@ -193,7 +202,7 @@ def test_no_read_waits_for_a_harness_that_stops_reading_at_the_last_event(cluste
         head = f"POST {CHAT.path(session_id)} HTTP/1.1\r\nhost: {url.host}:{url.port}\r\ncontent-length: {len(body)}"
         harness.sendall(f"{head}\r\ncontent-type: application/json\r\n\r\n".encode() + body)
         eventually(lambda: gateway.http.get(f"/sessions/{session_id}/traces", timeout=10).json(), 30)
-        assert gateway.traces(session_id)[0]["trainable"]
+        assert gateway.traces(session_id)[0]["problems"] == []
         harness.settimeout(30)
         received = bytearray()
         while not received.endswith(b"0\r\n\r\n"):
