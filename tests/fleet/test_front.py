@@ -405,6 +405,7 @@ def test_versions_from_the_engine_reach_every_shard(tmp_path_factory):
         sim.release()
         for trace in traces_of(turns):
             assert_continued(trace)
+        assert_all_sample(cluster, 1)  # a proof that the front still owes would wait for its return
         for version, front in ((2, "killed"), (3, "up")):
             with away(site, front):
                 sim.configure(weights=f"v{version}", weight_version=str(version))
