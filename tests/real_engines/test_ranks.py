@@ -47,7 +47,10 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory, server):
-    with Gateway(tmp_path_factory.mktemp("gateway"), [f"{server}?rank={rank}" for rank in (0, 1)]) as gateway:
+    # An audit or a self-test would move the engine's counters too.
+    workers = [f"{server}?rank={rank}" for rank in (0, 1)]
+    with Gateway(tmp_path_factory.mktemp("gateway"), workers, "--audit-rate=0") as gateway:
+        eventually(lambda: all(worker["exact_tokens"] for worker in gateway.get("/admin/workers")), 60)
         yield gateway
 
 
@@ -76,10 +79,11 @@ def rank_of(gateway, trace):
 def test_sessions_stay_on_their_ranks(ranks, server):
     # Pane's own probes sample one token each, so only a rollout's turn ends above the first bucket.
     def long_turns():
-        name = "request_generation_tokens"
+        """From one scrape, since a probe that ended between two would count as a turn."""
         text = httpx.get(f"{server}/metrics", trust_env=False).text
-        short = dict(re.findall(rf'{name}_bucket\{{engine="(\d)",le="1.0".* (\S+)', text))
-        return [total - float(short[str(rank)]) for rank, total in enumerate(counts(server, f"{name}_count"))]
+        found = re.findall(r'request_generation_tokens_bucket\{engine="(\d)",le="(1.0|\+Inf)".* (\S+)', text)
+        buckets = {(int(rank), edge): float(count) for rank, edge, count in found}
+        return [buckets[rank, "+Inf"] - buckets[rank, "1.0"] for rank in (0, 1)]
 
     conversations, used = {f"stay-{number}": [] for number in range(4)}, {}
     for _ in range(3):
