@@ -54,6 +54,7 @@ def test_each_variable_is_a_setting():
         ROOT / "docs/monitoring.md",
         ROOT / "docs/operations.md",
         ROOT / "docs/shards.md",
+        ROOT / "docs/reference/shards.md",
         *DEPLOY.rglob("*.y*ml"),
     ]
     used = {name for path in files for name in re.findall(r"\bPANE_(\w+)", path.read_text())}
