@@ -1,4 +1,7 @@
-"""The trees of recently used sessions, within a memory budget. The rest are rebuilt from the store."""
+"""The trees of recently used sessions, within a memory budget. The rest are rebuilt from the store.
+
+Past half the budget, trees have their ids compressed. Unpacking them for a turn costs far less than a rebuild.
+"""
 
 import asyncio
 import logging
@@ -36,6 +39,7 @@ class TreeCache:
         self._budget_bytes = budget_bytes
         self._trees: OrderedDict[str, Tree] = OrderedDict()
         self._sizes: dict[str, int] = {}
+        self._uncompressed: OrderedDict[str, None] = OrderedDict()  # the trees that have grown, oldest first
         self._last_writes: dict[str, asyncio.Future[Any]] = {}
         self._loads: dict[str, object] = {}  # a ticket for each read under way, withdrawn if it goes stale
         # The sessions that may have stored turns. A new session is not among them, so it costs no query.
@@ -108,9 +112,12 @@ class TreeCache:
             )
 
     def _account(self, session_id: str) -> None:
-        size = self._trees[session_id].size_bytes
-        self.size_bytes += size - self._sizes.get(session_id, 0)
-        self._sizes[session_id] = size
+        if self._measure(session_id) > 0:
+            self._uncompressed[session_id] = None
+        while self.size_bytes > self._budget_bytes // 2 and self._uncompressed:
+            oldest, _ = self._uncompressed.popitem(last=False)
+            self._trees[oldest].compress_ids()
+            self._measure(oldest)
         while self.size_bytes > self._budget_bytes:
             oldest = next(iter(self._trees))
             write = self._last_writes.get(oldest)
@@ -121,8 +128,17 @@ class TreeCache:
             if len(self._evicted) > _REMEMBERED_EVICTIONS:
                 self._evicted.popitem(last=False)
 
+    def _measure(self, session_id: str) -> int:
+        """Returns by how much the tree has grown."""
+        size = self._trees[session_id].size_bytes
+        growth = size - self._sizes.get(session_id, 0)
+        self.size_bytes += growth
+        self._sizes[session_id] = size
+        return growth
+
     def _drop(self, session_id: str) -> None:
         self._trees.pop(session_id, None)
+        self._uncompressed.pop(session_id, None)
         self._last_writes.pop(session_id, None)
         self.size_bytes -= self._sizes.pop(session_id, 0)
 

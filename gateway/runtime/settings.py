@@ -178,7 +178,8 @@ class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         int,
         Meta(
             ge=0,
-            description="the recorder's memory for live sessions' tokens; the rest is reloaded from the store",
+            description="the recorder's memory for live sessions' tokens; past half of it they are compressed, "
+            "and past all of it reloaded from the store",
         ),
     ] = 1280 * MIB
     shutdown_timeout_s: Annotated[

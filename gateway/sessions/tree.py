@@ -2,7 +2,7 @@
 
 A node holds only the ids that its base lacks, as text (see `id_text`):
 
-    node   base   shared_bytes   own_text   sequence()
+    node   base   shared_bytes   own_ids    sequence()
     A      none   0              1,2,3,     1,2,3,
     B      A      6              4,5,       1,2,3,4,5,
     C      B      8              9,         1,2,3,4,9,
@@ -28,12 +28,12 @@ from gateway.sessions.conversation import (
     text_of,
     verbatim_of,
 )
+from gateway.sessions.held_ids import HeldIds
 from gateway.sessions.rereading import LastRead
 from storage.rows import Media, Turn
 from storage.vocabulary import FOLLOWED
 
 _NODE_OVERHEAD_BYTES = 2500
-_ENDING_BYTES = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -50,10 +50,10 @@ class Node:
     media: tuple[Media, ...]  # of its whole prompt
     holds_reasoning: bool  # whether this turn or one that it extends has any
     excerpt: str  # The end of the reply. A new conversation that quotes it may start from a summary.
-    # The prompt and completion ids are the first `shared_bytes` of the base's sequence, then `own_text`.
+    # The prompt and completion ids are the first `shared_bytes` of the base's sequence, then `own_ids`.
     base: "Node | None"
     shared_bytes: int
-    own_text: bytes
+    own_ids: HeldIds
     # The sequence's digest, as PromptIds.digest computes it. A turn loaded from the store gets it on first use.
     digest: bytes | None = None
     text_mark: tuple[int, int] | None = None  # length and digest of a completions prompt plus its reply
@@ -62,7 +62,7 @@ class Node:
 
     @property
     def total_bytes(self) -> int:
-        return self.shared_bytes + len(self.own_text)
+        return self.shared_bytes + self.own_ids.text_bytes
 
     def follows(self, other: "Node") -> bool:
         """Whether this turn was recorded later than the other. The choices of one call count as simultaneous."""
@@ -86,12 +86,12 @@ class Node:
         return conversation.prefixes[count].media == self.context.media
 
     def pieces(self) -> list[memoryview]:
-        """The parts of the sequence in order, gathered along the chain of bases without copying."""
+        """The parts of the sequence in order, gathered along the chain of bases."""
         pieces, missing = [], self.total_bytes
         node: Node | None = self
         while node is not None and missing:
             if missing > node.shared_bytes:
-                pieces.append(memoryview(node.own_text)[: missing - node.shared_bytes])
+                pieces.append(memoryview(node.own_ids.text())[: missing - node.shared_bytes])
                 missing = node.shared_bytes
             node = node.base
         return pieces[::-1]
@@ -113,7 +113,7 @@ class Node:
         base = self.base
         if self.digest is None and base and base.total_bytes == self.total_bytes:
             # Identical siblings are stored against the first of them, so one digest serves them all.
-            self.digest = base.digest if base.own_text.endswith(self.own_text) else None
+            self.digest = base.digest if base.own_ids.text().endswith(self.own_ids.text()) else None
         self.digest = self.digest or xxh3_128_digest(self.sequence()[:-1])
         return self.digest
 
@@ -125,7 +125,7 @@ class Node:
 
     def opens(self, prompt: PromptIds, conversation: Conversation) -> bool:
         """Whether the conversation's `prompt` begins with this turn's prompt and completion, media included."""
-        ending, end = self.own_text[-_ENDING_BYTES:], self.total_bytes
+        ending, end = self.own_ids.ending, self.total_bytes
         if not self.may_open(conversation) or prompt[end - len(ending) : end] != ending:
             return False
         return prompt.digest(end) == self.sequence_digest()
@@ -160,6 +160,7 @@ class Tree:
         self.message_owners: dict[int, Node] = {}
         self.preamble_owners: dict[int, str] = {}
         self.last_read: LastRead | None = None
+        self._uncompressed: list[Node] = []
         # Turns by the last bytes of their sequence, under the offsets (end, start) at which those bytes lie.
         self._by_ending: dict[tuple[int, int], dict[bytes, list[Node]]] = {}
         self._ending_offsets: list[tuple[int, int]] = []  # the keys of `_by_ending`, sorted
@@ -193,9 +194,10 @@ class Tree:
             excerpt=text_of(response)[-96:].removesuffix("</summary>").rpartition("\n\n")[2].strip(),
             base=base and base.holder_of(shared_bytes),
             shared_bytes=shared_bytes,
-            own_text=own_text,
+            own_ids=HeldIds(own_text),
         )
         self.nodes[turn.trace_id] = node
+        self._uncompressed.append(node)
         self.size_bytes += _NODE_OVERHEAD_BYTES + len(own_text)
         self.has_followed = self.has_followed or FOLLOWED in turn.notes
         self._index_ending(node)
@@ -212,8 +214,13 @@ class Tree:
                 self.prefilled[prefixes[-2].meaning].append(node)
         return node
 
+    def compress_ids(self) -> None:
+        for node in self._uncompressed:
+            self.size_bytes -= node.own_ids.compress()
+        self._uncompressed.clear()
+
     def _index_ending(self, node: Node) -> None:
-        ending = node.own_text[-_ENDING_BYTES:]
+        ending = node.own_ids.ending
         offsets = node.total_bytes, node.total_bytes - len(ending)
         if offsets not in self._by_ending:
             insort(self._ending_offsets, offsets)

@@ -45,7 +45,7 @@ TOKEN_BASES = {
 def test_the_base_of_the_tokens(tree, messages, prompt, base, shared):
     node = add_turn(tree, "new", messages, prompt, completion=[98, 99])
     assert (node.turn.token_base_id, node.turn.shared_tokens) == (base, shared)
-    assert id_text.to_ids(node.own_text) == [*prompt[shared:], 98, 99]
+    assert id_text.to_ids(node.own_ids.text()) == [*prompt[shared:], 98, 99]
     assert id_text.to_ids(node.sequence()) == [*prompt, 98, 99]
 
 
