@@ -18,6 +18,7 @@ from bench.errors import BenchError
 from bench.processes import allow_many_sockets
 from bench.report import Table, render, tabulate
 from bench.runner import Run, start_runner
+from bench.upstream.launch import ENGINES
 from bench.workloads import FULL, HEADLINE, QUICK, WORKLOADS, Scale
 
 _HEADLINE_CONTENDERS = ("vllm-router", "pane-off", "pane")
@@ -48,6 +49,9 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument(
         "--against", type=Path, metavar="CHECKOUT", help="also run each Pane from this other checkout"
+    )
+    parser.add_argument(
+        "--engine", choices=ENGINES, default="vllm", help="whose replies the upstream writes (default: vllm)"
     )
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--quick", action="store_true", help="fewer sessions and shorter streams")
@@ -81,11 +85,11 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 async def _compare(
-    contenders: list[Contender], workloads: list[str], scale: Scale, rounds: int
+    contenders: list[Contender], workloads: list[str], scale: Scale, rounds: int, engine: str
 ) -> tuple[list[Table], list[str]]:
     tables: list[Table] = []
     failures: list[str] = []
-    async with start_runner(scale) as runner:
+    async with start_runner(scale, engine) as runner:
         gc.freeze()
         for name in workloads:
             direct = await runner.direct(WORKLOADS[name])
@@ -129,7 +133,9 @@ def main() -> int:
     scale = QUICK if arguments.quick else HEADLINE if arguments.headline else FULL
     allow_many_sockets()
     try:
-        tables, failures = uvloop.run(_compare(contenders, arguments.workloads, scale, arguments.rounds))
+        tables, failures = uvloop.run(
+            _compare(contenders, arguments.workloads, scale, arguments.rounds, arguments.engine)
+        )
     except BenchError as error:
         tables, failures = [], [f"the canned upstream: {error}"]
     if arguments.json:
@@ -140,6 +146,7 @@ def main() -> int:
         }
         figures = {
             "machine": machine,
+            "engine": arguments.engine,
             "scale": scale,
             "rounds": arguments.rounds,
             "tables": tables,

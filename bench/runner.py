@@ -108,9 +108,9 @@ async def _check_bridges(target: Target) -> None:
 
 
 @asynccontextmanager
-async def start_runner(scale: Scale) -> AsyncIterator[Runner]:
+async def start_runner(scale: Scale, engine: str) -> AsyncIterator[Runner]:
     CACHE.mkdir(parents=True, exist_ok=True)
     port, capturing_port = free_ports(2)
-    command = [sys.executable, "-m", "bench.upstream", str(port), str(capturing_port)]
+    command = [sys.executable, "-m", "bench.upstream", str(port), str(capturing_port), f"--engine={engine}"]
     async with serving(command, port, CACHE / "upstream.log"):
         yield Runner(scale, Vocabulary(), port, capturing_port)

@@ -155,8 +155,8 @@ async def streams(target: Target, vocabulary: Vocabulary, scale: Scale) -> list[
     sent_at = await fetch_json(target.upstream_port, "GET", "/bench/sent_at")
     for reply in replies:
         opening = msgspec.json.decode(reply.body.partition(b"\n\n")[0].removeprefix(b"data:"))
-        # Around the tokens stand the opening event, the usage and [DONE].
-        arrivals = reply.event_arrivals()[1:-2]
+        # Around the tokens stand the opening event, the usage and [DONE]. SGLang adds the finish and the ids.
+        arrivals = reply.event_arrivals()[1:-2][: scale.stream_tokens]
         if len(arrivals) != scale.stream_tokens:
             raise BenchError(f"a stream delivered {len(arrivals)} of {scale.stream_tokens} token events")
         phase.latencies_s += [got - sent for got, sent in zip(arrivals, sent_at[opening["id"]], strict=True)]

@@ -18,7 +18,7 @@ import httptools
 import uvloop
 
 from bench.upstream.engine import Engine, Stream
-from bench.upstream.launch import MODEL, worker_hosts
+from bench.upstream.launch import ENGINES, MODEL, worker_hosts
 from bench.vocabulary import Vocabulary
 
 _EVENT_INTERVAL_S = 1 / 50
@@ -91,7 +91,7 @@ class _Connection(asyncio.Protocol):
 
 
 async def _serve(arguments: argparse.Namespace) -> None:
-    engine = Engine(Vocabulary(), arguments.model, arguments.kv_tokens)
+    engine = Engine(Vocabulary(), arguments.model, arguments.kv_tokens, arguments.engine)
     gc.freeze()
     loop = asyncio.get_running_loop()
     # A benchmark waits for the first worker's port, so that one opens last.
@@ -111,4 +111,5 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, default=1, help="loopback addresses to listen on")
     parser.add_argument("--kv-tokens", type=int, default=0, help="serve /metrics, with this KV capacity")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--engine", choices=ENGINES, default="vllm", help="whose replies to write")
     uvloop.run(_serve(parser.parse_args()))

@@ -7,14 +7,15 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from bench.upstream.completion import Completion
+from bench.upstream import sglang, vllm
+from bench.upstream.completion import Completion, Wanted
 from bench.upstream.launch import MODEL, ROOMY_LIMIT, ROOMY_REPLY_TOKENS
 from bench.upstream.metrics import metrics_page
 from bench.upstream.template import Template, Tokens
 from bench.vocabulary import Vocabulary
 
 _MAX_MODEL_LEN = 2**21
-_IDS_KEY = b'"prompt_token_ids":['
+_IDS_KEYS = {"vllm": b'"prompt_token_ids":[', "sglang": b'"input_ids":['}
 
 
 class _StreamOptions(msgspec.Struct):
@@ -41,9 +42,15 @@ class _Request(msgspec.Struct):
     logprobs: bool | None = None
     return_token_ids: bool | None = None
     kv_transfer_params: _KvTransfer | None = None
+    return_input_ids_in_sglext: bool | None = None
+    input_ids: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
     prompt: str | list[int] | None = None
     return_token_strs: bool | None = None
     tokens: list[int] = []
+
+    @property
+    def given_ids(self) -> bytes:
+        return bytes(self.kv_transfer_params.prompt_token_ids if self.kv_transfer_params else self.input_ids)
 
 
 @dataclass
@@ -55,7 +62,10 @@ class Stream:
 
 
 class Engine:
-    def __init__(self, vocabulary: Vocabulary, model: str = MODEL, kv_tokens: int = 0) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, model: str = MODEL, kv_tokens: int = 0, name: str = "vllm"
+    ) -> None:
+        self._name = name
         self._model = model
         self._metrics = metrics_page(kv_tokens) if kv_tokens else None
         self._calls: Counter[str] = Counter()
@@ -72,7 +82,7 @@ class Engine:
         if self._sick and may_fall_sick and path.endswith("/completions"):
             return 503, _error(503, "ServiceUnavailableError", "The engine is not available.")
         try:
-            request = _read(body or b"{}")
+            request = _read(body or b"{}", _IDS_KEYS[self._name])
             if path == "/v1/chat/completions":
                 return 200, self._chat(request, always_capture)
             return 200, self._other(path, request)
@@ -86,21 +96,22 @@ class Engine:
         length = ROOMY_REPLY_TOKENS if limit == ROOMY_LIMIT else limit
         tool = request.tools[0]["function"]["name"] if request.tools else None
         completion = Completion(self._vocabulary, self._model, self._prompt(request), length, tool)
-        ids = always_capture or bool(request.return_token_ids)
-        logprobs = always_capture or bool(request.logprobs)
+        wanted = Wanted(
+            ids=always_capture or bool(request.return_token_ids or request.return_input_ids_in_sglext),
+            logprobs=always_capture or bool(request.logprobs),
+            usage=always_capture or bool(request.stream_options and request.stream_options.include_usage),
+            choices=request.n or 1,
+            alternatives=request.top_logprobs or 0,
+        )
         if not request.stream:
-            return completion.whole(
-                ids=ids, logprobs=logprobs, choices=request.n or 1, alternatives=request.top_logprobs or 0
-            )
-        usage = always_capture or bool(request.stream_options and request.stream_options.include_usage)
-        events = completion.events(ids=ids, logprobs=logprobs, usage=usage)
-        stream = Stream(events, token_count=len(events) - 2 - usage)
+            return (sglang.whole if self._name == "sglang" else vllm.whole)(completion, wanted)
+        events = (sglang.events if self._name == "sglang" else vllm.events)(completion, wanted)
+        stream = Stream(events, token_count=len(completion.ids))
         self._sent_at[completion.id] = stream.sent_at
         return stream
 
     def _prompt(self, request: _Request) -> Tokens:
-        given = bytes(request.kv_transfer_params.prompt_token_ids) if request.kv_transfer_params else b""
-        if given.startswith(b"["):
+        if (given := request.given_ids).startswith(b"["):
             listed = given[1:-1].replace(b" ", b"")
             return Tokens(listed, int(np.count_nonzero(np.frombuffer(listed, np.uint8) == ord(","))) + 1)
         return self._template.render(request.messages, request.tools, request.add_generation_prompt)
@@ -115,7 +126,7 @@ class Engine:
                     "id": self._model,
                     "object": "model",
                     "created": 0,
-                    "owned_by": "vllm",
+                    "owned_by": self._name,
                     "root": self._model,
                 }
                 reply = {"object": "list", "data": [{**card, "max_model_len": _MAX_MODEL_LEN}]}
@@ -126,10 +137,16 @@ class Engine:
             case "/v1/completions" if isinstance(request.prompt, list):
                 scores = [{token: {"logprob": -(token % 97 + 1) / 16}} for token in request.prompt[1:]]
                 reply = {"choices": [{"index": 0, "text": "", "prompt_logprobs": [None, *scores]}]}
+            case "/model_info" if self._name == "sglang":
+                reply = sglang.MODEL_INFO
+            case "/generate" if self._name == "sglang":
+                reply = sglang.scores(msgspec.json.decode(request.given_ids))
             case "/tokenize":
                 reply = self._tokenize(request)
             case "/detokenize":
-                reply = {"prompt": self._vocabulary.decode(request.tokens)}
+                reply = {
+                    "text" if self._name == "sglang" else "prompt": self._vocabulary.decode(request.tokens)
+                }
             case "/reset_prefix_cache":
                 self._template.forget()
                 self._sent_at.clear()
@@ -154,14 +171,15 @@ class Engine:
         return {"count": len(ids), "max_model_len": _MAX_MODEL_LEN, "tokens": ids, "token_strs": pieces}
 
 
-def _read(body: bytes) -> _Request:
+def _read(body: bytes, ids_key: bytes) -> _Request:
     """Cuts given prompt ids out first, as even skipping 100k numbers costs the decoder a millisecond."""
-    if (key := body.find(_IDS_KEY)) >= 0:
-        start = key + len(_IDS_KEY)
+    if (key := body.find(ids_key)) >= 0:
+        start = key + len(ids_key)
         end = body.find(b"]", start)
         request = msgspec.json.decode(body[:start] + body[end:], type=_Request, strict=False)
-        if request.kv_transfer_params and bytes(request.kv_transfer_params.prompt_token_ids) == b"[]":
-            request.kv_transfer_params.prompt_token_ids = msgspec.Raw(memoryview(body)[start - 1 : end + 1])
+        if request.given_ids == b"[]":
+            request.kv_transfer_params = None
+            request.input_ids = msgspec.Raw(memoryview(body)[start - 1 : end + 1])
             return request
     return msgspec.json.decode(body, type=_Request, strict=False)
 

@@ -3,6 +3,7 @@
 import sys
 from ipaddress import IPv4Address
 
+ENGINES = ("vllm", "sglang")
 MODEL = "canned"
 # A reply takes all of its limit, so Pane counts it as truncated. Under this one limit, the model stops by itself.
 ROOMY_LIMIT, ROOMY_REPLY_TOKENS = 32_000, 100
