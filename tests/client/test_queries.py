@@ -8,6 +8,7 @@ import msgspec
 import pytest
 
 from gateway.client import AsyncClient, Client, PaneError, PaneWarning, queries
+from gateway.simulator import Options, running
 from tests.client.test_client import Awaited
 from tests.support.gateway import Gateway
 
@@ -18,6 +19,7 @@ SORTS = ["created_at", "reward", "turns", "tokens", "untrainable", "breaks", "we
 def fill(client):
     for number, reward in enumerate(REWARDS):
         if number == 6:
+            client.pause()  # or one shard may see the label that the other has set, and doubt its own last turns
             with pytest.warns(PaneWarning, match="new weights"):
                 client.resume(1)
         metadata = {"odd": number % 2 == 1, "level": number % 3}
@@ -40,8 +42,12 @@ def single(gateway):
 
 
 @pytest.fixture(scope="module")
-def shards(sim, tmp_path_factory):
-    with Gateway(tmp_path_factory.mktemp("shards"), [sim.url], "--shards=2") as started:
+def shards(tmp_path_factory):
+    """On a worker of their own, since the single gateway's versions would be unannounced changes to them."""
+    with (
+        running(Options()) as sim,
+        Gateway(tmp_path_factory.mktemp("shards"), [sim.url], "--shards=2") as started,
+    ):
         with Client(started.shard_urls, "") as client:
             fill(client)
         assert 0 < len(started.get("/sessions")) < len(REWARDS)
