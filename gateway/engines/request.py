@@ -55,10 +55,10 @@ class Request:
     def text_prompts(self) -> list[str]:
         """The prompts of a completions request; none if they are token ids."""
         try:
-            prompts = msgspec.json.decode(self.prompt, type=str | list[str])
+            prompts = msgspec.json.decode(self.prompt, type=str | list[str] | None)
         except msgspec.ValidationError:
             return []
-        return [prompts] if isinstance(prompts, str) else list(prompts)
+        return [prompts] if isinstance(prompts, str) else list(prompts or ())
 
 
 def is_true(value: Any) -> bool:
