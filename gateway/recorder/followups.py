@@ -125,6 +125,10 @@ class Followups:
                 task = asyncio.create_task(self._audit_when_open(worker, record, sent))
                 self._held_up.add(task)
                 task.add_done_callback(self._held_up.discard)
+            else:
+                log.info(
+                    "the audit of exchange %s is dropped, since too many are waiting", record.exchange_id
+                )
 
     async def _audit_when_open(self, worker: KnownWorker, record: Record, sent: SentPrompt) -> None:
         for _ in range(int(GATE_WAIT_S / GATE_RETRY_S)):
