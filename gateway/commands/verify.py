@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.client import Client, PaneError, Sample, start
+from gateway.client import Client, Gateway, PaneError, Sample, start
 from gateway.client.trainers.common import pins_for
 from gateway.commands.keys import key_from
 from gateway.engines.client import EngineError
@@ -26,9 +26,8 @@ Json = dict[str, Any]
 
 TIMEOUT_S = 600.0
 REPLY_TOKENS = 32
-_WORDS = (
-    "the of and to in is that for it as with was on be by at this from or an".split()
-)  # about a token each
+# Each of these is about one token, so a count of words stands for a count of tokens.
+_WORDS = "the of and to in is that for it as with was on be by at this from or an".split()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +80,7 @@ def _trial_on(url: str) -> Iterator["_Trial"]:
             raise PaneError(f"the worker cannot be used: {worker['fault']}")
         if not worker["models"]:
             raise PaneError("the worker lists no model; if it needs an API key, set PANE_WORKER_KEY")
-        yield _Trial(gateway.url, gateway.admin_key, client, http, worker)
+        yield _Trial(gateway, client, http, worker)
 
 
 def _tell(findings: dict[str, bool], traces: list[Json]) -> bool:
@@ -104,24 +103,24 @@ def _cache_use(usages: list[Json]) -> str:
     return f"{sum(known) / sum(usage['prompt_tokens'] for usage in usages):.0%} of the prompt cached"
 
 
+def _authorization(key: str | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
 class _Trial:
-    def __init__(
-        self, url: str, admin_key: str | None, client: Client, http: httpx.Client, worker: Json
-    ) -> None:
-        self._url, self._admin_key, self._client, self._http, self._worker = (
-            url,
-            admin_key,
-            client,
-            http,
-            worker,
-        )
-        self._model, self._worker_key = worker["models"][0], key_from("PANE_WORKER_KEY")
+    def __init__(self, gateway: Gateway, client: Client, http: httpx.Client, worker: Json) -> None:
+        self._gateway = gateway
+        self._client = client
+        self._http = http
+        self._worker = worker
+        self._model = worker["models"][0]
+        self._worker_key = key_from("PANE_WORKER_KEY")
 
     def is_exact(self, rollouts: int, turns: int) -> bool:
         session_ids = [self._roll_out(turns) for _ in range(rollouts)]
         traces, samples = self._client.traces(session_ids), self._client.samples(session_ids)
         trainable, bridged = (sum(trace[name] for trace in traces) for name in ("trainable", "bridged"))
-        # The counts are held against the turns that were sent, so that a turn missing from the record fails.
+        # Compare with the turns that were sent, not those recorded, so that a turn missing from the record fails.
         sent, later = rollouts * turns, rollouts * (turns - 1)
         findings = {
             f"{trainable} of {sent} turns are trainable": trainable == sent,
@@ -129,12 +128,8 @@ class _Trial:
             f"{rollouts} rollouts packed into {len(samples)} samples": len(samples) == rollouts,
         }
         if samples:
-            check = self._client.logprob_check(samples, asyncio.run(self._scores(samples)))
-            gaps = "no score is finite"
-            if check.mean_gap is not None:
-                gaps = f"mean gap {check.mean_gap:.3g}, largest {check.max_gap:.3g}"
-            cause = "" if check.ok else f" ({check.cause})"
-            findings[f"the worker scored the samples again: {gaps}{cause}"] = check.ok
+            gaps, agrees = self._check_logprobs(samples)
+            findings[f"the worker scored the samples again: {gaps}"] = agrees
         return _tell(findings, traces)
 
     def is_exact_when_long(self, context_tokens: int | None, turns: int) -> bool:
@@ -160,10 +155,8 @@ class _Trial:
                         times[name].append(1000 * (time.perf_counter() - started))
                         usages[name].append(usage)
             cpu_ms = 1000 * (self._cpu_s() - cpu_s) / turns
-        traces, tokens = (
-            self._client.traces([session.id]),
-            self._client.get_session(session.id).context_tokens,
-        )
+        traces = self._client.traces([session.id])
+        tokens = self._client.get_session(session.id).context_tokens
         exact = sum(trace["trainable"] and trace["bridged"] for trace in traces)
         finding = f"{exact} of {turns + 1} later turns at {tokens:,} tokens are exact and trainable"
         is_exact = _tell({finding: exact == turns + 1}, traces)
@@ -187,7 +180,7 @@ class _Trial:
         reply = self._http.post(
             f"{url}/chat/completions",
             json={"model": self._model, "messages": messages, "max_tokens": max_tokens},
-            headers={"authorization": f"Bearer {key}"} if key else {},
+            headers=_authorization(key),
         )
         if reply.status_code != 200:
             raise PaneError(f"{url} answered {reply.status_code}: {reply.text[:300]}")
@@ -197,6 +190,16 @@ class _Trial:
             {name: value for name, value in message.items() if value} | {"content": message["content"] or ""}
         )
         return answer.get("usage") or {}
+
+    def _check_logprobs(self, samples: list[Sample]) -> tuple[str, bool]:
+        """How far the worker's scores lie from the recorded logprobs, in words, and whether that passes."""
+        scores = asyncio.run(self._scores(samples))
+        try:
+            check = self._client.logprob_check(samples, scores)
+        except ValueError as error:  # some trained token has no finite score
+            return str(error), False
+        cause = "" if check.ok else f" ({check.cause})"
+        return f"mean gap {check.mean_gap:.3g}, largest {check.max_gap:.3g}{cause}", check.ok
 
     async def _scores(self, samples: list[Sample]) -> list[Any]:
         worker = self._worker
@@ -212,11 +215,9 @@ class _Trial:
         return [np.array(each, np.float64) for each in scores]
 
     def _cpu_s(self) -> float:
-        headers = {"authorization": f"Bearer {self._admin_key}"} if self._admin_key else {}
-        self._http.post(f"{self._url}/admin/flush", headers=headers).raise_for_status()
-        families = text_string_to_metric_families(
-            self._http.get(f"{self._url}/metrics", headers=headers).text
-        )
+        url, headers = self._gateway.url, _authorization(self._gateway.admin_key)
+        self._http.post(f"{url}/admin/flush", headers=headers).raise_for_status()
+        families = text_string_to_metric_families(self._http.get(f"{url}/metrics", headers=headers).text)
         series = (sample for family in families for sample in family.samples)
         # The api process only answers these questions, and does nothing for a turn.
         return sum(

@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+from gateway.commands.cli import main
+from gateway.engines.vllm import scoring
 from gateway.simulator import Options, running
 
 
@@ -35,3 +37,12 @@ def test_a_worker_whose_key_is_missing_fails_with_the_remedy():
         done = verify(locked.url)
     assert done.returncode == 1
     assert "set PANE_WORKER_KEY" in done.stdout
+
+
+def test_a_worker_that_cannot_score_a_token_fails_with_the_position(sim, monkeypatch, capsys):
+    async def score(self, model, ids, timeout_s):
+        return [None] * len(ids)
+
+    monkeypatch.setattr(scoring.VllmScorer, "score", score)
+    assert main(["verify", "--worker", sim.url, "--rollouts=1", "--turns=2", "--context-tokens=50"]) == 1
+    assert "FAILED  the worker scored the samples again: The logprob at position" in capsys.readouterr().out
