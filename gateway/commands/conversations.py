@@ -1,5 +1,6 @@
 """A session's conversations, as the rows that Hugging Face's chat templates and TRL's SFT trainer take."""
 
+import math
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -33,7 +34,7 @@ class _Trace(msgspec.Struct):
 
 def conversations(gateway: AdminClient, session: ChosenSession) -> tuple[list[Json], dict[str, int]]:
     """A row for each path through the session's tree, and the turns that no row holds, by reason."""
-    tree = gateway.tree(session.session_id)
+    tree = gateway.page_data("outline", session=session.session_id)
     nodes = {node["trace_id"]: node for node in tree["nodes"]}
     reasons = {trace_id: _why_not_last(node, session) for trace_id, node in nodes.items()}
     paths = _cut_back([path["trace_ids"] for path in tree["paths"]], reasons)
@@ -70,7 +71,8 @@ def _why_not_last(node: Json, session: ChosenSession) -> str | None:
         return "no_messages"
     if node["superseded"]:
         return "superseded"
-    if session.finished_at is not None and node["timestamp"] > session.finished_at:
+    # An older gateway does not say which replies ended after the finish, so there the clock must do.
+    if node.get("after_finish", node["timestamp"] > (session.finished_at or math.inf)):
         return "after_finish"
     return None if node["status"] == "complete" else str(node["status"])
 

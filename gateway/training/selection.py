@@ -77,7 +77,7 @@ def reasons_left_out(
             reasons[turn.trace_id] = "resumed" if turn.resumed else "replayed"
         elif not (turn.is_exact if options.include_mixed else turn.trainable):
             reasons[turn.trace_id] = "untrainable"
-        elif _came_after_finish(turn, session):
+        elif came_after_finish(turn, session):
             reasons[turn.trace_id] = "after_finish"
         elif turn.trace_id in abandoned:
             reasons[turn.trace_id] = "superseded"
@@ -94,7 +94,7 @@ def reasons_left_out(
     return reasons
 
 
-def _came_after_finish(turn: Turn, session: StoredSession) -> bool:
+def came_after_finish(turn: Turn, session: StoredSession) -> bool:
     if turn.after_finish is not None:
         return turn.after_finish
     # Schema version 1 did not store the order of turns and finish, so the clock is all there is to go by.

@@ -8,6 +8,7 @@ import pytest
 from gateway.commands import progress
 from gateway.commands.cli import main
 from gateway.commands.demo_agent import TOOLS, turns
+from tests.recorder.test_session_life import CHAT, running_turn
 
 QUESTION = [{"role": "user", "content": [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]}]
 
@@ -118,6 +119,15 @@ def test_only_whole_replies_of_the_rollout_end_a_conversation(gateway, export, s
     assert [message["content"] for message in row["messages"]] == ["One\nTwo", "Kept.", "Left?", "Yes."]
     assert (row["trainable"], row["chat_template_kwargs"]) == (False, {"enable_thinking": False})
     assert "1 superseded, 1 truncated, 1 aside, 1 after_finish" in said
+
+
+def test_a_reply_that_ends_after_the_finish_is_in_no_conversation(gateway, sim, export, session_id):
+    CHAT.send(gateway, session_id, "In time")
+    with running_turn(gateway, sim, CHAT, session_id):
+        gateway.post(f"/sessions/{session_id}/finish")
+    rows, said = export("--format=messages", f"--session={session_id}")
+    assert [row["trace_ids"] for row in rows] == [each["trace_ids"] for each in gateway.samples(session_id)]
+    assert "1 after_finish" in said
 
 
 def test_a_log_shows_progress(export, monkeypatch):

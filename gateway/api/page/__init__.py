@@ -1,4 +1,4 @@
-"""What the page, `pane show` and `pane status` read. These routes are internal, and may change with any release."""
+"""What the page, `pane show` and `pane export` read. These routes are internal, and may change with any release."""
 
 from gateway.api.page import files, sessions, token_text
 

@@ -16,7 +16,14 @@ from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteTable
 from gateway.training.labels import path_to
 from gateway.training.packing import paths_through
-from gateway.training.selection import LatestVersions, SampleOptions, choose, count_sampled, reasons_left_out
+from gateway.training.selection import (
+    LatestVersions,
+    SampleOptions,
+    came_after_finish,
+    choose,
+    count_sampled,
+    reasons_left_out,
+)
 from gateway.training.timing import timing_of
 from storage import media, reading
 from storage.history import History
@@ -50,10 +57,11 @@ class TokensQuery(SessionQuery):
 def outline(request: Request, query: SessionQuery) -> Json:
     """`?session` answers `{session, nodes, paths, timing, packing}`, without any message or token.
 
-    `nodes` and `paths` are those of the tree route. A node also has its `model`, and in `left_out` the reason
-    why it is not trained, or null. `timing` is `{span: [start, end], model_s, held_s, environment_s}`,
-    or null without turns. `packing` is `{samples, tokens, unpacked_tokens, trained_tokens, left_out}`
-    under the default options; `left_out` counts turns by reason.
+    `nodes` and `paths` are those of the tree route. A node also has its `model`, `after_finish`, and in
+    `left_out` the first reason why it is not trained, or null.
+    `timing` is `{span: [start, end], model_s, held_s, environment_s}`, or null without turns.
+    `packing` is `{samples, tokens, unpacked_tokens, trained_tokens, left_out}` under the default options;
+    its `left_out` counts turns by reason.
     """
     store = store_of(request)
     session = store.session(query.session)
@@ -63,7 +71,12 @@ def outline(request: Request, query: SessionQuery) -> Json:
     return {
         "session": session_view(session),
         "nodes": [
-            node | {"model": turn.answering_model, "left_out": reasons.get(turn.trace_id)}
+            node
+            | {
+                "model": turn.answering_model,
+                "after_finish": came_after_finish(turn, session),
+                "left_out": reasons.get(turn.trace_id),
+            }
             for node, turn in zip(tree.nodes, turns.values(), strict=True)
         ],
         "paths": tree.paths,
