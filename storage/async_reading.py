@@ -27,7 +27,7 @@ class AsyncReader:
         return History(await self._rows(History.query(with_text=True), session_id))
 
     async def script(self, session_id: str) -> tuple[History, set[str]]:
-        """With the ids of the turns that are to be replayed."""
+        """The turns that the session copied from its source, and the ids of those among them that it replays."""
         rows = await self._rows(scripts.TURNS, session_id)
         return History([row[:-1] for row in rows]), {row[0] for row in rows if row[-1]}
 
@@ -36,12 +36,7 @@ class AsyncReader:
         return bytes(blob)
 
     async def stored_bytes(self, session_id: str) -> int:
-        """Of the session's turns and images, and of its exchanges that were set aside."""
-        query = f"""SELECT {media.HELD_BYTES} +
-            (SELECT total(length(facts) + length(tokens) + length(text) + ifnull(length(signals), 0))
-             FROM turns WHERE session_id = ?1) +
-            (SELECT total(length(request) + length(reply)) FROM set_aside WHERE session_id = ?1)"""
-        [(size,)] = await self._rows(query, session_id)
+        [(size,)] = await self._rows(f"SELECT {reading.RECORDED_BYTES}", session_id)
         return int(size)
 
     async def image(self, sha256: str) -> bytes | None:

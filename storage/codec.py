@@ -50,7 +50,7 @@ class EncodedTurn(NamedTuple):
 
 
 class NewTokens(NamedTuple):
-    """As `Tokens`, but as a reply gives them."""
+    """The fields of `Tokens` before they are stored: plain sequences, with None for a missing logprob."""
 
     new_prompt_ids: Sequence[int]
     completion_ids: Sequence[int]

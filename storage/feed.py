@@ -14,7 +14,7 @@ from storage.reading import SESSION_COLUMNS, STATE_BY_NAME, session_from
 from storage.retention import LOSSES_FORGOTTEN
 from storage.rows import LostRollout, StoredSession
 
-_LEAST_ROWS, _MOST_ROWS = 200, 5000  # scanned in one snapshot
+_MIN_SCANNED_ROWS, _MAX_SCANNED_ROWS = 200, 5000  # for one page
 
 _FINISHED_AFTER = """SELECT seq, group_id, train, member_number, session_id IS NOT NULL
     FROM finished WHERE seq > ? ORDER BY seq LIMIT ?"""
@@ -30,7 +30,7 @@ _MEMBERS_SO_FAR = "SELECT count(*) FROM finished WHERE group_id = ? AND seq <= ?
 
 @dataclass(slots=True)
 class DeletedMember:
-    """It had finished when the trainer deleted it, so it still counts towards its group."""
+    """A rollout that the trainer deleted after it had finished. It still counts towards its group."""
 
     cursor: int
     group: str
@@ -61,7 +61,7 @@ class Feed:
         return rows[0][0] if rows else 0
 
     async def forgot_losses_after(self, cursor: int) -> bool:
-        """Whether retention removed rollouts after this place whose tombstones are gone too."""
+        """Whether retention removed rollouts after this place that the store can no longer name."""
         async with self._lock:
             rows = await self._rows(STATE_BY_NAME, (LOSSES_FORGOTTEN,))
         return bool(rows) and int(rows[0][0]) > cursor
@@ -73,14 +73,14 @@ class Feed:
 
         Groups are for training, so a rollout with `train` off is passed over unless `group_size` is 1.
         """
-        due: list[int] = []
+        due: list[int] = []  # the places in the feed that this page hands out
         found = 0  # of those due, the sessions that still exist
         counted: dict[str, int] = {}
         gone: dict[int, DeletedMember] = {}
-        places = _FINISHED_OR_DELETED_AFTER if with_deleted and group_size == 1 else _FINISHED_AFTER
-        scanned = min(_MOST_ROWS, max(_LEAST_ROWS, 2 * limit))
-        async with self._snapshot():
-            for seq, group, train, number, exists in await self._rows(places, (cursor, scanned)):
+        query = _FINISHED_OR_DELETED_AFTER if with_deleted and group_size == 1 else _FINISHED_AFTER
+        scanned = min(_MAX_SCANNED_ROWS, max(_MIN_SCANNED_ROWS, 2 * limit))
+        async with self._transaction():
+            for seq, group, train, number, exists in await self._rows(query, (cursor, scanned)):
                 cursor = seq
                 if with_deleted and group is not None and not exists:
                     gone[seq] = DeletedMember(seq, group, bool(train))
@@ -105,7 +105,7 @@ class Feed:
         return page
 
     async def _count_member(self, group: str, seq: int, counted: dict[str, int]) -> int:
-        """Rows of schema version 1 have no `member_number`. Their group is counted, once for a page."""
+        """The `member_number` that a row of schema version 1 lacks. `counted` saves asking twice for a group."""
         if group in counted:
             counted[group] += 1
         else:
@@ -137,7 +137,7 @@ class Feed:
         return list(await self._db.execute_fetchall(query, parameters))
 
     @contextlib.asynccontextmanager
-    async def _snapshot(self) -> AsyncIterator[None]:
+    async def _transaction(self) -> AsyncIterator[None]:
         async with self._lock:
             try:
                 await self._rows("BEGIN")

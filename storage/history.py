@@ -31,7 +31,7 @@ class History:
         self._signals: dict[str, Signals] = {}
 
     def read_signals(self, db: Connection) -> None:
-        """They can be a hundred times larger than the rest, so `read` leaves them. Call both in one transaction."""
+        """Signals can be a hundred times larger than the rest, so `read` skips them. Call both in one transaction."""
         if turn := next((turn for turn in self.turns.values() if turn.signals), None):
             query = "SELECT trace_id, signals FROM turns WHERE session_id = ? AND signals IS NOT NULL"
             self._signal_blobs = dict(db.execute(query, (turn.session_id,)))

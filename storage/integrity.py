@@ -15,21 +15,20 @@ def problems(db: sqlite3.Connection) -> Iterator[str]:
         yield f"session {session_id!r} is missing, but has turns"
     for session_id in reading.session_ids(db):  # one short read each, so that the WAL can start over
         try:
-            with db:
-                db.execute("BEGIN")
+            with reading.transaction(db):
                 history = History.read(db, session_id)
                 history.read_signals(db)
         except (ValueError, TypeError, sqlite3.DatabaseError) as error:
             yield f"session {session_id!r} cannot be read: {error}"
             continue
-        earlier: dict[str, int] = {}
+        message_counts: dict[str, int] = {}  # by trace id, for the turns checked so far
         for turn in history.turns.values():
             try:
-                problem = _problem_of(turn, history, earlier) or _problem_of_signals(turn, history)
+                problem = _problem_of(turn, history, message_counts) or _problem_of_signals(turn, history)
             except Exception as error:  # damaged bytes can fail in any of the decoders
                 problem = f"cannot be decoded: {error}"
                 # Its message count is unknown. A huge count keeps the turns based on it from being reported too.
-                earlier[turn.trace_id] = 1 << 62
+                message_counts[turn.trace_id] = 1 << 62
             if problem:
                 yield f"trace {turn.trace_id} of session {session_id!r} {problem}"
             for image in turn.new_media:

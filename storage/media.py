@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 
 IMAGE_BY_NAME = "SELECT data FROM media WHERE sha256 = ?"
-# Of the session ?1. An image counts in full for each session that holds it.
+# The size of the images of the session ?1. An image counts in full for each session that holds it.
 HELD_BYTES = "(SELECT total(length(data)) FROM session_media JOIN media USING (sha256) WHERE session_id = ?1)"
 
 

@@ -18,6 +18,7 @@ Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info
 Version = Annotated[int, msgspec.Meta(ge=0, lt=1 << 53)]
 Place = tuple[float | None, str]  # in a sorted list: the value that it is sorted by, and the session's id
 
+# gateway/queries/ordering.py has the same table for the client, which may not import the store.
 SORT_COLUMNS = {
     "created_at": "created_at",
     "reward": "reward",
@@ -139,7 +140,7 @@ def metadata_value(parameter: str) -> str:
 
 
 def _spellings(text: str) -> list[str]:
-    """The JSON that this text may stand for: a string, and whatever it is itself."""
+    """The JSON values that a URL's text may mean: metadata.step=7 finds both the string "7" and the number 7."""
     spellings = [to_json(text)]
     with contextlib.suppress(ValueError, RecursionError):
         value = msgspec.json.decode(text)
@@ -151,7 +152,10 @@ def _spellings(text: str) -> list[str]:
 def places(
     db: Connection, filters: Filters, sort: str, after: Place | None, limit: int | None
 ) -> list[Place]:
-    """`sort` is a key of `SORT_COLUMNS`, after a minus if the largest come first. Nulls come last either way."""
+    """The sessions that pass the filters, in order, from the place `after` on.
+
+    `sort` is a key of `SORT_COLUMNS`, after a minus if the largest come first. Nulls come last either way.
+    """
     column, (where, values) = SORT_COLUMNS[sort.removeprefix("-")], filters.where()
     direction, beyond = ("DESC", "<") if sort.startswith("-") else ("ASC", ">")
     is_nullable = column != "created_at"  # asking about nulls would keep its index from being used
@@ -172,7 +176,7 @@ def places(
 
 
 def sessions_at(db: Connection, chosen: Sequence[Place]) -> list[StoredSession]:
-    """In the same order, without any that have been deleted."""
+    """The sessions at these places, in the same order. Any that have been deleted since are left out."""
     ids = [session_id for _, session_id in chosen]
     found = select_sessions(db, f"WHERE session_id IN ({', '.join('?' * len(ids))})", *ids)
     by_id = {session.session_id: session for session in found}

@@ -1,11 +1,13 @@
 """Queries. Each statement is read to its end at once: an open cursor would keep the WAL from resetting."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from sqlite3 import Connection
 from typing import Any
 
 import msgspec
 
+from storage import media
 from storage.codec import decode_facts
 from storage.rows import Replay, StoredSession, Turn
 
@@ -17,6 +19,20 @@ SESSION_COLUMNS = ", ".join(
 SELECT_SESSIONS = f"SELECT {SESSION_COLUMNS} FROM sessions"
 SESSION_IDS_AFTER = "SELECT session_id FROM sessions WHERE session_id > ? ORDER BY session_id LIMIT 10000"
 STATE_BY_NAME = "SELECT value FROM state WHERE name = ?"
+
+TURN_BYTES = "length(facts) + length(tokens) + length(text) + ifnull(length(signals), 0)"
+# The size of all that was recorded of the session ?1: its images, its turns and its exchanges that were set aside.
+RECORDED_BYTES = f"""{media.HELD_BYTES}
+    + (SELECT total({TURN_BYTES}) FROM turns WHERE session_id = ?1)
+    + (SELECT total(length(request) + length(reply)) FROM set_aside WHERE session_id = ?1)"""
+
+
+@contextmanager
+def transaction(db: Connection) -> Iterator[None]:
+    """All reads inside the block see the database as it was at the first of them."""
+    with db:
+        db.execute("BEGIN")
+        yield
 
 
 def select_sessions(db: Connection, clause: str, *parameters: object) -> list[StoredSession]:
@@ -61,7 +77,7 @@ def session_ids(db: Connection) -> Iterator[str]:
 
 
 def turns_of(db: Connection, session_id: str) -> list[Turn]:
-    """Their facts alone."""
+    """The session's turns in the order recorded, without their tokens and text."""
     rows = db.execute("SELECT facts FROM turns WHERE session_id = ? ORDER BY seq", (session_id,)).fetchall()
     return [decode_facts(facts) for (facts,) in rows]
 

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 from typing import Literal, NamedTuple
 
-from storage import media, scripts
-from storage.reading import load_state
+from storage import scripts
+from storage.reading import RECORDED_BYTES, load_state
 from storage.writing import drop_empty_places, save_state
 
 Rule = Literal["retention_s", "retention_bytes"]
 
-BATCH_BYTES = 2 << 20  # one transaction's deletes: records wait behind it, and the WAL takes it whole
+# The most that one transaction deletes. New turns wait behind that transaction, and all of it goes into the WAL.
+BATCH_BYTES = 2 << 20
 BATCH_SESSIONS = 100
-LOSSES_FORGOTTEN = "losses_forgotten"  # in `state`: the feed's last place whose loss is not remembered
+# A name in `state`. Its value is the last place in the feed whose row in `lost` has been dropped for room.
+LOSSES_FORGOTTEN = "losses_forgotten"
 _ROW_BYTES = 200  # a session's own row and its index entries, roughly
 _LAST_USE = "max(created_at, ifnull(last_turn_at, 0), ifnull(finished_at, 0))"
 
@@ -34,10 +36,7 @@ def removable(db: Connection, unused_since: float, limit: int) -> list[str]:
 
 def first_batch(db: Connection, session_ids: Sequence[str], enough_bytes: int = BATCH_BYTES) -> list[str]:
     """The leading sessions that one short transaction can delete; at least one."""
-    query = f"""SELECT {media.HELD_BYTES} + {scripts.HELD_BYTES} +
-        (SELECT total(length(facts) + length(tokens) + length(text) + ifnull(length(signals), 0))
-             FROM turns WHERE session_id = ?1)
-        + (SELECT total(length(request) + length(reply)) FROM set_aside WHERE session_id = ?1)
+    query = f"""SELECT {RECORDED_BYTES} + {scripts.HELD_BYTES}
         + (SELECT total(length(metadata)) FROM sessions WHERE session_id = ?1)"""
     batch, left = [], min(enough_bytes, BATCH_BYTES)
     for session_id in session_ids[:BATCH_SESSIONS]:
@@ -49,7 +48,7 @@ def first_batch(db: Connection, session_ids: Sequence[str], enough_bytes: int = 
 
 
 def leave_tombstones(db: Connection, session_ids: Sequence[str], rule: Rule, keep: int) -> None:
-    """For these sessions and their traces. Only the newest `keep` of each kind stay."""
+    """Notes that retention removed these sessions and their traces. Each table keeps its newest `keep` rows."""
     for table, columns, values, source in (
         ("removed_sessions", "id, may_go_on, train", "session_id, finished_at IS NULL, train", "sessions"),
         ("removed_traces", "id", "trace_id", "turns"),
@@ -73,7 +72,7 @@ def leave_tombstones(db: Connection, session_ids: Sequence[str], rule: Rule, kee
 
 
 def _forget_losses(db: Connection, condition: str, parameter: object) -> list[int]:
-    """Returns their places in the feed."""
+    """Drops the rows of `lost` that meet the condition, and returns their places in the feed."""
     rows = db.execute(f"SELECT seq, group_id FROM lost WHERE {condition}", (parameter,)).fetchall()
     db.execute(f"DELETE FROM lost WHERE {condition}", (parameter,))
     drop_empty_places(db, [(seq,) for seq, _ in rows], {(group,) for _, group in rows})
@@ -89,7 +88,7 @@ def close_tombstones(db: Connection, session_ids: Sequence[str], keep: int) -> N
 
 
 def _note_deleted_members(db: Connection, session_ids: Sequence[str], keep: int) -> None:
-    """A group may have its other members on other shards, so a deleted one is told of after its place is gone."""
+    """Remembers deleted members of groups. The rest of a group may be on other shards, and still needs them counted."""
     db.execute(
         """INSERT OR IGNORE INTO deleted_members (seq, group_id, finished_at, deleted_at)
            SELECT seq, finished.group_id, finished_at, ?2 FROM finished JOIN sessions USING (session_id)

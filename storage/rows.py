@@ -96,9 +96,8 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     request_digest: int = 0  # equal for repeats of one request
     opening: int = 0  # of a turn without a parent: equal for conversations that begin alike
     with_tools: bool = False
-    media_digest: int = (
-        0  # of the images and other media in its prompt, which its token ids do not tell apart
-    )
+    # A hash of the images and other media in its prompt. Two images of one size have the same token ids.
+    media_digest: int = 0
     summary_id: str | None = None  # the turn whose reply this conversation opens by quoting
     agent: str | None = None  # these three as the request's headers gave them
     kind: str | None = None
@@ -109,9 +108,8 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
     after_finish: bool | None = None
     # The start and end of each range of completion tokens that the engine put in without sampling them.
     forced: list[tuple[int, int]] = []
-    replay_of: str | None = (
-        None  # the turn of another session that this one repeats, with no call to an engine
-    )
+    # The turn of another session that this one repeats, with no call to an engine.
+    replay_of: str | None = None
     trained_in: str | None = None  # the session that trains these tokens, if this one must not
     resumed: bool = False  # that session took them over from this one
     signals: list[Signal] = []  # those that are stored for it
@@ -146,7 +144,7 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def answering_model(self) -> str:
-        """By the name that the reply gave."""
+        """The model's name as the reply gave it, or else as the request did."""
         return self.served_model or self.model
 
     @property
@@ -157,7 +155,7 @@ class Turn(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def expert_rows(self) -> int:
-        """With those of its base."""
+        """How many rows of routed experts the turn has, counting those that are stored with its base."""
         return self.total_tokens - 1 if "routed_experts" in self.signals else 0
 
     @property
@@ -212,7 +210,7 @@ class Replay(msgspec.Struct, kw_only=True):
     replayed: int = 0
     live: bool = False  # whether every further request goes to an engine
     difference_count: int = 0
-    differences: list[Difference] = []  # the first of them
+    differences: list[Difference] = []  # only the first few
 
 
 class StoredSession(msgspec.Struct, kw_only=True):
@@ -254,7 +252,7 @@ class StoredSession(msgspec.Struct, kw_only=True):
 
     @property
     def state(self) -> State:
-        """What stopped it outranks the finish that follows. storage/queries.py has the same rule in SQL."""
+        """A rollout that was stopped keeps that state after its finish. storage/queries.py has this rule in SQL."""
         if self.ended_by:
             return "cancelled" if self.ended_by == "cancelled" else "budget_exhausted"
         return "open" if self.finished_at is None else "finished"

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from sqlite3 import Connection
 
 from storage.codec import to_json
+from storage.reading import TURN_BYTES
 from storage.rows import Replay
 
 TURNS = "SELECT trace_id, facts, tokens, text, replayable FROM scripts WHERE session_id = ? ORDER BY seq"
 SIGNALS = "SELECT signals FROM scripts WHERE session_id = ? AND trace_id = ?"
-HELD_BYTES = """(SELECT total(length(facts) + length(tokens) + length(text) + ifnull(length(signals), 0))
-    FROM scripts WHERE session_id = ?1)"""
+HELD_BYTES = f"(SELECT total({TURN_BYTES}) FROM scripts WHERE session_id = ?1)"
 
 
 def copy(db: Connection, session_id: str, source_id: str, last_id: str, replayable: Collection[str]) -> None:
@@ -31,4 +31,8 @@ def set_problems(db: Connection, session_id: str, trace_id: str, problems: list[
 def save_progress(db: Connection, session_id: str, replay: Replay) -> None:
     db.execute("UPDATE sessions SET replay = ? WHERE session_id = ?", (to_json(replay), session_id))
     if replay.live:
-        db.execute("DELETE FROM scripts WHERE session_id = ?", (session_id,))
+        delete(db, session_id)
+
+
+def delete(db: Connection, session_id: str) -> None:
+    db.execute("DELETE FROM scripts WHERE session_id = ?", (session_id,))

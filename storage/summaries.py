@@ -1,9 +1,9 @@
 """What queries know of a session's turns without reading them.
 
 Counts and versions change in the same transaction as a turn, at a cost that does not depend on the other turns.
-The size of the packed samples cannot, since one new turn may supersede earlier ones. So a change zeroes that size and
-lists the session in `changed_sessions`. The recorder measures it once it is no longer live, and a reader that needs
-the size sooner measures it itself.
+The size of the packed samples cannot be kept up that way, since one new turn may supersede earlier ones. So a change
+zeroes that size and lists the session in `changed_sessions`. The recorder measures the session once it is no longer
+live. A reader that needs the size sooner measures it for itself.
 """
 
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ EMPTY_VALUES = "0, 0, '[]', '{}', '{}'"
 _COLUMNS = f"oldest_version, newest_version, {EMPTY_COLUMNS}"
 _ASSIGNMENTS = ", ".join(f"{name} = ?" for name in _COLUMNS.split(", "))
 
-# One statement is one snapshot, so the number of the session's last change is true of the turns that come with it.
+# A session with its turns and the number of its last change. One statement reads all three, so that they agree.
 SELECT_WITH_TURNS = f"""SELECT sessions.rowid, number,
     (SELECT group_concat(facts, ',')
      FROM (SELECT facts FROM turns WHERE session_id = sessions.session_id ORDER BY seq)),
@@ -66,7 +66,7 @@ class Summary(msgspec.Struct):
                 self.oldest_version, self.newest_version = min(versions), max(versions)
 
     def count(self, turn: Turn, times: int) -> None:
-        """-1 takes the turn out again."""
+        """Adds the turn to the counts if `times` is 1, and takes it out again if `times` is -1."""
         self.untrainable_turns += times * (not turn.trainable)
         self.completion_tokens += times * turn.completion_tokens
         for counts, remarks in ((self.problems, turn.problems), (self.notes, turn.notes)):
@@ -84,8 +84,8 @@ class WholeSession(NamedTuple):
     """A row of `SELECT_WITH_TURNS`."""
 
     rowid: int
-    change: int | None
-    facts: str | None
+    change: int | None  # its number in `changed_sessions`; each change gives it a new one
+    facts: str | None  # the JSON of its turns, with commas between
     session: StoredSession
 
     @classmethod
@@ -97,9 +97,9 @@ class WholeSession(NamedTuple):
 
 
 def count_turn(db: Connection, turn: Turn, replaced: Turn | None = None) -> None:
-    """`replaced` is the same turn, as it was before its facts changed."""
+    """Adds the turn to its session's summary. `replaced` is the same turn, as it was before its facts changed."""
     [row] = db.execute(f"SELECT {_COLUMNS} FROM sessions WHERE session_id = ?", (turn.session_id,)).fetchall()
-    if row[2] is not None:
+    if row[2] is not None:  # null in a session of schema version 1 that has no summary yet
         summary = Summary(*row[:4], *map(msgspec.json.decode, row[4:]))
         if replaced:
             summary.count(replaced, -1)
@@ -116,7 +116,10 @@ def forget_packing(db: Connection, session_id: str) -> None:
 
 
 def settle(db: Connection, read: WholeSession, summary: Summary | None, packing: tuple[int, int]) -> bool:
-    """Stores what was made of `read`, unless the session has changed since. None is for turns that are damaged."""
+    """Stores the summary and sizes that were computed from `read`. Returns False if the session has changed since.
+
+    `summary` is None if the session's turns are damaged. It is then only taken off the list of changed sessions.
+    """
     session_id = read.session.session_id
     query = "SELECT number, created_at FROM sessions LEFT JOIN changed_sessions USING (session_id) WHERE session_id = ?"
     if db.execute(query, (session_id,)).fetchall() != [(read.change, read.session.created_at)]:

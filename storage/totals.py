@@ -41,7 +41,7 @@ _SUMS: dict[str, str] = {
 def totals(
     db: Connection, filters: Filters, by: str | None, bucket_s: float, limit: int, *, with_groups: bool
 ) -> list[dict[str, Any]]:
-    """Of the first `limit` keys. One scan sums the sessions by key and group, and then those sums by key."""
+    """The sums for the first `limit` keys. The inner query sums by key and group, and the outer one by key."""
     key, where, values = _clauses(filters, by, bucket_s)
     value = "json_extract(key, '$[0]')" if _is_metadata(by) else "key"
     # group_concat passes over nulls, so rollouts without a group or without problems add nothing.
@@ -76,6 +76,7 @@ def totals(
     by_key = {row[0]: part for row, part in zip(rows, parts, strict=True)}
     for part in parts:
         part["reward_std"] = _std_from_sums(part)
+    # Where the sums are too coarse to give the spread, read the rewards themselves.
     if unsure := {name: list[float]() for name, part in by_key.items() if part["reward_std"] is None}:
         query = f"SELECT {key}, reward FROM sessions WHERE reward IS NOT NULL AND {where}"
         for name, reward in db.execute(query, values):
@@ -100,7 +101,7 @@ def _std_from_sums(part: dict[str, Any]) -> float | None:
 def changed_sessions(
     db: Connection, filters: Filters, by: str | None, bucket_s: float
 ) -> list[tuple[Any, int]]:
-    """The key and the last change of each chosen session whose packing `totals` lacks."""
+    """The chosen sessions whose packed size is not measured yet, each as its key and the number of its last change."""
     key, where, values = _clauses(filters, by, bucket_s)
     query = f"SELECT {key}, number FROM changed_sessions CROSS JOIN sessions USING (session_id) WHERE {where}"
     return [(_key_from(key, by), change) for key, change in db.execute(query, values).fetchall()]

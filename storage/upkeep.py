@@ -71,9 +71,8 @@ class Housekeeper:
         self._wal_path = f"{path_of(db)}-wal"
         self._page_bytes: int = pragma(db, "page_size")
         self._lock_wait_ms: int = pragma(db, "busy_timeout")
-        self._log_bytes = (
-            0  # from the count of frames, since the file does not shrink until the log starts over
-        )
+        # Counted from the log's frames. The file's size would not do: it shrinks only when the log starts over.
+        self._log_bytes = 0
         self._passive_at: float | None = None
         self._nudge_at = self._force_at = 0.0
         self._vacuuming = False

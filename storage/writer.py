@@ -128,12 +128,12 @@ class Writer:
             results = self._commit_with_retries(batch)
         except Exception as error:
             if len(batch) == 1:
-                self._loop.call_soon_threadsafe(_settle, batch, [error])
+                self._loop.call_soon_threadsafe(_resolve_all, batch, [error])
                 return
             for job in batch:  # commit each alone, so that only the bad change fails
                 self._commit([job])
         else:
-            self._loop.call_soon_threadsafe(_settle, batch, results)
+            self._loop.call_soon_threadsafe(_resolve_all, batch, results)
 
     def _commit_with_retries(self, batch: list[Job]) -> list[Any]:
         while True:
@@ -162,7 +162,7 @@ class Writer:
                 return results
 
 
-def _settle(batch: list[Job], results: list[Any]) -> None:
+def _resolve_all(batch: list[Job], results: list[Any]) -> None:
     for (_, done), result in zip(batch, results, strict=True):
         _resolve(done, result)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 from typing import Any
 
-from storage import media, summaries
+from storage import media, scripts, summaries
 from storage.codec import EncodedTurn, decode_facts, to_json
 from storage.reading import find_session, load_state, session_of_trace
 from storage.rows import StoredSession
@@ -63,7 +63,11 @@ def _merged(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 
 def _create_if_missing(db: Connection, session_id: str, at: float) -> None:
-    """For a session that nobody announced. If retention took an unfinished one of this id, this may be its rest."""
+    """Creates a session that the trainer never opened.
+
+    If retention removed an unfinished session with this id, this may be the rest of that rollout. It is then marked
+    `may_lack_turns`, and keeps the `train` that it had.
+    """
     db.execute(
         f"""INSERT OR IGNORE INTO sessions (session_id, created_at, may_lack_turns, train, {summaries.EMPTY_COLUMNS})
            SELECT ?1, ?2, count(*), ifnull(min(train), 1), {summaries.EMPTY_VALUES}
@@ -103,7 +107,7 @@ def finish_session(
     turn_rewards: dict[str, float],
     metadata: dict[str, Any],
 ) -> None:
-    """Finishing again keeps the time, the place in the feed, and whatever it leaves out."""
+    """A second finish keeps the time and the place in the feed of the first, and changes only what it names."""
     for trace_id in turn_rewards:
         if session_of_trace(db, trace_id) != session_id:
             raise Rejected(f"turn_rewards names {trace_id!r}, which is no trace of this session.")
@@ -122,7 +126,7 @@ def finish_session(
         ),
     )
     if old.replay:
-        db.execute("DELETE FROM scripts WHERE session_id = ?", (session_id,))
+        scripts.delete(db, session_id)
     if old.finished_at is None:
         group = old.group if old.train else None  # only a rollout that is trained counts towards its group
         db.execute(
@@ -132,7 +136,7 @@ def finish_session(
 
 
 def _finished_members(db: Connection, group: str) -> int:
-    """The group's last row has the count, unless it is of schema version 1."""
+    """How many of the group have finished. Its last row says so, but rows of schema version 1 must be counted."""
     query = """SELECT ifnull(
         (SELECT member_number FROM finished WHERE group_id = ?1 ORDER BY seq DESC LIMIT 1),
         (SELECT count(*) FROM finished WHERE group_id = ?1))"""
@@ -146,7 +150,7 @@ def mark_handed_out(db: Connection, places: Sequence[int]) -> None:
 
 
 def begin_run(db: Connection, run_id: str) -> int:
-    """If the run before never ended, its last turns may be lost. Returns how many sessions now say so."""
+    """If the gateway's last run crashed, marks its live sessions `may_lack_turns`. Returns how many it marked."""
     crashed = load_state(db, "run") not in (None, "", run_id)
     save_state(db, "run", run_id)
     return db.execute("UPDATE sessions SET may_lack_turns = 1 WHERE live").rowcount if crashed else 0
@@ -230,7 +234,7 @@ def delete_sessions(db: Connection, session_ids: Sequence[str]) -> int:
 def drop_empty_places(
     db: Connection, places: Iterable[tuple[int]], groups: Iterable[tuple[str | None]]
 ) -> None:
-    """Takes out of the feed those of these places and groups that have neither a session nor a loss to tell of.
+    """Removes these places and groups from the feed, unless they still have a session or a lost rollout.
 
     A deleted member keeps its place while its group lasts, or the others would be counted wrongly.
     """

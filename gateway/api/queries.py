@@ -18,7 +18,7 @@ from gateway.http.routes import RouteTable
 from gateway.queries.ordering import place_of
 from storage import queries
 from storage.queries import SORT_COLUMNS, Filters, Place
-from storage.reading import PAGE_ROWS
+from storage.reading import PAGE_ROWS, transaction
 
 NEXT_HEADER = "x-pane-next"
 _SORTS_ON_SUMMARIES = ("tokens", "untrainable", "weight_version")
@@ -56,7 +56,7 @@ class SessionsQuery(Filters, kw_only=True):
 
 
 def cursor_after(session: Mapping[str, Any], sort: str) -> str:
-    """It names a place in the order and no row, so it holds after a deletion, and on any shard."""
+    """A cursor names a place in the order, not a row. So it stays good after a deletion, and on any shard."""
     return _cursor(place_of(session, sort), sort)
 
 
@@ -65,7 +65,7 @@ def _cursor(place: Place, sort: str) -> str:
 
 
 def refuse_repeats(request: Request) -> None:
-    """Otherwise only the last value would count. Earlier releases allowed that for `since` and `limit`."""
+    """Of a repeated filter only the last value would count. `since` and `limit` may repeat, as they once could."""
     for name in request.query_params.keys() - {"since", "limit"}:
         if len(set(request.query_params.getlist(name))) > 1:
             hint = " Put commas between its names." * (name == "has")
@@ -79,8 +79,7 @@ def list_sessions(request: Request, query: SessionsQuery) -> Response:
     store, limit = store_of(request), query.limit
     if query.needs_summaries():
         store.wait_for_summaries()
-    with store.db:  # the first rows are read in the snapshot that chose them
-        store.db.execute("BEGIN")
+    with transaction(store.db):  # so that the first rows still pass the filters that chose them
         found = queries.places(store.db, query, query.sort, query.place(), limit and limit + 1)
         places = found[:limit]
         first = queries.sessions_at(store.db, places[:PAGE_ROWS])

@@ -14,6 +14,7 @@ from gateway.training.packing import sizes_of
 from storage import totals
 from storage.codec import to_json
 from storage.queries import Filters, metadata_path
+from storage.reading import transaction
 
 MAX_REMEMBERED_SIZES = 65_536
 
@@ -49,8 +50,7 @@ def _parts(request: Request, query: StatsQuery, *, with_groups: bool) -> list[To
     refuse_repeats(request)
     store = store_of(request)
     store.wait_for_summaries()
-    with store.db as db:
-        db.execute("BEGIN")
+    with transaction(db := store.db):
         sums = totals.totals(db, query, query.by, query.bucket_s, query.limit + 1, with_groups=with_groups)
         parts = msgspec.convert(sums, list[Totals])
         by_key = {to_json(part.key): part for part in parts}

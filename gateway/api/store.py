@@ -47,8 +47,7 @@ class Store(threading.local):
 
     def packer(self, session_id: str, *, with_signals: bool = True) -> Packer:
         # In one transaction, or a session deleted between the reads would seem to have no turns.
-        with self.db:
-            self.db.execute("BEGIN")
+        with reading.transaction(self.db):
             session, history = self.session(session_id), History.read(self.db, session_id, with_text=False)
             if with_signals:
                 history.read_signals(self.db)
