@@ -7,9 +7,11 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
-State = Literal["open", "finished", "cancelled", "budget_exhausted"]
+State = Literal["open", "finished", "cancelled", "budget_exhausted"]  # as in storage/vocabulary.py
 
 DEFAULT_ROWS = 1000
+_PLAIN_SUMS = """rollouts rewarded turns untrainable_turns untrainable_rollouts completion_tokens packed_tokens
+    unpacked_tokens breaks""".split()
 
 
 class GroupRewards(msgspec.Struct, array_like=True):
@@ -19,6 +21,8 @@ class GroupRewards(msgspec.Struct, array_like=True):
 
 
 class Totals(msgspec.Struct):
+    """One store's sums for one value of `by`. Those of several stores add up to one row."""
+
     key: Any
     sums: dict[str, int | float]
     min_reward: float | None
@@ -35,7 +39,7 @@ class StatsRow(msgspec.Struct, kw_only=True):
     rollouts: int
     rewarded: int
     mean_reward: float | None
-    reward_std: float | None  # of these rewards themselves, so one reward gives 0
+    reward_std: float | None  # the population's standard deviation, so a single reward gives 0
     min_reward: float | None
     max_reward: float | None
     groups: int
@@ -71,7 +75,7 @@ def rows_of(parts_of_each_shard: Iterable[Sequence[Totals]], by: str | None, lim
 
 
 def _order_of(key: Any) -> tuple[Any, ...]:
-    """SQLite's order: numbers, then text, and here null last. The spelling keeps 1, 1.0 and true apart."""
+    """Sorts numbers before text, as SQLite does, and null last. The key's JSON keeps 1, 1.0 and true apart."""
     spelling = msgspec.json.encode(key).decode()
     if isinstance(key, int | float):
         return 0, key, spelling
@@ -90,8 +94,6 @@ def _row_of(parts: list[Totals]) -> StatsRow:
         mean = sums["reward"] / sums["rewarded"]
         spread = _pooled_std(parts, mean, sums["rewarded"])
     groups, equal_groups = _count_groups(parts)
-    counts = """rollouts rewarded turns untrainable_turns untrainable_rollouts completion_tokens packed_tokens
-        unpacked_tokens breaks""".split()
 
     def ratio(dividend: str, divisor: str) -> float | None:
         return sums[dividend] / sums[divisor] if sums[divisor] else None
@@ -110,7 +112,7 @@ def _row_of(parts: list[Totals]) -> StatsRow:
         logprob_gap=ratio("gap", "gaps"),
         problems=dict(sorted(problems.items())),
         ended={state: sums[state] for state in get_args(State) if sums[state]},
-        **{name: sums[name] for name in counts},
+        **{name: sums[name] for name in _PLAIN_SUMS},
     )
 
 
@@ -126,7 +128,7 @@ def _pooled_std(parts: list[Totals], mean: float, count: int) -> float:
 
 
 def _count_groups(parts: list[Totals]) -> tuple[int, int]:
-    """All of them, and those whose rewards are equal."""
+    """How many groups there are, and how many of them have equal rewards. A group may span several stores."""
     if len(parts) == 1:
         return parts[0].groups, parts[0].equal_reward_groups
     merged: dict[str, GroupRewards] = {}

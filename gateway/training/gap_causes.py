@@ -73,7 +73,7 @@ def _grammar(gaps: Gaps, part: Mask, limits: Limits) -> Cause | None:
 
 
 def _sampling_mask(gaps: Gaps, part: Mask, limits: Limits) -> Cause | None:
-    """Like a grammar, a mask can only raise a logprob. Unlike a fault of one worker, it does so on all of them."""
+    """Like a grammar, a mask can only raise a logprob. It does so on every worker and at every version."""
     masked = part & gaps.renormalised
     raised = masked & (gaps.sampled - gaps.recomputed > limits.max_mean_gap)
     if not raised.any() or not gaps.agree(part & ~raised, limits):
@@ -105,7 +105,7 @@ def _steering(gaps: Gaps, part: Mask, limits: Limits) -> Cause | None:
     others = part & ~gaps.steered
     if not (part & gaps.steered).any() or not gaps.agree(others, limits):
         return None
-    # Without other turns to vouch for the weights, gaps that look like other weights are put down to those.
+    # With too few other tokens to show that the weights are right, wrong weights are the likelier cause.
     if others.sum() < MIN_TOKENS and _other_weights(gaps.recomputed[part] - gaps.sampled[part], limits):
         return None
     return Cause(

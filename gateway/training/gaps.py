@@ -66,8 +66,8 @@ class Gaps:
     sampled: Logprobs
     recomputed: Logprobs  # NaN where the trainer's is not finite
     constrained: Mask  # its turn was sampled under a grammar
-    steered: Mask  # something else than the model had a say in its turn's tokens
-    renormalised: Mask  # its logprob is among the tokens of its sampling mask
+    steered: Mask  # a bias, a penalty or a forced token acted on its turn
+    renormalised: Mask  # its logprob is renormalised over the tokens of its sampling mask
     tempered: Mask  # its logprob includes a temperature other than 1
     worker_ids: list[str]
 
@@ -110,6 +110,7 @@ class Gaps:
         return figures
 
     def by(self, keys: Numbers, part: Mask) -> dict[int, Figures]:
+        """The figures of the tokens in `part`, for each value that `keys` has there."""
         order = np.flatnonzero(part)[np.argsort(keys[part], kind="stable")]
         names, starts = np.unique(keys[order], return_index=True)
         return dict(zip(names.tolist(), map(self.figures, np.split(order, starts[1:])), strict=False))

@@ -7,7 +7,7 @@ from storage.rows import Turn
 from storage.vocabulary import ASIDE, MAIN
 
 Label = Literal["main", "summary", "subagent", "subagent_summary", "aside", "other_model"]
-LABELS: tuple[Label, ...] = get_args(Label)
+LABELS: tuple[Label, ...] = get_args(Label)  # the most important first
 
 
 class Role(NamedTuple):
@@ -55,18 +55,23 @@ def roles_of(turns: Mapping[str, Turn]) -> dict[str, Role]:
             continue
         by_shape = turn.kind is None and turn.trace_id in summaries
         is_summary = by_shape or turn.kind == "summary"
-        label = LABELS[2 * (agent != MAIN) + is_summary]
-        roles[turn.trace_id] = Role(agent, label, "shape" if by_shape else turn.marked_by or "shape")
+        labelled_by = "shape" if by_shape else turn.marked_by or "shape"
+        roles[turn.trace_id] = Role(agent, _label_of(agent, is_summary), labelled_by)
     return roles
+
+
+def _label_of(agent: str, is_summary: bool) -> Label:
+    if agent == MAIN:
+        return "summary" if is_summary else "main"
+    return "subagent_summary" if is_summary else "subagent"
 
 
 def _main_opening(turns: Mapping[str, Turn], summaries: set[str | None]) -> int | None:
     """How the main agent's conversation opens. It need not be the earliest: a harness may first ask the model
     for a title. So a conversation with tools is preferred to one without.
     """
-    leads_to_policy: set[str | None] = (
-        set()
-    )  # another model may open a conversation that the policy takes over
+    # A turn outside the rollout counts if the policy goes on from it: another model may open the conversation.
+    leads_to_policy: set[str | None] = set()
     roots = []
     for turn in reversed(list(turns.values())):
         if turn.trace_id in leads_to_policy or not turn.outside_rollout:

@@ -46,7 +46,7 @@ class Report(Figures, kw_only=True):
 
 
 def check(scored: Sequence[Scored], gaps: Gaps, limits: Limits, trainer_version: int | None) -> Report:
-    """Figures cover every trained token. Stale ones may differ, provided that current ones agree."""
+    """The figures cover every trained token. Tokens of older weights may differ, provided that current ones agree."""
     every = np.ones(len(gaps.sampled), np.bool_)
     stale = gaps.version < (trainer_version or 0)
     judged, cause = _verdict(gaps, stale, limits, trainer_version)

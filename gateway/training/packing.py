@@ -57,13 +57,13 @@ class Packer:
         else:
             weight = 1 / (sum(map(count_sampled, chosen)) or 1) if options.weights == "rollout_mean" else 1.0
             weights = {turn.trace_id: weight for turn in chosen}
-        batches = {
+        turns_of_each_sample = {
             "packed": each_turn_once(paths),
             "turns": [[turn] for turn in chosen],
             "tree": _by_model(chosen),
-        }
+        }[options.layout]
         is_tree = options.layout == "tree"
-        return (self._pack(trained, weights, is_tree) for trained in batches[options.layout] if trained)
+        return (self._pack(trained, weights, is_tree) for trained in turns_of_each_sample if trained)
 
     def sample(self, sample_id: str) -> Sample:
         """Packs the sample with this id again, with uniform loss weights. Raises LookupError."""
@@ -143,9 +143,9 @@ class Packer:
 
 
 def _without_forced(runs: list[Run]) -> Iterator[Run]:
-    for turn, position, first, last in runs:
-        for start, end in sampled_ranges(turn, first, last):
-            yield Run(turn, position + start - first, start, end)
+    for run in runs:
+        for first, end in sampled_ranges(run.turn, run.first, run.end):
+            yield Run(run.turn, run.position + first - run.first, first, end)
 
 
 def _by_model(turns: Iterable[Turn]) -> list[list[Turn]]:
@@ -182,7 +182,8 @@ def paths_through(turns: Mapping[str, Turn], chosen: Iterable[Turn]) -> list[lis
 def sizes_of(session: StoredSession, turns: Mapping[str, Turn]) -> tuple[int, int]:
     """The tokens in the session's default samples, and the tokens that the same turns have one by one."""
     chosen, _ = choose(session, turns, SampleOptions(), LatestVersions())
-    # A turn ends a sample unless a later one of its model extends it. `paths_through` may take quadratic time.
+    # A turn ends a sample unless a later turn of its model extends it. Counting those takes linear time, while
+    # listing the paths with `paths_through` may take quadratic time.
     extended: set[tuple[str, str]] = set()
     packed = 0
     for end in reversed(chosen):

@@ -27,12 +27,12 @@ class Segment:
 
 
 class Run(NamedTuple):
-    """Tokens `first` to `last` (exclusive) of a turn's completion, which stand at `position` in a sample."""
+    """Tokens `first` to `end` (exclusive) of a turn's completion, which stand at `position` in a sample."""
 
     turn: Turn
     position: int
     first: int
-    last: int
+    end: int
 
 
 class Layout(NamedTuple):

@@ -36,7 +36,7 @@ class SampleOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class LatestVersions(msgspec.Struct):
-    """The newest weights, under the names that the saved fleet gives them."""
+    """The newest weight versions. The fields are named as in the fleet's saved state, which is read into this."""
 
     weight_version: int = 0
     model_versions: dict[str, int] = {}
@@ -55,7 +55,7 @@ def choose(
 
 
 def sound_turns(session: StoredSession, turns: Mapping[str, Turn]) -> list[Turn]:
-    """The turns that a trainer without masks may train whole: those of the samples, unless they have forced tokens."""
+    """The turns of the default samples that have no forced tokens, so that a trainer without masks can use them."""
     chosen, _ = choose(session, turns, SampleOptions(), LatestVersions())
     return [turn for turn in chosen if not turn.forced]
 
@@ -63,7 +63,7 @@ def sound_turns(session: StoredSession, turns: Mapping[str, Turn]) -> list[Turn]
 def reasons_left_out(
     session: StoredSession, turns: Mapping[str, Turn], options: SampleOptions, latest: LatestVersions
 ) -> dict[str, str]:
-    """By trace id, for each turn that is not trained."""
+    """Why each turn that is not trained is left out, by trace id. Only the first reason that applies is given."""
     abandoned = set() if options.include_superseded else superseded(turns.values())
     excluded_notes = options.excluded_notes()
     reasons: dict[str, str] = {}
@@ -71,8 +71,10 @@ def reasons_left_out(
         oldest = options.min_version
         if options.max_staleness is not None:
             oldest = max(oldest, latest.of_model(turn) - options.max_staleness)
-        if reason := turn.outside_rollout if session.train else ASIDE:
-            reasons[turn.trace_id] = reason
+        if not session.train:
+            reasons[turn.trace_id] = ASIDE
+        elif outside := turn.outside_rollout:
+            reasons[turn.trace_id] = outside
         elif turn.trained_in:
             reasons[turn.trace_id] = "resumed" if turn.resumed else "replayed"
         elif not (turn.is_exact if options.include_mixed else turn.trainable):

@@ -26,8 +26,8 @@ from storage.vocabulary import Note, Signal
 NO_EXPERT = -1  # in a tree, the row of a leaf's last token
 
 
-class _Unlike(Exception):
-    """The turns' arrays do not fit together."""
+class _Incomplete(Exception):
+    """Some trained turn lacks the signal, or has it in another shape than the others."""
 
 
 class _Places:
@@ -36,7 +36,7 @@ class _Places:
     def __init__(self, layout: Layout) -> None:
         self._segments = layout.segments or []
         self._starts = np.array([segment.start for segment in self._segments])
-        self._ends = {run.turn.trace_id: run.position + run.last - run.first for run in layout.runs}
+        self._ends = {run.turn.trace_id: run.position + run.end - run.first for run in layout.runs}
 
     def of(self, turn: Turn) -> NDArray[np.int64]:
         end = self._ends[turn.trace_id]
@@ -53,7 +53,7 @@ class _Places:
 def add_signals(
     sample: Sample, trained: list[Turn], layout: Layout, runs: list[Run], source: TokenSource
 ) -> None:
-    """`runs` are the layout's without the forced tokens. A signal that cannot be given whole is not given."""
+    """Fills in each signal that all trained turns have. `runs` are the layout's runs without the forced tokens."""
     fillers: dict[Signal, Callable[[], None]] = {
         "routed_experts": lambda: _add_experts(sample, trained, _Places(layout), source),
         "sampling_mask": lambda: _add_masks(sample, runs, source),
@@ -62,13 +62,14 @@ def add_signals(
     for name in {name for turn in trained for name in turn.signals}:
         try:
             if not all(name in turn.signals for turn in trained):
-                raise _Unlike
+                raise _Incomplete
             fillers[name]()
-        except _Unlike:
+        except _Incomplete:
             sample.notes = sorted({*sample.notes, Note.SIGNAL_PARTIAL.value})
 
 
 def _add_experts(sample: Sample, trained: list[Turn], places: _Places, source: TokenSource) -> None:
+    """First chooses the turn that supplies each row, by the rule at the top of this file. Then copies the rows."""
     count = len(sample.token_ids) - 1
     owners = np.full(count, -1)  # for each row, an index into `trained`
     predicts_trained = np.zeros(count, np.bool_)
@@ -83,10 +84,10 @@ def _add_experts(sample: Sample, trained: list[Turn], places: _Places, source: T
     for index, turn in enumerate(trained):
         fed = places.of(turn)[:-1]
         owned = np.flatnonzero(owners[fed] == index)
-        while len(owned):  # from its own rows back through those of its bases
+        while len(owned):  # a turn stores only its last rows, and the earlier ones are with its bases
             rows = _present(source.signals(turn).routed_experts)
             if rows.shape[1:] != shape:
-                raise _Unlike
+                raise _Incomplete
             owned, held = np.split(owned, [np.searchsorted(owned, turn.experts_start)])
             experts[fed[held]] = rows[held - turn.experts_start]
             versions[fed[held]] = _row_versions(turn, held)
@@ -96,7 +97,7 @@ def _add_experts(sample: Sample, trained: list[Turn], places: _Places, source: T
 
 
 def _row_versions(turn: Turn, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The prompt went through the weights that sampled the first token."""
+    """The weight version behind each row. Rows of the prompt have the version of the first sampled token."""
     predicted = np.maximum(positions + 1 - turn.prompt_tokens, 0)  # counted from the completion's start
     versions = np.full(len(positions), turn.oldest_version, np.int64)
     for span in turn.version_spans:
@@ -105,22 +106,22 @@ def _row_versions(turn: Turn, positions: NDArray[np.int64]) -> NDArray[np.int64]
 
 
 def _add_top(sample: Sample, runs: list[Run], source: TokenSource) -> None:
-    ids = [_present(source.signals(run.turn).top_token_ids)[run.first : run.last] for run in runs]
+    ids = [_present(source.signals(run.turn).top_token_ids)[run.first : run.end] for run in runs]
     if len({each.shape[1] for each in ids}) > 1:
-        raise _Unlike
+        raise _Incomplete
     sample.top_token_ids = np.concatenate(ids)
     sample.top_logprobs = np.concatenate(
-        [_present(source.signals(run.turn).top_logprobs)[run.first : run.last] for run in runs]
+        [_present(source.signals(run.turn).top_logprobs)[run.first : run.end] for run in runs]
     )
 
 
 def _add_masks(sample: Sample, runs: list[Run], source: TokenSource) -> None:
     ids, sizes = [], [np.zeros(1, np.int32)]
-    for turn, _, first, last in runs:
+    for turn, _, first, end in runs:
         signals = source.signals(turn)
         own = _present(signals.mask_sizes)
-        ids.append(_present(signals.mask_ids)[own[:first].sum() : own[:last].sum()])
-        sizes.append(own[first:last])
+        ids.append(_present(signals.mask_ids)[own[:first].sum() : own[:end].sum()])
+        sizes.append(own[first:end])
     sample.sampling_mask_ids = np.concatenate(ids)
     sample.sampling_mask_offsets = np.concatenate(sizes).cumsum(dtype=np.int64)
 

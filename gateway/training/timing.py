@@ -21,7 +21,7 @@ class Timing(NamedTuple):
 
 
 def timing_of(session: StoredSession, turns: Sequence[Turn]) -> Timing:
-    """From its creation to its finish, or to its last turn. Whatever no model call covers is the environment's."""
+    """A rollout lasts from its creation to its finish or its last turn. Time between calls is the environment's."""
     calls = [(turn.timestamp, turn.timestamp + turn.latency_ms / 1000) for turn in turns]
     running = [
         (min(start + turn.held_ms / 1000, end), end) for turn, (start, end) in zip(turns, calls, strict=True)
@@ -35,7 +35,7 @@ def timing_of(session: StoredSession, turns: Sequence[Turn]) -> Timing:
 def summary_of(
     timings: Sequence[Timing], gpus: float, gpu_hour: float | None, env_hour: float | None
 ) -> dict[str, Any]:
-    """GPUs are paid for while any rollout is open. An environment is paid for throughout its own."""
+    """GPUs are paid for while any rollout is open, and each environment while its own rollout is."""
     parts = {
         "model": [timing.model_s for timing in timings],
         "held": [timing.held_s for timing in timings],
@@ -64,6 +64,7 @@ def _share(part: float, whole: float) -> float:
 
 
 def _covered(spans: Iterable[Span]) -> float:
+    """The seconds that lie in at least one of the spans."""
     total, reached = 0.0, -math.inf
     for start, end in sorted(spans):
         total += max(0.0, end - max(start, reached))

@@ -21,16 +21,17 @@ from storage.rows import Ids, Turn
 @dataclass(slots=True, eq=False)
 class _Edge:
     ids: Ids
-    media: int = 0  # of the prompt that they are in: two images of one size have the same ids
+    # Of the prompt that these ids are in. Two images of one size have the same ids, and must not share an edge.
+    media_digest: int = 0
     turn: Turn | None = None  # the turn that sampled these ids; None if they are prompt tokens
     first: int = 0  # where these ids begin in that turn's completion
     children: list["_Edge"] = field(default_factory=list)
-    # Indices into `children`, by the child's media and first id. Only completions can begin alike.
+    # Indices into `children`, by the child's media digest and first id. Only completions can begin alike.
     places: dict[tuple[int, int], list[int]] = field(default_factory=dict)
 
     def add(self, child: "_Edge") -> "_Edge":
         if len(child.ids):
-            self.places.setdefault((child.media, int(child.ids[0])), []).append(len(self.children))
+            self.places.setdefault((child.media_digest, int(child.ids[0])), []).append(len(self.children))
         self.children.append(child)
         return child
 
@@ -68,18 +69,18 @@ def _prompt_from(start: int, turn: Turn, source: TokenSource) -> Ids:
     return ids
 
 
-def _follow(edge: _Edge, ids: Ids, media: int) -> _Edge:
+def _follow(edge: _Edge, ids: Ids, media_digest: int) -> _Edge:
     """Walks down from `edge` along `ids`, splitting and adding edges as needed. Returns the last edge."""
     while len(ids):
-        places = edge.places.get((media, int(ids[0])))
+        places = edge.places.get((media_digest, int(ids[0])))
         if not places:
-            return edge.add(_Edge(ids.copy(), media))
+            return edge.add(_Edge(ids.copy(), media_digest))
         lengths = [_shared(edge.children[place].ids, ids) for place in places]
         shared = max(lengths)
         place = places[lengths.index(shared)]
         child = edge.children[place]
         if shared < len(child.ids):  # split it; `child` becomes the tail, because `ends` may point to it
-            edge.children[place] = _Edge(child.ids[:shared], media, child.turn, child.first)
+            edge.children[place] = _Edge(child.ids[:shared], media_digest, child.turn, child.first)
             child.ids, child.first = child.ids[shared:], child.first + shared
             edge.children[place].add(child)
         edge, ids = edge.children[place], ids[shared:]
