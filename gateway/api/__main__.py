@@ -20,7 +20,7 @@ async def main(launch: Launch, stop: asyncio.Event) -> None:
     app.state.board = launch.board()
     app.state.store = Store(Path(launch.settings.db))
     app.state.sound_traces = launch.settings.sound_traces
-    app.state.speller = TokenTexts(launch.settings)
+    app.state.token_texts = TokenTexts(launch.settings)
     app.state.recorder = Caller(launch.socket_path("recorder"), RECORDER_PATIENCE_S, snapshots.MAX_BYTES)
     connected = asyncio.create_task(app.state.recorder.stay_connected())
     async with open_feed(Path(launch.settings.db)) as app.state.feed:

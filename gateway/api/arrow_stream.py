@@ -76,6 +76,7 @@ class _Sink:
         self._pieces.append(piece)
 
     def take(self, skipped: int) -> bytes:
+        """All that was written since the last call, without its first `skipped` bytes."""
         first, *rest = self._pieces
         self._pieces = []
         return b"".join([first[skipped:], *rest])

@@ -53,7 +53,7 @@ async def finished(request: Request, query: FeedQuery) -> FeedPage:
     sessions: list[Session] = []
     deleted: list[DeletedMember] = []
     while True:
-        # Losses alone do not end the scan, since a reader takes a page without sessions for the feed's end.
+        # Scan on past a page that has only losses: a reader takes an answer without sessions for the feed's end.
         page = None
         if latest > cursor:
             page = await feed.finished_after(cursor, query.limit, query.group_size, query.deleted)

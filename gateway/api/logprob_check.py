@@ -77,7 +77,7 @@ def _check(store: Store, session_id: str, asked: CheckRequest) -> tuple[list[Sco
     gaps = Gaps.of(checked)
     limits = Limits(max_mean_gap=asked.max_mean_gap, max_token_gap=asked.max_token_gap)
     report = check(checked, gaps, limits, asked.weight_version)
-    check_metrics.observe(report, gaps, store.weight_version())
+    check_metrics.observe(report, gaps, store.latest_versions().weight_version)
     return checked, report
 
 

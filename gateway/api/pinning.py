@@ -1,4 +1,4 @@
-"""Asking the recorder to keep a snapshot of each sample that failed a logprob check, or to delete one."""
+"""Asking the recorder to keep a snapshot of each sample that failed a logprob check."""
 
 import logging
 
@@ -10,7 +10,7 @@ from starlette.requests import Request
 from gateway.api import check_metrics
 from gateway.http.json import encode
 from gateway.http.refusal import Refusal
-from gateway.ipc.calls import DeleteSnapshot, PinSnapshot
+from gateway.ipc.calls import PinSnapshot
 from gateway.training.gaps import Scored
 from gateway.training.logprob_check import Report
 from storage import snapshots
@@ -34,10 +34,6 @@ async def pin_failed(request: Request, scored: list[Scored], report: Report) -> 
         check_metrics.not_pinned.inc(lost)
         log.warning("%s", report.snapshot_error)
     report.snapshots = pinned
-
-
-async def unpin(request: Request, snapshot_id: str) -> bool:
-    return bool(await request.app.state.recorder.ask(DeleteSnapshot(snapshot_id)))
 
 
 def _snapshot_of(scored: Scored, report: Report) -> PinSnapshot:

@@ -3,13 +3,13 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.pinning import unpin
 from gateway.api.shapes import Removed
 from gateway.api.store import store_of
 from gateway.api.views import ScoredSample
 from gateway.http.refusal import Refusal
 from gateway.http.replies import json_reply
 from gateway.http.routes import RouteTable
+from gateway.ipc.calls import DeleteSnapshot
 from storage import reading, snapshots
 
 ROUTES = RouteTable("api")
@@ -30,7 +30,7 @@ def get_snapshot(request: Request, snapshot_id: str) -> Response:
 
 @ROUTES.delete("/snapshots/{snapshot_id}", "Delete a snapshot")
 async def delete_snapshot(request: Request, snapshot_id: str) -> Removed:
-    if not await unpin(request, snapshot_id):
+    if not await request.app.state.recorder.ask(DeleteSnapshot(snapshot_id)):
         raise _no_snapshot(snapshot_id)
     return Removed(snapshot_id)
 

@@ -68,16 +68,13 @@ class Store(threading.local):
             yield sample, [turns[trace_id] for trace_id in sample.trace_ids]
 
     def image_as_base64(self, session_id: str, sha256: str) -> bytes | None:
-        """None unless the session holds it, since a harness may write another session's name into its text."""
+        """None unless this session holds the image: a harness may write the hash of another session's image."""
         data = media.find(self.db, sha256) if media.is_held(self.db, session_id, sha256) else None
         return None if data is None else base64.b64encode(data)
 
     def saved_fleet(self) -> dict[str, Any]:
         saved: dict[str, Any] = json.loads(reading.load_state(self.db, "fleet") or "{}")
         return saved
-
-    def weight_version(self) -> int:
-        return int(self.saved_fleet().get("weight_version", 0))
 
     def latest_versions(self) -> LatestVersions:
         return msgspec.convert(self.saved_fleet(), LatestVersions)

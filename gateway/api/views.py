@@ -17,21 +17,21 @@ from storage.rows import StoredSession, Turn
 from storage.vocabulary import State
 
 _UNKNOWN_SAMPLING = dict.fromkeys((*CORE_SAMPLING, "logprobs_mode"))
-PLAIN_FACTS = """trace_id session_id exchange_id choice route dialect status trainable problems notes finish_reason
+_TURN_FIELDS = """trace_id session_id exchange_id choice route dialect status trainable problems notes finish_reason
     stop_reason http_status worker_id weight_version final_version version_spans cached_tokens timestamp
     latency_ms held_ms first_byte_ms parent_id prefix_break bridged forced signals replay_of trained_in""".split()
-SESSION_FIELDS = """session_id created_at group metadata sampling_params worker_id last_turn_at trace_count
+_SESSION_FIELDS = """session_id created_at group metadata sampling_params worker_id last_turn_at trace_count
     prefix_breaks context_tokens finished_at reward turn_rewards may_lack_turns policy train record replay
     limits spent_turns spent_tokens ended_by state models oldest_version newest_version untrainable_turns
     completion_tokens problems notes logprob_gap""".split()
 
 # The reply types take their fields' types from the stored rows. The views below build the turns as dicts.
 _TURN = {
-    name: kind for name, kind in (field_types(Turn) | {"trainable": bool}).items() if name in PLAIN_FACTS
+    name: kind for name, kind in (field_types(Turn) | {"trainable": bool}).items() if name in _TURN_FIELDS
 }
 _ROLE = {"agent": str, "label": Label, "labelled_by": str, "superseded": bool}
 _SESSION = field_types(StoredSession) | {"state": State}
-Session: Any = shape("Session", **{name: _SESSION[name] for name in SESSION_FIELDS})
+Session: Any = shape("Session", **{name: _SESSION[name] for name in _SESSION_FIELDS})
 Trace: Any = shape(
     "Trace",
     **_TURN,
@@ -65,7 +65,7 @@ class ScoredSample(msgspec.Struct):
 
 
 def session_view(session: StoredSession) -> Session:
-    return Session(*(getattr(session, name) for name in SESSION_FIELDS))
+    return Session(*(getattr(session, name) for name in _SESSION_FIELDS))
 
 
 def trace_views(
@@ -74,13 +74,13 @@ def trace_views(
     turns: list[Turn],
     base64_of: Callable[[str], bytes | None],
 ) -> Iterator[dict[str, Any]]:
-    left_behind = superseded(history.turns.values())
+    abandoned = superseded(history.turns.values())
     for turn in turns:
         ids, logprobs = history.sequence(turn), history.tokens(turn).logprobs
         template_arguments = dict(history.preamble(turn))
-        view = {name: getattr(turn, name) for name in PLAIN_FACTS} | {
+        view = {name: getattr(turn, name) for name in _TURN_FIELDS} | {
             "model": turn.answering_model,
-            "superseded": turn.trace_id in left_behind,
+            "superseded": turn.trace_id in abandoned,
             "sampling": _UNKNOWN_SAMPLING | turn.sampling,
             "metadata": session.metadata if session else {},
             "tools": template_arguments.pop("tools", None),
@@ -117,11 +117,13 @@ def sample_turn_views(turns: Mapping[str, Turn]) -> dict[str, dict[str, Any]]:
 
 
 def _nodes_of(turns: Mapping[str, Turn]) -> dict[str, dict[str, Any]]:
-    roles, left_behind = roles_of(turns), superseded(turns.values())
+    roles, abandoned = roles_of(turns), superseded(turns.values())
     nodes: dict[str, dict[str, Any]] = {
-        trace_id: {name: getattr(turn, name) for name in (*PLAIN_FACTS, "prompt_tokens", "completion_tokens")}
+        trace_id: {
+            name: getattr(turn, name) for name in (*_TURN_FIELDS, "prompt_tokens", "completion_tokens")
+        }
         | roles[trace_id]._asdict()
-        | {"superseded": trace_id in left_behind, "children": []}
+        | {"superseded": trace_id in abandoned, "children": []}
         for trace_id, turn in turns.items()
     }
     for turn in turns.values():
@@ -131,7 +133,7 @@ def _nodes_of(turns: Mapping[str, Turn]) -> dict[str, dict[str, Any]]:
 
 
 def _as_sent(message: msgspec.Raw, base64_of: Callable[[str], bytes | None]) -> Any:
-    """Wraps a message that is no JSON object, as a request that the worker refused may have had."""
+    """The message with its images put back. A refused request may hold one that is no object, which is wrapped."""
     if len(pieces := put_back(memoryview(message), base64_of)) > 1:
         message = msgspec.Raw(b"".join(pieces))
     return message if memoryview(message)[0] == ord("{") else {"content": message}

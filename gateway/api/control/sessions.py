@@ -110,7 +110,7 @@ async def create_session(request: Request, body: NewSession) -> Created:
 
 
 def _check_record(entries: list[str], pins: dict[str, Any]) -> None:
-    """Without a pinned `top_k`, each request must bring its own."""
+    """`top_k` need not be pinned for a sampling mask, since each request may bring its own."""
     try:
         if recording_of(entries).sampling_mask and (fault := why_no_mask({"top_k": 1} | pins)):
             raise ValueError(fault)
@@ -119,7 +119,7 @@ def _check_record(entries: list[str], pins: dict[str, Any]) -> None:
 
 
 def _harness_url(request: Request, path: str) -> str | None:
-    """A listener on all addresses has no name of its own, so it gets the one by which the trainer came."""
+    """If the harness port listens on all addresses, its URL gets the host name that the trainer has just used."""
     relay = relay_of(request)
     if relay.harness_port is None:
         return None

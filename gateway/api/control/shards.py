@@ -56,7 +56,7 @@ async def give_view(request: Request, body: Load) -> FleetView:
 
 @ROUTES.post(messages.NEWS_PATH)
 async def take_news(request: Request, body: News) -> Json:
-    _roster_of(request)
+    _roster_of(request)  # refuses unless this gateway is a front
     relay = relay_of(request)
     workers, checks = relay.fleet.workers, relay.checks
     await relay.fleet.declare_policy(body.policies)

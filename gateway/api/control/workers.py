@@ -20,6 +20,8 @@ from gateway.relay.warming import warm
 
 MAX_WORKERS_FOR_TEXT = 4
 
+ROUTES = RouteTable("relay")
+
 Timeout = Annotated[float, msgspec.Meta(ge=0, le=86_400)]
 ModelName = Annotated[str, msgspec.Meta(min_length=1)]
 WorkerIds = Annotated[list[str], msgspec.Meta(min_length=1)]
@@ -35,9 +37,6 @@ class WeightVersion(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tr
 
 class ModelQuery(msgspec.Struct):
     model: str | None = None
-
-
-ROUTES = RouteTable("relay")
 
 
 class PauseRequest(msgspec.Struct, forbid_unknown_fields=True):

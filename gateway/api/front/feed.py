@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.feed import FeedQuery
-from gateway.api.front.shards import Answers, shards_missing, shards_of
+from gateway.api.front.shards import noting_missing, shards_missing, shards_of
 from gateway.api.views import Session
 from gateway.client.connection import AsyncConnection
 from gateway.client.errors import PaneError
@@ -56,7 +56,7 @@ async def follow(request: Request, query: FrontFeedQuery) -> Response:
             raise Refusal(error.status or 503, error.code, str(error)) from error
         if page.sessions or page.lost or page.forgetful:
             break
-        # With no rollout in it, a page would pass for the feed's end.
+        # A reader takes an empty page for the feed's end, so these two cases must be errors.
         if page.outages:
             raise shards_missing(page.outages, "and the others have nothing more for now")
         if request.app.state.stopping:
@@ -68,7 +68,7 @@ async def follow(request: Request, query: FrontFeedQuery) -> Response:
         name: value for name, value in (("lost", page.lost), ("more_lost", bool(page.forgetful))) if value
     }
     reply = json_reply({"sessions": page.sessions, "cursor": _packed(merger.cursor), **extras})
-    return Answers({}, list(page.outages)).marked(reply)
+    return noting_missing(reply, page.outages)
 
 
 @ROUTES.post(

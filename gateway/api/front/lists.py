@@ -7,12 +7,11 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.front.shards import PACKING_TIMEOUT_S, shards_of, target_of
+from gateway.api.front.shards import PACKING_TIMEOUT_S, shards_missing, shards_of, target_of
 from gateway.api.queries import NEXT_HEADER, SessionsQuery, cursor_after
 from gateway.api.report import ReportPart, ReportQuery, report_of
 from gateway.api.stats import StatsQuery
 from gateway.http.refusal import Refusal
-from gateway.http.replies import json_reply
 from gateway.queries.figures import Totals, rows_of
 from gateway.queries.ordering import sort_key
 
@@ -24,33 +23,29 @@ async def sessions(request: Request, query: SessionsQuery) -> Response:
         (each for part in answers.documents() for each in part), key=lambda each: sort_key(each, query.sort)
     )
     page = found[: query.limit]
-    reply = json_reply(page)
-    if page and (
-        len(found) > len(page) or any(NEXT_HEADER in each.headers for each in answers.by_shard.values())
-    ):
+    reply = answers.reply(page)
+    some_shard_has_more = any(NEXT_HEADER in each.headers for each in answers.by_shard.values())
+    if page and (len(found) > len(page) or some_shard_has_more):
         reply.headers[NEXT_HEADER] = cursor_after(page[-1], query.sort)
-    return answers.marked(reply)
+    return reply
 
 
 async def stats(request: Request, query: StatsQuery) -> Response:
     answers = await shards_of(request).ask_all("GET", target_of(request, b"/stats/parts"))
-    return answers.marked(
-        json_reply(rows_of(msgspec.convert(answers.documents(), list[list[Totals]]), query.by, query.limit))
-    )
+    parts = msgspec.convert(answers.documents(), list[list[Totals]])
+    return answers.reply(rows_of(parts, query.by, query.limit))
 
 
 async def report(request: Request, query: ReportQuery) -> Response:
     answers = await shards_of(request).ask_all(
         "GET", target_of(request, b"/report/parts"), b"", PACKING_TIMEOUT_S
     )
-    return answers.marked(
-        json_reply(report_of(msgspec.convert(answers.documents(), list[ReportPart]), query))
-    )
+    return answers.reply(report_of(msgspec.convert(answers.documents(), list[ReportPart]), query))
 
 
 async def stats_parts(request: Request) -> Response:
     answers = await shards_of(request).repeat_to_all(request)
-    return answers.marked(json_reply([totals for part in answers.documents() for totals in part]))
+    return answers.reply([totals for part in answers.documents() for totals in part])
 
 
 async def refuse_parts(request: Request) -> Response:
@@ -61,11 +56,14 @@ async def refuse_parts(request: Request) -> Response:
 async def snapshots(request: Request) -> Response:
     answers = await shards_of(request).repeat_to_all(request)
     found = [each for part in answers.documents() for each in part]
-    return answers.marked(json_reply(sorted(found, key=lambda each: -each["created_at"])))
+    return answers.reply(sorted(found, key=lambda each: -each["created_at"]))
 
 
 async def flush(request: Request) -> dict[str, str]:
-    (await shards_of(request).repeat_to_all(request)).all_documents("so its turns may not be committed")
+    answers = await shards_of(request).repeat_to_all(request)
+    if answers.missing:
+        raise shards_missing(answers.missing, "so its turns may not be committed")
+    answers.documents()  # raises if a shard refused
     return {"status": "flushed"}
 
 
@@ -77,4 +75,4 @@ async def reclaim(request: Request) -> Response:
         for moment, sizes in sums.items():
             sizes.update(part[moment])
     sums = {moment: dict(sizes) for moment, sizes in sums.items()}
-    return answers.marked(json_reply(sums | {"wal_truncated": all(part["wal_truncated"] for part in parts)}))
+    return answers.reply(sums | {"wal_truncated": all(part["wal_truncated"] for part in parts)})

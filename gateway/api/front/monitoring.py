@@ -12,9 +12,8 @@ from starlette.responses import Response
 
 from gateway.api.control import health as own
 from gateway.api.control.workers import list_workers
-from gateway.api.front.shards import Answers, shards_of
+from gateway.api.front.shards import Answers, noting_missing, shards_of
 from gateway.api.shapes import Json
-from gateway.http.replies import json_reply
 from gateway.relay.context import relay_of
 
 TIMEOUT_S = 3.0
@@ -38,7 +37,7 @@ async def health(request: Request) -> Response:
     faults += [f"shard {name} does not answer" for name in answers.missing]
     if fault := "; ".join(faults) or (None if answers.by_shard else "no shard has joined"):
         state |= {"status": "failing", "fault": fault}
-    return answers.marked(json_reply(state, 503 if fault else 200))
+    return answers.reply(state, 503 if fault else 200)
 
 
 async def _workers(request: Request) -> tuple[list[Json], Answers]:
@@ -60,13 +59,13 @@ async def _workers(request: Request) -> tuple[list[Json], Answers]:
 
 async def workers(request: Request) -> Response:
     listed, answers = await _workers(request)
-    return answers.marked(json_reply(listed))
+    return answers.reply(listed)
 
 
 async def workers_health(request: Request) -> Response:
     listed, answers = await _workers(request)
     healthy = sum(worker["healthy"] for worker in listed)
-    return answers.marked(json_reply({"workers": listed, "healthy": healthy, "total": len(listed)}))
+    return answers.reply({"workers": listed, "healthy": healthy, "total": len(listed)})
 
 
 async def stalls(request: Request) -> Response:
@@ -78,7 +77,7 @@ async def stalls(request: Request) -> Response:
         response.close()
     parts |= zip(answers.by_shard, answers.documents(), strict=True)
     found = [each | {"process": f"{name}/{each['process']}"} for name, part in parts.items() for each in part]
-    return answers.marked(json_reply(sorted(found, key=lambda each: -each["time"])[:MAX_STALLS]))
+    return answers.reply(sorted(found, key=lambda each: -each["time"])[:MAX_STALLS])
 
 
 async def metrics(request: Request) -> Response:
@@ -86,12 +85,13 @@ async def metrics(request: Request) -> Response:
     texts = {"front": bytes((await own.metrics(request)).body)}
     texts |= {name: answer.content for name, answer in answers.by_shard.items() if answer.status == 200}
     collector: Any = _Merged(texts, [*answers.by_shard, *answers.missing])
-    return answers.marked(
-        Response(await run_in_threadpool(generate_latest, collector), media_type=CONTENT_TYPE_LATEST)
-    )
+    text = await run_in_threadpool(generate_latest, collector)
+    return noting_missing(Response(text, media_type=CONTENT_TYPE_LATEST), answers.missing)
 
 
 class _Merged:
+    """A Prometheus collector that joins the metrics of the front and of its shards."""
+
     def __init__(self, texts: dict[str, bytes], shards: list[str]) -> None:
         self._texts = texts
         self._shards = shards

@@ -70,7 +70,7 @@ async def delete_one(request: Request, session_id: str) -> Deleted:
 
 
 async def delete(request: Request, body: SessionIds) -> Deleted:
-    """All shards are asked, which is cheaper than looking for each session. One that holds none of them may be down."""
+    """Asks all shards, which is cheaper than finding each session. A shard may be down if it holds none of them."""
     shards = shards_of(request)
     homes = [shards.settled_home(name) for name in body.session_ids]
     answers = await shards.ask_all("POST", b"/sessions/batch_delete", encode(body))
@@ -111,7 +111,7 @@ async def samples(request: Request, body: SampleQuery) -> Response:
             response = await shards.open(home, "POST", b"/samples", query, PACKING_TIMEOUT_S)
             opened.callback(response.close)
             if response.status != 200:
-                Answer(response.status, {}, await response.read_all()).json()
+                Answer(response.status, {}, await response.read_all()).json()  # raises its refusal
             streams[home.id] = _messages_of(response)
         return StreamingResponse(
             _merged([streams[home.id] for home in homes], opened.pop_all()), media_type=ARROW_STREAM

@@ -15,6 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from gateway.fleet.shards.roster import Roster, Shard
 from gateway.http import pool
 from gateway.http.refusal import Refusal
+from gateway.http.replies import json_reply
 from gateway.relay.downstream import JSON, reply_headers
 
 MISSING_HEADER = "x-pane-missing-shards"
@@ -31,7 +32,7 @@ class Answer(NamedTuple):
     content: bytes
 
     def json(self) -> Any:
-        """Raises the shard's refusal, if it is one."""
+        """The decoded body. If the shard refused the call, this raises that refusal."""
         document = msgspec.json.decode(self.content)
         if self.status != 200 and "error" in document:
             raise Refusal(self.status, document["error"]["code"], document["error"]["message"])
@@ -48,16 +49,16 @@ class Answers(NamedTuple):
     def documents(self) -> list[Any]:
         return [answer.json() for answer in self.by_shard.values()]
 
-    def all_documents(self, consequence: str) -> list[Any]:
-        if self.missing:
-            raise shards_missing(self.missing, consequence)
-        return self.documents()
+    def reply(self, merged: object, status: int = 200) -> Response:
+        """The front's JSON reply, made from these answers."""
+        return noting_missing(json_reply(merged, status), self.missing)
 
-    def marked(self, reply: Response) -> Response:
-        """An answer that lacks a shard says so."""
-        if self.missing:
-            reply.headers[MISSING_HEADER] = ",".join(self.missing)
-        return reply
+
+def noting_missing(reply: Response, missing: Iterable[str]) -> Response:
+    """Names in a header the shards that did not answer, so that the caller knows that the reply lacks them."""
+    if names := ",".join(missing):
+        reply.headers[MISSING_HEADER] = names
+    return reply
 
 
 def shards_missing(names: Iterable[str], consequence: str) -> Refusal:
@@ -116,10 +117,10 @@ class Shards:
         response = await self.open(
             shard, request.method, target_of(request), await request.body(), PACKING_TIMEOUT_S
         )
-        return StreamingResponse(chunks_of(response), response.status, _headers_of(response))
+        return StreamingResponse(_chunks_of(response), response.status, _headers_of(response))
 
     def place(self, session_id: str, *, among_running: bool = False) -> Shard:
-        """By the id alone, and such that a new shard changes the place of few ids."""
+        """The shard for a new session, by rendezvous hashing of its id: a shard that joins takes over few ids."""
         shards = list(self.roster.shards.values())
         running = [each for each in shards if not self.roster.is_silent(each)] if among_running else shards
         if not shards:
@@ -156,14 +157,15 @@ class Shards:
     async def home_of(self, session_id: str, *, is_new: bool = False) -> Shard:
         """Where the session is, or was until retention removed it, or else where it would begin.
 
-        While a shard is down, an id that no other has may be there. Only a caller who says `is_new` gets past that.
+        If no running shard has the session and one is down, the session may be there. This then refuses, unless the
+        caller says that the session `is_new`.
         """
         known = self.roster.shards.get(self._homes.get(session_id, ""))
         if known and not self._can_ask_more(session_id):
             return known
         if is_new and _is_uuid(session_id):  # nobody else has drawn it, so the shards need not be asked
             return self.place(session_id, among_running=True)
-        # The tree waits only for this session's turns, where the session's own route would wait for everyone's.
+        # Ask for the tree, which waits only for this session's turns to be stored. GET /sessions/ID waits for all.
         target = b"/sessions/%s/tree" % quote(session_id, safe="", errors="replace").encode()
         answers = await self.ask_all("GET", target)
         holders = [name for name, answer in answers.by_shard.items() if answer.status == 200]
@@ -200,7 +202,7 @@ def target_of(request: Request, path: bytes | None = None) -> bytes:
     return target + b"?" + query if query else target
 
 
-async def chunks_of(response: pool.Response) -> AsyncIterator[bytes]:
+async def _chunks_of(response: pool.Response) -> AsyncIterator[bytes]:
     """If the shard breaks off, so does the front's reply, and the caller never takes a part for the whole."""
     try:
         while chunk := await asyncio.wait_for(response.read_some(), PACKING_TIMEOUT_S):

@@ -17,7 +17,7 @@ from gateway.http.routes import RouteTable
 from gateway.runtime.settings import Settings
 from storage.history import History
 
-CALLS_AT_ONCE = 4  # the workers have better things to do
+CALLS_AT_ONCE = 4  # few, so that the page does not slow the workers' rollouts
 CALL_TIMEOUT_S = 2.0
 TOTAL_TIMEOUT_S = 30.0
 MAX_CACHED_TEXTS = 300_000
@@ -75,7 +75,7 @@ class TokenTexts:
         self._known: dict[tuple[str, Ids], str] = {}  # by model and ids
         self._lock = asyncio.Lock()
 
-    async def spell(
+    async def pieces(
         self, model: str, runs: list[Ids], roots: list[str]
     ) -> tuple[list[list[Piece]], str | None]:
         """The pieces of each run of ids, and why any text could not be had."""
@@ -110,7 +110,7 @@ class TokenTexts:
         def detokenize(ids: list[int]) -> Awaitable[str]:
             return asyncio.wait_for(renderer.detokenize(ids), CALL_TIMEOUT_S)
 
-        async def work_off(missing: set[Ids], lead: list[int], lead_text: str) -> None:
+        async def decode_all(missing: set[Ids], lead: list[int], lead_text: str) -> None:
             while missing:
                 ids = missing.pop()
                 self._known[model, ids] = (await detokenize([*lead, *ids])).removeprefix(lead_text)
@@ -123,7 +123,7 @@ class TokenTexts:
             while missing := self._cut(model, runs)[1]:
                 async with asyncio.TaskGroup() as group:
                     for _ in range(CALLS_AT_ONCE):
-                        group.create_task(work_off(missing, lead, lead_text))
+                        group.create_task(decode_all(missing, lead, lead_text))
         except* (EngineError, TimeoutError) as errors:
             fault = f"{root}: {str(errors.exceptions[0]) or f'it gave no answer in {CALL_TIMEOUT_S:g} s'}"
         finally:
@@ -138,12 +138,12 @@ async def token_text(request: Request, query: TextQuery) -> Json:
     With `of_break=true` the runs are the two sides of its prefix break. A run is a list of `[ids, text]`.
     `workers` has the URLs to try, with spaces between. Only the relay knows which are up, so the page asks it first.
     """
-    speller: TokenTexts = request.app.state.speller
+    texts: TokenTexts = request.app.state.token_texts
     model, runs, added_urls = await run_in_threadpool(_read, store_of(request), query)
     # The worker key goes with each call, so an address that is not a worker's is never called.
-    own = {split_worker_url(url)[0] for url in (*speller.settings.workers, *added_urls)}
+    own = {split_worker_url(url)[0] for url in (*texts.settings.workers, *added_urls)}
     roots = [root for root in dict.fromkeys(query.workers.split()) if root in own]
-    pieces, fault = await speller.spell(model, runs, roots)
+    pieces, fault = await texts.pieces(model, runs, roots)
     return {"runs": [[tuple(piece) for piece in run] for run in pieces], "fault": fault}
 
 

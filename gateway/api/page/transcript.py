@@ -23,7 +23,7 @@ def token_window(
     history: History, turn: Turn, trained: Container[str], start: int, limit: int
 ) -> dict[str, Any]:
     ids = history.sequence(turn)
-    logprobs = np.full(len(ids), np.nan)  # JSON's null
+    logprobs = np.full(len(ids), np.nan)  # NaN is written as null
     spans = []
     step: Turn | None = turn
     while step:
@@ -31,7 +31,8 @@ def token_window(
         spans.append(
             {"trace_id": step.trace_id, "start": first, "end": end, "trained": step.trace_id in trained}
         )
-        if len(received := history.tokens(step).logprobs) == end - first:  # or nobody knows which is whose
+        # With too many or too few logprobs, there is no telling which token each belongs to.
+        if len(received := history.tokens(step).logprobs) == end - first:
             logprobs[first:end] = received
         step = history.turns.get(step.extends_id or "")
     shown = slice(start, start + limit)
