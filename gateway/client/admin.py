@@ -9,15 +9,13 @@ import httpx
 import msgspec
 
 from gateway.client.arrow import ArrowReader
-from gateway.client.connection import Connection, Endpoint, HttpRequest, HttpResponse, Steps
+from gateway.client.connection import Connection, Endpoint, HttpRequest, HttpResponse, Json, Steps
 from gateway.client.errors import PaneError
 from gateway.client.sessions import batches
 
 T = TypeVar("T")
-Json = dict[str, Any]
-TakeBatch = Callable[
-    [Any, dict[str, int]], None
-]  # one session's RecordBatch, and its turns left out by reason
+# Takes one session's RecordBatch, and the counts of its turns that were left out, by reason.
+TakeBatch = Callable[[Any, dict[str, int]], None]
 
 TIMEOUT_S = 30.0
 _PACKING_S = 270.0  # how much longer the gateway may stay silent while it packs samples

@@ -20,7 +20,7 @@ SessionRows = tuple[str, dict[str, int], list[dict[str, Any]]]
 
 
 class ArrowReader:
-    """pyarrow's own reader pulls from a file, and takes a stream without its end mark for a whole one."""
+    """Is fed chunks. pyarrow's own reader wants a file to read from, and accepts a stream that was cut short."""
 
     def __init__(self) -> None:
         try:
@@ -86,7 +86,7 @@ class ArrowMessages:
 
 
 def _message_length(start: bytes) -> int:
-    """As far as it can be told: the prefix gives the header's length, and the header the body's."""
+    """The length of the message, as far as `start` shows: its prefix gives the header's, and its header the body's."""
     marker, header_length = struct.unpack_from("<4sI", start)
     if marker != MARKER:
         raise ValueError("the answer is not an Arrow stream")

@@ -1,4 +1,4 @@
-"""Having the gateway hold a trainer's logprobs against the sampler's."""
+"""The logprob check: the gateway compares a trainer's logprobs with the sampler's."""
 
 import json
 from collections import defaultdict
@@ -11,10 +11,9 @@ from numpy.typing import ArrayLike
 from gateway.client.connection import HttpRequest, Steps, as_json, decoding
 from gateway.client.results import LogprobCheck
 from gateway.client.sample import Sample, checked_logprobs
-from gateway.client.sessions import path_of
-from gateway.client.shards import Shards
+from gateway.client.shards import Shards, session_url
 
-_MIN_TOKENS = 32  # as in the gateway's rule
+_MIN_TOKENS = 32  # as MIN_TOKENS in gateway/training/gaps.py, which the client may not import
 
 
 def check(
@@ -37,15 +36,18 @@ def check(
     replies = {}
     for session_id, entries in posted.items():
         body = msgspec.json.encode({"samples": entries, **given})
-        replies[session_id] = yield HttpRequest(
-            homes[session_id] + path_of(session_id, "logprob_check"), body
-        )
+        url = session_url(homes[session_id], session_id)
+        replies[session_id] = yield HttpRequest(f"{url}/logprob_check", body)
     with decoding("the logprob check"):
         return _merged({session_id: json.loads(reply.content) for session_id, reply in replies.items()})
 
 
 def _merged(answers: dict[str, dict[str, Any]]) -> LogprobCheck:
-    """The gateway sees one session at a time, but the current tokens of all show whether the trainer is sound."""
+    """One verdict from the gateway's verdict on each session. Seeing all sessions can change it either way:
+
+    - A session with only old tokens fails alone, but is excused if enough current tokens of other sessions agree.
+    - Short sessions each pass under a wide limit, but fail if their mean gap together is too large.
+    """
     current = [
         figures
         for answer in answers.values()

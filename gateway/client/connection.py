@@ -21,6 +21,7 @@ import numpy as np
 from gateway.client.errors import PaneError, PaneWarning
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 # The gateway closes idle connections. Dropping them sooner here keeps a request from racing with that close.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2.0)

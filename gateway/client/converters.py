@@ -1,6 +1,6 @@
 """Samples as other trainers take them. What a format cannot hold is refused, not dropped.
 
-All is in plain lists but the routed experts, which are too many for that.
+Everything comes as plain lists, except the routed experts: they are so many that they stay an array.
 """
 
 import copy
@@ -58,7 +58,7 @@ def to_slime(sample: Sample) -> dict[str, Any]:
         "response_length": len(sample.token_ids) - start,
         "loss_mask": sample.loss_mask[start:].tolist(),
         "rollout_log_probs": sample.logprobs[start:].tolist(),
-        # The samples of one rollout share it, so that slime counts them as one. It takes a number.
+        # slime counts samples with the same `rollout_id` as one rollout, and wants a number for it.
         "rollout_id": int.from_bytes(hashlib.sha256(sample.session_id.encode()).digest()[:7]),
     }
     if sample.routed_experts is not None:
@@ -81,9 +81,11 @@ def to_trl(
 ) -> dict[str, Any]:
     """What the `rollout_func` of TRL's `GRPOTrainer` returns, which must have exactly one row for each rollout.
 
-    With `session_ids` it has, and also their `session_id`, `reward` and `dropped_tokens`. A rollout with no sample gets
-    a masked row. Of several samples, the main agent's with the most trained tokens is kept.
-    Without them there is a row for each sample, and a warning if those are not one for each rollout.
+    Given `session_ids`, there is one row for each id, and also the columns `session_id`, `reward` and `dropped_tokens`.
+    A rollout with no sample gets a masked row. Of several samples, the main agent's with the most trained tokens is
+    kept.
+
+    Without `session_ids` there is one row for each sample, and a warning if that is not one for each rollout.
     """
     known = samples if isinstance(samples, Samples) else Samples(samples)
     by_session: dict[str, list[Sample]] = {}
@@ -101,11 +103,10 @@ def to_trl(
     names = [each if isinstance(each, str) else each.session_id for each in chosen]
     rewards = {each.session_id: each.reward for each in chosen if isinstance(each, Rollout)}
     rewards |= known.rewards | {sample.session_id: sample.reward for sample in known}
-    if (
-        len(set(names)) < len(names)
-        or by_session.keys() - names
-        or (known.rewards and names - known.rewards.keys())
-    ):
+    is_repeated = len(set(names)) < len(names)
+    unnamed = by_session.keys() - names
+    unfetched = known.rewards and names - known.rewards.keys()
+    if is_repeated or unnamed or unfetched:
         raise ValueError("session_ids must name each session whose samples were fetched once, and no other.")
     kept = {
         name: max(own, key=lambda each: (each.label == "main", _trained(each)))

@@ -8,7 +8,7 @@ import warnings
 
 import msgspec
 
-from gateway.client.connection import HttpRequest, HttpResponse, Steps, decoding
+from gateway.client.connection import HttpRequest, HttpResponse, Json, Steps, decoding
 from gateway.client.errors import LostRolloutsWarning, PaneError
 from gateway.client.results import Cursor, Rollout
 
@@ -36,6 +36,14 @@ def warn_of_unnamed_losses(url: str, after: Cursor) -> None:
     warnings.warn(LostRolloutsWarning(message), stacklevel=1)
 
 
+def rollouts_of(group: list[Json], before: Cursor, after: Cursor) -> list[Rollout]:
+    """Only the last member gets the cursor `after`, so a trainer that stops midway is given the whole group again."""
+    return [
+        msgspec.convert(session | {"cursor": after if number == len(group) else before}, Rollout)
+        for number, session in enumerate(group, 1)
+    ]
+
+
 class Feed:
     def __init__(
         self, url: str, after: Cursor, group_size: int, wait_s: float | None, retry_s: float
@@ -47,23 +55,18 @@ class Feed:
         self._retry_s = retry_s
 
     def next_group(self) -> Steps[list[Rollout]]:
-        """Empty if nothing finished in time."""
+        """The next whole group, or an empty list if nothing finished in time."""
         deadline = time.monotonic() + self._wait_s
         while True:
             reply = yield from self._poll(deadline)
             with decoding("finished rollouts"):
                 page = json.loads(reply.content)
-                # Only a group's last member moves the cursor, so a trainer that stops midway gets the group again.
-                cursors = [self._cursor] * (len(page["sessions"]) - 1) + [page["cursor"]]
-                group = [
-                    msgspec.convert(session | {"cursor": cursor}, Rollout)
-                    for session, cursor in zip(page["sessions"], cursors, strict=False)
-                ]
+                group = rollouts_of(page["sessions"], self._cursor, page["cursor"])
                 lost = [rollout["session_id"] for rollout in page.get("lost", [])]
             warn_of_lost(lost)
             if page.get("more_lost"):
                 warn_of_unnamed_losses(self._url, self._cursor)
-            self._cursor = cursors[-1]
+            self._cursor = page["cursor"]
             if group or time.monotonic() >= deadline:
                 return group
 

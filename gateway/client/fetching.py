@@ -6,7 +6,6 @@ import warnings
 from collections import Counter
 from importlib.util import find_spec
 from typing import Any
-from urllib.parse import quote
 
 import msgspec
 
@@ -14,12 +13,12 @@ from gateway.client.arrow import ArrowReader, SessionRows
 from gateway.client.connection import HttpRequest, Steps, decoding
 from gateway.client.errors import PaneError, PaneWarning
 from gateway.client.sample import Sample, SampleOptions, Samples, sample_from
-from gateway.client.sessions import batches, path_of
-from gateway.client.shards import Shards, ask_all
+from gateway.client.sessions import batches
+from gateway.client.shards import Shards, ask_all, session_url
 
 
 def given_options(options: SampleOptions) -> dict[str, Any]:
-    """As the gateway takes them."""
+    """The options that were given, in the form that the gateway takes."""
     if unknown := sorted(options.keys() - SampleOptions.__annotations__.keys()):
         raise TypeError(f"samples() has no option {', '.join(unknown)}.")
     given = {name: value for name, value in options.items() if value is not None}
@@ -33,7 +32,7 @@ def fetch(shards: Shards, session_ids: list[str], options: SampleOptions) -> Ste
     homes = yield from shards.find(session_ids)
     parts = yield from ask_all(
         dict.fromkeys(homes.values()),
-        lambda url: _as_either(url, [each for each in session_ids if homes[each] == url], given),
+        lambda url: _from_shard(url, [each for each in session_ids if homes[each] == url], given),
         "Some of the samples cannot be fetched.",
     )
     order = {session_id: place for place, session_id in enumerate(session_ids)}
@@ -43,14 +42,13 @@ def fetch(shards: Shards, session_ids: list[str], options: SampleOptions) -> Ste
     )
     sampled = {sample.session_id for sample in samples}
     samples.empty_sessions = [session_id for session_id in session_ids if session_id not in sampled]
+    # A session may be empty because its harness called another shard. Looking it up afresh raises in that case.
     for session_id in samples.empty_sessions:
         shards.forget(session_id)
-    homes = yield from shards.find(
-        samples.empty_sessions
-    )  # raises if a harness took its turns to another shard
+    homes = yield from shards.find(samples.empty_sessions)
     samples.rewards = dict.fromkeys(session_ids) | {sample.session_id: sample.reward for sample in samples}
     for session_id, url in homes.items():
-        reply = yield HttpRequest(f"{url}/sessions/{quote(session_id, safe='')}")
+        reply = yield HttpRequest(session_url(url, session_id))
         with decoding("a session"):
             samples.rewards[session_id] = json.loads(reply.content)["reward"]
     _warn_of_several_models(samples)
@@ -70,7 +68,7 @@ def media(shards: Shards, sample: Sample) -> Steps[list[bytes]]:
         hashes.append(part["sha256"])
     if not hashes:
         return []
-    home = (yield from shards.find([sample.session_id]))[sample.session_id]
+    home = yield from shards.home_of(sample.session_id)
     images: dict[str, bytes] = {}
     for sha256 in dict.fromkeys(hashes):
         images[sha256] = (yield HttpRequest(f"{home}/media/{sha256}")).content
@@ -93,7 +91,7 @@ def _warn_of_several_models(samples: Samples) -> None:
         warnings.warn(message, PaneWarning, stacklevel=1)
 
 
-def _as_either(url: str, session_ids: list[str], given: dict[str, Any]) -> Steps[Samples]:
+def _from_shard(url: str, session_ids: list[str], given: dict[str, Any]) -> Steps[Samples]:
     if find_spec("pyarrow"):
         try:
             return (yield from _as_arrow(url, session_ids, given))
@@ -106,7 +104,7 @@ def _as_either(url: str, session_ids: list[str], given: dict[str, Any]) -> Steps
 def _as_json(url: str, session_ids: list[str], options: dict[str, Any]) -> Steps[Samples]:
     samples, left_out = Samples(), Counter[str]()
     for session_id in session_ids:
-        reply = yield HttpRequest(url + path_of(session_id, "samples"), query=options)
+        reply = yield HttpRequest(f"{session_url(url, session_id)}/samples", query=options)
         with decoding("samples"):
             samples.extend(map(sample_from, msgspec.json.decode(reply.content, type=list[dict[str, Any]])))
             left_out += json.loads(reply.headers["x-pane-left-out"])

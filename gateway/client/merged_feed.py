@@ -4,10 +4,8 @@ import logging
 import math
 import time
 
-import msgspec
-
 from gateway.client.connection import Steps, decoding
-from gateway.client.feed import Feed, warn_of_lost, warn_of_unnamed_losses
+from gateway.client.feed import Feed, rollouts_of, warn_of_lost, warn_of_unnamed_losses
 from gateway.client.merging import MergedPage, Merger
 from gateway.client.results import Cursor, Rollout
 
@@ -49,11 +47,13 @@ class MergedFeed:
         while True:
             page = yield from self._merger.page(1, delay_s)
             warn_of_lost([rollout["session_id"] for rollout in page.lost])
-            for url, place in page.forgetful.items():
+            for url, place in page.more_lost.items():
                 warn_of_unnamed_losses(url, place)
             self._note_outages(page)
             if page.sessions:
-                return self._with_cursors(page)
+                before, self._cursor = self._cursor, self._merger.cursor
+                with decoding("finished rollouts"):
+                    return rollouts_of(page.sessions, before, self._cursor)
             if not page.outages and time.monotonic() >= deadline:
                 return []
             delay_s = _IDLE_DELAY_S
@@ -68,12 +68,3 @@ class MergedFeed:
         for url, since in self._down_since.items():
             if now >= since + self._retry_s and not page.sessions:
                 raise page.outages[url]
-
-    def _with_cursors(self, page: MergedPage) -> list[Rollout]:
-        cursors = [self._cursor] * (len(page.sessions) - 1) + [self._merger.cursor]
-        self._cursor = cursors[-1]
-        with decoding("finished rollouts"):
-            return [
-                msgspec.convert(session | {"cursor": cursor}, Rollout)
-                for session, cursor in zip(page.sessions, cursors, strict=True)
-            ]

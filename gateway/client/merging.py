@@ -8,16 +8,15 @@ import json
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from gateway.client.connection import HttpRequest, Steps, decoding
+from gateway.client.connection import HttpRequest, Json, Steps, decoding
 from gateway.client.errors import PaneError
 from gateway.client.feed import is_outage
 from gateway.client.results import Cursor
 
-Json = dict[str, Any]
 _Member = tuple[int, int]  # an index into the shards, and a place in that shard's feed
 
 
@@ -36,16 +35,18 @@ class _State(msgspec.Struct, forbid_unknown_fields=True):
 class MergedPage:
     sessions: list[Json] = field(default_factory=list)
     lost: list[Json] = field(default_factory=list)
-    forgetful: dict[str, int] = field(
-        default_factory=dict
-    )  # shards that lost more than they can name, after a place
+    # The shards that lost more rollouts than they can name, each with the place after which they lost them.
+    more_lost: dict[str, int] = field(default_factory=dict)
     outages: dict[str, PaneError] = field(default_factory=dict)  # by shard
 
 
 def _abandoned(group: list[_Entry]) -> int:
-    """How many of the first members were all deleted before any of the others began.
+    """How many of the first members belong to an earlier use of the group's name.
 
-    As on one gateway, deleting all of a group frees its name, and they do not count towards its next use.
+    As on one gateway, deleting all of a group frees its name. With groups of 3, these are not one group:
+
+        a, b    finished, and then both were deleted       abandoned, so this returns 2
+        c       began after that, under the same name      waits for two more members
     """
     count, deleted_at = 0, 0.0
     for index, member in enumerate(group[:-1], 1):
@@ -76,7 +77,7 @@ class Merger:
         self._group_size = group_size
         self._heads: dict[int, deque[_Entry]] = {}  # each shard's next entries, if it has any
         self._lost_members: dict[_Member, _Entry] = {}  # of incomplete groups; they need not be read again
-        self._older_shards: set[int] = set()  # that cannot tell of deleted members
+        self._older_shards: set[int] = set()  # those of a release that does not list deleted members
 
     @property
     def cursor(self) -> str:
@@ -103,6 +104,7 @@ class Merger:
         return page
 
     def _peek(self, shard: int, page: MergedPage, delay_s: float) -> Steps[bool]:
+        """Fetches the shard's next entries into `_heads`. Returns whether it had any."""
         name = self.names[shard]
         if (found := (yield from self._read(shard, self._state.read[name], page, delay_s))) is None:
             return False
@@ -142,13 +144,13 @@ class Merger:
         return group
 
     def _read_again(self, members: list[_Member], page: MergedPage) -> Steps[list[_Entry] | None]:
-        """Without those whose shard has been given up."""
+        """Reads these members from their shards, leaving out those whose shard was given up. None if one is down."""
         entries = []
         for shard, place in members:
             if lost := self._lost_members.get((shard, place)):
                 entries.append(lost)
             elif self.names[shard] not in self._urls:
-                page.forgetful[self.names[shard]] = place - 1
+                page.more_lost[self.names[shard]] = place - 1
             elif (found := (yield from self._read(shard, place - 1, page, 0.0))) is None:
                 return None
             else:
@@ -158,7 +160,7 @@ class Merger:
     def _read(
         self, shard: int, after: int, page: MergedPage, delay_s: float
     ) -> Steps[tuple[list[_Entry], int] | None]:
-        """The shard's next rollout, after those before it that are gone, and the place reached. None if it is down."""
+        """The shard's entries up to its next stored rollout, and the place reached. None if the shard is down."""
         name, query = self.names[shard], {"after": after, "limit": 1}
         if name in page.outages:
             return None
@@ -180,5 +182,5 @@ class Merger:
             entries += [_Entry(each, each["cursor"], "deleted") for each in answer.get("deleted", [])]
             entries += [_Entry(each, answer["cursor"], "stored") for each in answer["sessions"]]
             if answer.get("more_lost"):
-                page.forgetful.setdefault(name, after)
+                page.more_lost.setdefault(name, after)
             return sorted(entries, key=lambda entry: entry.place), answer["cursor"]

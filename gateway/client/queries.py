@@ -7,16 +7,13 @@ from urllib.parse import quote
 
 import msgspec
 
-from gateway.client.connection import HttpRequest, Steps, decoding
+from gateway.client.connection import HttpRequest, Json, Steps, decoding
 from gateway.client.errors import PaneWarning
 from gateway.client.filters import Filters, query_of
 from gateway.client.results import SessionInfo
-from gateway.client.sessions import path_of
-from gateway.client.shards import Shards, ask_all, ask_each, failure_of
+from gateway.client.shards import Shards, ask_all, ask_each, failure_of, session_url
 from gateway.queries.figures import DEFAULT_ROWS, Totals, rows_of
 from gateway.queries.ordering import sort_key
-
-Json = dict[str, Any]
 
 PAGE_SESSIONS = 1000
 
@@ -75,8 +72,8 @@ def stats(
 
 
 def session(shards: Shards, session_id: str) -> Steps[SessionInfo]:
-    home = (yield from shards.find([session_id]))[session_id]
-    found = yield from _get(f"{home}/sessions/{quote(session_id, safe='')}", "a session")
+    url = yield from shards.url_of(session_id)
+    found = yield from _get(url, "a session")
     with decoding("a session"):
         return msgspec.convert(found, SessionInfo)
 
@@ -88,8 +85,8 @@ def traces(
     homes = yield from shards.find(session_ids)
     found: list[Json] = []
     for session_id in session_ids:
-        turns = yield from _get(homes[session_id] + path_of(session_id, "traces"), "traces", query)
-        if not turns:  # the route answers so for an unknown id too, which should raise
+        turns = yield from _get(f"{session_url(homes[session_id], session_id)}/traces", "traces", query)
+        if not turns:  # an unknown id gives no turns too, so look the session up, which then raises
             yield from session(shards, session_id)
         found += turns
     return found

@@ -105,7 +105,7 @@ def sample_from(row: Mapping[str, Any]) -> Sample:
             values[name] = np.asarray(values[name], column.dtype)
     if values["position_ids"] is None:
         length = len(values["token_ids"])
-        values["position_ids"] = _counting(length.bit_length())[:length]
+        values["position_ids"] = _plain_positions(length.bit_length())[:length]
     values["turn_spans"] = [tuple(map(int, span)) for span in row["turn_spans"]]
     if row["segments"] is not None:
         values["segments"] = [Segment(each["start"], each["end"], each["parent"]) for each in row["segments"]]
@@ -113,8 +113,8 @@ def sample_from(row: Mapping[str, Any]) -> Sample:
 
 
 @functools.cache
-def _counting(bits: int) -> NDArray[np.int32]:
-    """Shared by all plain samples, and so read-only."""
+def _plain_positions(bits: int) -> NDArray[np.int32]:
+    """0, 1, 2, ... up to 2 ** bits. All samples that are not trees share these arrays, so they are read-only."""
     positions = np.arange(1 << bits, dtype=np.int32)
     positions.flags.writeable = False
     return positions

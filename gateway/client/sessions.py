@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
-from urllib.parse import quote
 
 from gateway.client.connection import HttpRequest, Steps, decoding
 from gateway.client.errors import PaneError, PaneWarning
@@ -15,7 +14,8 @@ from gateway.client.results import Rollout, SessionInfo
 from gateway.client.shards import Shards, ask_all
 
 _IDS_PER_CALL = 500  # the longest ids then still fit into a body of 1 MiB
-_TRIES_PER_SHARD = 20  # at an id that the front puts beside a replay's source; all miss twice in a billion
+# A replay draws ids until the front puts one on its source's shard. With so many tries, it fails twice in a billion.
+_TRIES_PER_SHARD = 20
 
 
 @dataclass(slots=True)
@@ -25,10 +25,6 @@ class Opened:
     api_key: str = field(repr=False)
     harness_url: str | None = None
     finished: bool = False
-
-
-def path_of(session_id: str, action: str) -> str:
-    return f"/sessions/{quote(session_id, safe='')}/{action}"
 
 
 Chosen = str | Rollout | SessionInfo | Iterable[str | Rollout | SessionInfo]
@@ -47,7 +43,7 @@ def batches(session_ids: list[str]) -> Iterator[list[str]]:
 def replay_order(
     replay: Mapping[str, Any] | None, resume: str | None, fork: str | None, at: int | str | None
 ) -> dict[str, Any] | None:
-    """The `replay` field of a new session. With `resume` or `fork`, `replay` changes what they imply."""
+    """The `replay` field of a new session. `resume` or `fork` fills in its defaults, and `replay` overrides them."""
     if resume is not None and fork is not None:
         raise ValueError("Give resume or fork, not both.")
     if resume is None and fork is None and "session_id" not in (replay or {}):
@@ -93,7 +89,7 @@ def create(
     if replay is None:
         return (yield from _open(shards, session_id, body, None))
     body["replay"] = replay
-    home = (yield from shards.find([replay["session_id"]]))[replay["session_id"]]
+    home = yield from shards.home_of(replay["session_id"])
     if not shards.front_url or len(shards.urls) == 1:
         return (yield from _open(shards, session_id, body, home))
     # The front picks a shard by the new id, and only the source's shard has the record.
@@ -136,9 +132,9 @@ def _check_placed(shards: Shards, session_id: str) -> Steps[None]:
     """A rollout on a shard that this client does not know would never be in its feed."""
     shards.forget(session_id)
     try:
-        home = (yield from shards.find([session_id]))[session_id]
-        if len(shards.urls) == 1:  # `find` asks nothing of a single gateway, so ask it here
-            yield HttpRequest(f"{home}/sessions/{quote(session_id, safe='')}")
+        url = yield from shards.url_of(session_id)
+        if len(shards.urls) == 1:  # `url_of` asks nothing of a single gateway, so ask it here
+            yield HttpRequest(url)
     except PaneError as error:
         if error.code != "session_not_found":
             raise
@@ -162,13 +158,13 @@ def finish(
         },
         "metadata": metadata,
     }
-    homes = yield from shards.find([session_id])
-    yield HttpRequest(homes[session_id] + path_of(session_id, "finish"), body)
+    url = yield from shards.url_of(session_id)
+    yield HttpRequest(f"{url}/finish", body)
 
 
 def cancel(shards: Shards, session_id: str) -> Steps[None]:
-    homes = yield from shards.find([session_id])
-    yield HttpRequest(homes[session_id] + path_of(session_id, "cancel"), {})
+    url = yield from shards.url_of(session_id)
+    yield HttpRequest(f"{url}/cancel", {})
 
 
 def leave(shards: Shards, session: Opened) -> Steps[None]:
@@ -176,8 +172,8 @@ def leave(shards: Shards, session: Opened) -> Steps[None]:
     if session.finished:
         return
     try:
-        homes = yield from shards.find([session.id])
-        yield HttpRequest(homes[session.id] + path_of(session.id, "release"), {})
+        url = yield from shards.url_of(session.id)
+        yield HttpRequest(f"{url}/release", {})
     except PaneError as error:  # raising would hide the exception that ended the block
         message = f"Session {session.id!r} keeps its place until it is finished or idle: {error}"
         warnings.warn(message, PaneWarning, stacklevel=1)

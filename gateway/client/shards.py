@@ -16,6 +16,10 @@ DEFAULT_URL = "http://127.0.0.1:8090"
 _REMEMBERED_SESSIONS = 100_000
 
 
+def session_url(shard_url: str, session_id: str) -> str:
+    return f"{shard_url}/sessions/{quote(session_id, safe='')}"
+
+
 class Shards:
     """A single gateway counts as one shard. Every session is on it, so no lookup is sent."""
 
@@ -64,6 +68,14 @@ class Shards:
             self.remember(session_id, homes[session_id])
         return homes
 
+    def home_of(self, session_id: str) -> Steps[str]:
+        """The URL of the session's shard."""
+        return (yield from self.find([session_id]))[session_id]
+
+    def url_of(self, session_id: str) -> Steps[str]:
+        """The URL of the session itself, on its shard."""
+        return session_url((yield from self.home_of(session_id)), session_id)
+
 
 def ask_each(
     urls: Iterable[str], steps_for: Callable[[str], Steps[T]]
@@ -81,6 +93,7 @@ def ask_each(
 
 
 def ask_all(urls: Iterable[str], steps_for: Callable[[str], Steps[T]], otherwise: str) -> Steps[dict[str, T]]:
+    """As `ask_each`, but if any shard fails this raises, with a message that begins with `otherwise`."""
     results, failures = yield from ask_each(urls, steps_for)
     if failures:
         raise failure_of(failures, otherwise)
@@ -105,7 +118,7 @@ def _look_for(url: str, session_ids: list[str]) -> Steps[dict[str, PaneError]]:
     lacking = {}
     for session_id in session_ids:
         try:
-            yield HttpRequest(f"{url}/sessions/{quote(session_id, safe='')}")
+            yield HttpRequest(session_url(url, session_id))
         except PaneError as error:
             if error.code != "session_not_found" and error.status != 410:
                 raise

@@ -27,7 +27,7 @@ def pause(
     workers: list[str] | None,
     model: str | None,
 ) -> Steps[Paused]:
-    """Also checks what the resume will need, which must not be refused once the weights have changed."""
+    """Checks `version` and `kv` now, though only the resume sends them: by then the weights have changed."""
     if isinstance(version, bool) or operator.index(version) < 0:
         raise ValueError(f"A weight version is an integer from 0 up, unlike {version!r}.")
     if kv not in get_args(Kv):

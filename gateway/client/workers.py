@@ -5,10 +5,8 @@ from collections import defaultdict
 from typing import Any, TypedDict
 from urllib.parse import quote
 
-from gateway.client.connection import HttpRequest, Steps, decoding
+from gateway.client.connection import HttpRequest, Json, Steps, decoding
 from gateway.client.shards import ask_all, ask_each, failure_of
-
-Json = dict[str, Any]
 
 
 class WorkerOptions(TypedDict, total=False):

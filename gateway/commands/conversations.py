@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 
 from gateway.client.admin import AdminClient
-
-Json = dict[str, Any]
+from gateway.client.connection import Json
 
 
 class ChosenSession(msgspec.Struct):

@@ -6,16 +6,14 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from typing import Any
 
+from gateway.client.connection import Json
 from gateway.client.environment import environment_for
 from gateway.client.sessions import replay_order
 from gateway.commands.connecting import add_url, connect
 from gateway.commands.differences import replay_lines
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
-
-Json = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,15 +2,13 @@
 
 import argparse
 from collections.abc import Iterator
-from typing import Any
 
 from gateway.client.admin import AdminClient
+from gateway.client.connection import Json
 from gateway.commands.connecting import add_url, connect
 from gateway.commands.differences import replay_lines
 from gateway.commands.table import table
 from gateway.runtime.logs import printable
-
-Json = dict[str, Any]
 
 _PAGE_TURNS = 100
 

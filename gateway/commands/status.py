@@ -5,17 +5,16 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.client.admin import AdminClient
+from gateway.client.connection import Json
 from gateway.commands.connecting import add_url, connect
 from gateway.commands.filters import add_filters, filters_of
 from gateway.commands.table import table
 from gateway.runtime.logs import printable
 
-Json = dict[str, Any]
 Metrics = defaultdict[str, list[tuple[dict[str, str], float]]]
 
 

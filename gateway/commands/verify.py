@@ -15,14 +15,13 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.client import Client, Gateway, PaneError, Sample, start
+from gateway.client.connection import Json
 from gateway.client.trainers.common import pins_for
 from gateway.commands.keys import key_from
 from gateway.engines.client import EngineError
 from gateway.engines.registry import engine_at
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
-
-Json = dict[str, Any]
 
 TIMEOUT_S = 600.0
 REPLY_TOKENS = 32

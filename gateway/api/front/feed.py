@@ -54,7 +54,7 @@ async def follow(request: Request, query: FrontFeedQuery) -> Response:
             page = await connection.run(merger.page(query.limit))
         except PaneError as error:
             raise Refusal(error.status or 503, error.code, str(error)) from error
-        if page.sessions or page.lost or page.forgetful:
+        if page.sessions or page.lost or page.more_lost:
             break
         # A reader takes an empty page for the feed's end, so these two cases must be errors.
         if page.outages:
@@ -65,7 +65,7 @@ async def follow(request: Request, query: FrontFeedQuery) -> Response:
             break
         await asyncio.sleep(POLL_S)
     extras = {
-        name: value for name, value in (("lost", page.lost), ("more_lost", bool(page.forgetful))) if value
+        name: value for name, value in (("lost", page.lost), ("more_lost", bool(page.more_lost))) if value
     }
     reply = json_reply({"sessions": page.sessions, "cursor": _packed(merger.cursor), **extras})
     return noting_missing(reply, page.outages)

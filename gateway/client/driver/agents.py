@@ -20,7 +20,7 @@ from gateway.client.environment import environment_for
 
 Agent = Callable[["AgentSession", Any], Any] | str | Sequence[str]
 
-_STDERR_SHOWN = 500
+_STDERR_SHOWN_CHARS = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,18 +41,15 @@ async def call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Base
             return await function(*arguments), None
         result, error = await asyncio.wrap_future(_in_thread(function, arguments))
         return (await result if inspect.isawaitable(result) else result), error
-    except (
-        Exception,
-        SystemExit,
-        KeyboardInterrupt,
-    ) as failure:  # asyncio would stop its loop for the last two
+    # Left uncaught, an agent's SystemExit or KeyboardInterrupt would stop the driver's event loop.
+    except (Exception, SystemExit, KeyboardInterrupt) as failure:
         return None, failure
 
 
 def _in_thread(
     function: Callable[..., Any], arguments: tuple[Any, ...]
 ) -> "Future[tuple[Any, BaseException | None]]":
-    """Nothing can stop a thread. In a pool, one that hangs would hold up later rollouts and the program's exit."""
+    """Each call gets a daemon thread. In a pool, an agent that hangs would hold up later rollouts and the exit."""
     ended: Future[tuple[Any, BaseException | None]] = Future()
     ended.set_running_or_notify_cancel()
 
@@ -114,7 +111,6 @@ class Command:
             err.seek(0)
             ended = subprocess.CompletedProcess(arguments, status, out.read(), err.read())
         if status:
-            raise ChildProcessError(
-                f"the command ended with status {status}: {ended.stderr[-_STDERR_SHOWN:].strip()}"
-            )
+            last_words = ended.stderr[-_STDERR_SHOWN_CHARS:].strip()
+            raise ChildProcessError(f"the command ended with status {status}: {last_words}")
         return ended

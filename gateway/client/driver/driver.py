@@ -14,14 +14,14 @@ from gateway.client.blocking import Client
 from gateway.client.driver.agents import Agent
 from gateway.client.driver.outcomes import Outcome, Outcomes
 from gateway.client.driver.progress import Progress
-from gateway.client.driver.rollout import GRACE_S, Player
+from gateway.client.driver.rollout import GRACE_S, Player, abandon
 from gateway.client.driver.staleness import FreshGroups, Group
 from gateway.client.errors import PaneError, PaneWarning
 from gateway.client.sample import SampleOptions
 
 T = TypeVar("T")
 
-COSTLY_CONTEXT = 2.0
+COSTLY_CONTEXT = 2.0  # the `Outcomes.context_cost` from which the driver warns
 
 
 class SessionOptions(TypedDict, total=False):
@@ -39,7 +39,7 @@ class Driver:
     """`agent` is a function of a session and a task, plain or async, or else a command line.
 
     `reward` is a function of the task and of what the agent returned. Without it, the agent returns its own reward.
-    A rollout whose agent raises is finished with its cause, and with `failed_reward`. With none, it is not trained.
+    If the agent raises, the error is recorded and the rollout gets `failed_reward`. With None, it is not trained.
     """
 
     def __init__(
@@ -147,7 +147,7 @@ class Driver:
         return self._on_loop(self._one(task, {**_checked(options), "group": group}))
 
     def remarked_on(self, outcomes: Outcomes) -> Outcomes:
-        """Warns of rollouts that failed or gave no samples, and once of a harness that is dear to train."""
+        """Warns of rollouts that failed or gave no samples, and once of a harness that is costly to train on."""
         if failed := [each for each in outcomes if each.error and each.reward is None]:
             message = f"{len(failed)} of {len(outcomes)} rollouts failed, and are not trained; "
             warnings.warn(
@@ -193,13 +193,12 @@ class Driver:
         try:
             return await asyncio.shield(self._play(task, str(uuid.uuid4()), options, stop))
         finally:
-            if not stop.done():
-                stop.set_result("the trainer has stopped waiting")
+            abandon(stop, "the trainer has stopped waiting")
 
     def _begin(self, task: Any, group_size: int, options: Mapping[str, Any]) -> Group:
         if group_size < 1:
             raise ValueError(f"A group has at least one member, not {group_size}.")
-        # A name of its own, so that a task's groups in other steps are never taken for this one.
+        # Each group gets a new name, so that it is never mixed up with the same task's group in another step.
         options = {**options, "group": uuid.uuid4().hex[:12]}
         session_ids, stop = [str(uuid.uuid4()) for _ in range(group_size)], self._loop.create_future()
         members = asyncio.gather(*(self._play(task, session_id, options, stop) for session_id in session_ids))
@@ -216,8 +215,8 @@ class Driver:
             del self._playing[ended]
             self._progress.end(None if ended.cancelled() or ended.exception() else ended.result())
 
-        if self._is_closed and not stop.done():
-            stop.set_result("the driver was closed")
+        if self._is_closed:
+            abandon(stop, "the driver was closed")
         self._progress.begin()
         playing = self._loop.create_task(
             self._player.play(task, session_id, _merged(self._options, options), stop)
@@ -228,8 +227,7 @@ class Driver:
 
     async def _wind_up(self) -> None:
         for stop in self._playing.values():
-            if not stop.done():
-                stop.set_result("the driver was closed")
+            abandon(stop, "the driver was closed")
         await asyncio.gather(*self._playing, return_exceptions=True)
         # Other threads may still wait for a run or a stream, and would do so for ever once the loop has stopped.
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
@@ -246,7 +244,7 @@ def _several(tasks: Iterable[Any]) -> Iterable[Any]:
 
 
 def _merged(general: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """A call that pins `max_tokens` keeps the driver's temperature, and likewise for limits and metadata."""
+    """Dicts are merged key by key, so a call that pins `max_tokens` keeps the driver's temperature."""
     merged = {**general, **own}
     for name, value in own.items():
         if isinstance(value, Mapping) and isinstance(general.get(name), Mapping):

@@ -6,7 +6,7 @@ import time
 from gateway.client.driver.outcomes import Outcome
 
 TERMINAL_INTERVAL_S = 0.1
-LOG_INTERVAL_S = 30.0  # where each line stays
+LOG_INTERVAL_S = 30.0  # longer, since a log keeps every line
 
 
 class Progress:

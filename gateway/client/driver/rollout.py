@@ -24,7 +24,13 @@ class Abandoned(Exception):
 
 
 class Overtime(Exception):
-    pass
+    """The agent was still running after `max_seconds` and the grace that follows."""
+
+
+def abandon(stop: "asyncio.Future[str]", cause: str) -> None:
+    """Ends the rollouts that were given this `stop`. The first cause is the one that is recorded."""
+    if not stop.done():
+        stop.set_result(cause)
 
 
 class Player:
@@ -52,7 +58,7 @@ class Player:
     async def play(
         self, task: Any, session_id: str, options: Mapping[str, Any], stop: "asyncio.Future[str]"
     ) -> Outcome:
-        """`options` are those of `Client.session`. Setting a cause on `stop` abandons the rollout."""
+        """`options` are those of `Client.session`. `abandon(stop, cause)` ends the rollout early."""
         async with self._places:
             if stop.done():
                 raise Abandoned(stop.result())
@@ -67,7 +73,7 @@ class Player:
                 reward, error = await self._grade(session, own_task, result, error, stop)
                 if isinstance(error, Abandoned):
                     await session.cancel()
-                await session.finish(reward, metadata=None if error is None else {"error": _told(error)})
+                await session.finish(reward, metadata=None if error is None else {"error": _described(error)})
                 if error is not None:  # whatever it has left running gets no more turns
                     await session.cancel()
         samples = (
@@ -90,7 +96,11 @@ class Player:
         error: BaseException | None,
         stop: "asyncio.Future[str]",
     ) -> tuple[float | None, BaseException | None]:
-        """Running out of budget is the policy's doing, so it is graded. A crash may be anybody's."""
+        """The rollout's reward, and the error to record with it.
+
+        Running out of budget or time is the policy's doing, so the reward function still grades such a rollout.
+        A crash may not be the policy's fault, so it gets `failed_reward`. An abandoned rollout gets no reward.
+        """
         if isinstance(error, Abandoned):
             return None, error
         if error is not None:
@@ -113,7 +123,7 @@ class Player:
 
     async def _model(self, policy: str | list[str] | None) -> str:
         if time.monotonic() > self._workers_at + _WORKERS_FRESH_S or not self._workers:
-            with contextlib.suppress(PaneError):  # opening the session will tell the same
+            with contextlib.suppress(PaneError):  # opening the session will raise the same error
                 self._workers, self._workers_at = await self.client.workers(), time.monotonic()
         if policy:
             return policy if isinstance(policy, str) else policy[0]
@@ -138,9 +148,9 @@ async def _unless_stopped(
             return None, Abandoned("it cancelled itself")
         if working.done():
             return working.result()
-        return None, Abandoned(stop.result()) if stop.done() else Overtime(
-            "the agent ran on past max_seconds"
-        )
+        if stop.done():
+            return None, Abandoned(stop.result())
+        return None, Overtime("the agent ran on past max_seconds")
     finally:
         working.cancel()
         await asyncio.wait([working], timeout=GRACE_S)
@@ -155,5 +165,5 @@ def _as_reward(given: Any) -> float:
     return reward
 
 
-def _told(error: BaseException) -> str:
+def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARS].encode(errors="replace").decode()

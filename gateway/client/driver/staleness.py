@@ -2,7 +2,7 @@
 
 A trainer takes `groups_per_step` groups at each version. So a group that begins behind more than
 (`max_staleness` + 1) steps' worth of others would be stale when its turn came, and it is held back instead.
-One that is overtaken all the same, being slow, is cancelled, and its task is begun again.
+A slow group that becomes stale all the same is cancelled, and its task is begun again.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from typing import Any
 
 from gateway.client.asynchronous import AsyncClient
 from gateway.client.driver.outcomes import Outcomes
+from gateway.client.driver.rollout import abandon
 from gateway.client.errors import PaneError, PaneWarning
 
 POLL_S = 0.5
@@ -31,8 +32,8 @@ class Group:
     tries: int = 1
 
     def abandon(self, cause: str) -> None:
-        if not self.stop.done():
-            self.stop.set_result(cause)
+        abandon(self.stop, cause)
+        # Read the exception, or asyncio would log that nobody did.
         self.outcomes.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
 
 
@@ -82,9 +83,9 @@ class FreshGroups:
             group.abandon("the trainer has stopped reading")
 
     async def _oldest_version(self, group: Group) -> int:
-        """Of its recorded turns. Only they decide, since a worker may lag behind the gateway's version.
+        """The oldest version among the group's recorded turns. A worker may lag behind the gateway's version.
 
-        While a group runs, they are looked up only once its beginning is too long ago.
+        To save calls, a running group is looked up only once the version at which it began has become stale.
         """
         versions: list[int | None] = []
         if group.outcomes.done():

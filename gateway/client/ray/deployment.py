@@ -19,9 +19,8 @@ from gateway.client.ray.roster import give_up, listed_shards
 from gateway.client.starting import START_TIMEOUT_S
 
 FRONT = "front"
-_TEMPORARY_ROOT = (
-    "/tmp"  # the one folder that every node has; the driver's TMPDIR may be missing on the others
-)
+# The one folder that every node has. The driver's TMPDIR may be missing on the others.
+_TEMPORARY_ROOT = "/tmp"
 _POLL_S = 0.05
 
 
@@ -88,7 +87,10 @@ class Deployment:
         return self._member(label)
 
     def replace_lost_shards(self) -> list[Member]:
-        """It may be repeated after a failure. Only Ray's word that a node is dead, or an earlier run's, counts."""
+        """A shard is lost if Ray says that its node is dead, or if it is left from an earlier run and is down.
+
+        This may be repeated after a failure.
+        """
         alive, front = _live_nodes(), self._urls[FRONT]
         lost = [label for label in self._shard_labels() if self._nodes[label] not in alive]
         lost_urls = {self._urls[label] for label in lost}

@@ -2,7 +2,9 @@
 
 import atexit
 import os
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from statistics import fmean
 from typing import Any
 
 from gateway.client.blocking import Client
@@ -21,12 +23,12 @@ def find_or_start(**settings: Any) -> Client:
 
 def register(client: Client, urls: Iterable[str], weight_version: int | None = None) -> None:
     """Adds the engines that the gateway lacks. With `weight_version`, the caller vouches for what those hold."""
-    known = {_root_of(worker["url"]) for worker in client.workers()}
-    for url in dict.fromkeys(map(_root_of, urls)):
-        if (
-            url not in known
-            and not (worker := client.add_worker(url, weight_version=weight_version))["healthy"]
-        ):
+    known = {root_of(worker["url"]) for worker in client.workers()}
+    for url in dict.fromkeys(map(root_of, urls)):
+        if url in known:
+            continue
+        worker = client.add_worker(url, weight_version=weight_version)
+        if not worker["healthy"]:
             client.remove_worker(worker["worker_id"])
             raise PaneError(f"Pane cannot use the engine at {url}: {worker['fault']}", "no_healthy_worker")
 
@@ -53,5 +55,15 @@ def pins_for(
     }
 
 
-def _root_of(url: str) -> str:
+def mean_figures(of_each_rollout: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each figure, over the rollouts that have it."""
+    columns: defaultdict[str, list[float]] = defaultdict(list)
+    for figures in of_each_rollout:
+        for name, value in figures.items():
+            columns[name].append(value)
+    return {name: fmean(values) for name, values in columns.items()}
+
+
+def root_of(url: str) -> str:
+    """An engine's address in the one form that can be compared: "host:8000/v1/" gives "http://host:8000"."""
     return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")

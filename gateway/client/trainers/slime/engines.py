@@ -77,14 +77,14 @@ class Engines:
         self._urls, self._listed_at = urls, time.monotonic()
 
 
-_behind = functools.cache(Engines)
-_making = threading.Lock()
+_engines_behind = functools.cache(Engines)
+_engines_lock = threading.Lock()
 
 
 def engines_of(args: Namespace) -> Engines:
     """All generate functions and hooks of a run share one gateway."""
-    with _making:
-        return _behind(f"http://{args.sglang_router_ip}:{args.sglang_router_port}")
+    with _engines_lock:
+        return _engines_behind(f"http://{args.sglang_router_ip}:{args.sglang_router_port}")
 
 
 def _version_of(urls: list[str]) -> int:

@@ -11,6 +11,7 @@ from slime.rollout.filter_hub.base_types import DynamicFilterOutput
 from slime.utils.types import Sample
 
 from gateway.client.errors import PaneError
+from gateway.client.trainers.common import mean_figures
 from gateway.client.trainers.slime.engines import engines_of
 
 _SCALED = ("grpo", "gspo", "cispo")
@@ -64,13 +65,11 @@ def end_round(
     """For `--custom-rollout-log-function-path`: logs Pane's figures with slime's, and pauses Pane for an offload."""
     if args.offload_rollout:
         engines_of(args).pause()
-    columns: dict[str, list[float]] = defaultdict(list)
-    for sample in _one_of_each_rollout(samples):
-        for name, value in sample.metadata.get("pane", {}).get("figures", {}).items():
-            columns[f"rollout/{name}"].append(value)
+    rollouts = _one_of_each_rollout(samples)
+    means = mean_figures(sample.metadata.get("pane", {}).get("figures", {}) for sample in rollouts)
+    figures = {f"rollout/{name}": mean for name, mean in means.items()}
     without_hook = copy.copy(args)
     without_hook.custom_rollout_log_function_path = None
-    figures = {name: fmean(values) for name, values in columns.items()}
     log_rollout_data(rollout_id, without_hook, samples, (metrics or {}) | figures, seconds)
     return True  # tells slime that the round is logged
 
@@ -80,5 +79,5 @@ def _one_of_each_rollout(samples: list[Sample]) -> list[Sample]:
 
 
 def _is_graded(sample: Sample) -> bool:
-    """The samples of another generate function always are."""
+    """Whether its rollout got a reward. A sample that did not come through Pane counts as graded."""
     return bool(sample.metadata.get("pane", {}).get("graded", True))

@@ -17,7 +17,7 @@ from gateway.client.converters import to_trl
 from gateway.client.driver import Driver, Outcomes
 from gateway.client.driver.agents import Agent
 from gateway.client.sample import Sample
-from gateway.client.trainers.common import find_or_start
+from gateway.client.trainers.common import find_or_start, root_of
 from gateway.client.trainers.trl.settings import driver_options, policy_at, refuse_own_agents
 
 
@@ -107,7 +107,7 @@ class PaneAsyncGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
         self._sync_mode = sync_mode
         if args.process_index == 0:
             self.pane = find_or_start(**gateway or {})
-            policy = policy_at(self.pane, args.vllm_server_base_url.rstrip("/").removesuffix("/v1"))
+            policy = policy_at(self.pane, root_of(args.vllm_server_base_url))
             self._rollout_loop_kwargs = {
                 "client": self.pane,
                 "agent": agent,

@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.client.blocking import Client
 from gateway.client.errors import PaneError
-from gateway.client.trainers.common import pins_for, register
+from gateway.client.trainers.common import pins_for, register, root_of
 
 
 def refuse_own_agents(trainer_options: Mapping[str, Any]) -> None:
@@ -19,7 +19,7 @@ def policy_at(client: Client, engine_url: str) -> str:
     """Registers TRL's engine, and returns the name of its model."""
     register(client, [engine_url])
     workers = client.workers()
-    own = next(each for each in workers if each["url"].rstrip("/").removesuffix("/v1") == engine_url)
+    own = next(each for each in workers if root_of(each["url"]) == engine_url)
     model = str(own["models"][0])
     if others := [each["url"] for each in workers if each is not own and model in each["models"]]:
         raise PaneError(

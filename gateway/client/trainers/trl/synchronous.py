@@ -20,7 +20,7 @@ from gateway.client.converters import to_trl
 from gateway.client.driver import Driver, Outcomes
 from gateway.client.driver.agents import Agent
 from gateway.client.errors import PaneError, PaneWarning
-from gateway.client.trainers.common import find_or_start
+from gateway.client.trainers.common import find_or_start, root_of
 from gateway.client.trainers.trl.settings import driver_options, policy_at, refuse_own_agents
 
 LOAD_TIMEOUT_S = 600.0
@@ -58,9 +58,9 @@ class PaneGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         others = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs] if reward_funcs else []
         super().__init__(model, [*others, rollout], args, rollout_func=self._roll_out, **options)
         url = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
-        self._engine_url = url.rstrip("/").removesuffix("/v1")
+        self._engine_url = root_of(url)
         self._checks_logprobs = check_logprobs
-        self._last_loaded_step = -1  # TRL's own record of it, so that TRL does not sync a second time
+        self._last_loaded_step = -1  # TRL reads this attribute too, and so does not sync a second time
         self._tasks: list[dict[str, Any]] = []
         self._unrewarded: list[bool] = []
         self._outcomes = Outcomes()

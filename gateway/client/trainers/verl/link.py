@@ -3,9 +3,7 @@
 import atexit
 import os
 import secrets
-from collections import defaultdict
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any, Self
 
 import ray
@@ -13,6 +11,7 @@ from ray.util.queue import Queue
 
 from gateway.client.blocking import Client
 from gateway.client.starting import start
+from gateway.client.trainers.common import mean_figures
 
 # The gate stays closed while colocated engines sleep, which is for a whole training step.
 LONGEST_STEP_S = 3600.0
@@ -56,8 +55,4 @@ class Link:
 
     def take_figures(self) -> dict[str, float]:
         """Means over the rollouts that have ended since the last call."""
-        columns: defaultdict[str, list[float]] = defaultdict(list)
-        for figures in self.figures.get_nowait_batch(self.figures.qsize()):
-            for name, value in figures.items():
-                columns[name].append(value)
-        return {name: fmean(values) for name, values in columns.items()}
+        return mean_figures(self.figures.get_nowait_batch(self.figures.qsize()))

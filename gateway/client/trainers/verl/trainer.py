@@ -39,9 +39,8 @@ class _ThroughPane(PPOTrainer):  # type: ignore[misc]
         super().on_init_end()  # the engines sleep until this has loaded their first weights
         client = self.pane.client()
         register(client, getattr(self, self.servers_name).get_addresses(), self.global_steps)
-        client.resume(
-            self.global_steps
-        )  # an earlier run may have left the gateway paused, or at another version
+        # An earlier run may have left the gateway paused, or at another version.
+        client.resume(self.global_steps)
         manager = getattr(self, self.checkpoints_name)
         announced = AnnouncedSync(manager, client, self.pause_mode, lambda: self.global_steps)
         setattr(self, self.checkpoints_name, announced)
