@@ -30,7 +30,7 @@ def add_url(parser: argparse.ArgumentParser) -> None:
 def connect(url: str, *, needs_all_shards: bool = False) -> Iterator[AdminClient]:
     """A call that fails inside the block ends the command with a message.
 
-    An answer that lacks a shard does so too if `needs_all_shards`, and is otherwise told of at the end.
+    So does an answer that lacks a shard, if `needs_all_shards`. Otherwise a warning of that is printed at the end.
     """
     if "," in url:
         raise UsageError("this command talks to one shard or to a front; name it with --url")

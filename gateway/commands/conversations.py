@@ -61,7 +61,10 @@ def conversations(gateway: AdminClient, session: ChosenSession) -> tuple[list[Js
 
 
 def _why_not_last(node: Json, session: ChosenSession) -> str | None:
-    """A template ends the last reply with an end-of-turn token, so that reply must be one that the model ended."""
+    """Why a conversation may not end with this turn, or None if it may.
+
+    A template puts an end-of-turn token after the last reply, so that reply must be one that the model ended itself.
+    """
     if not session.train:
         return "aside"
     if node["label"] in ("aside", "other_model"):

@@ -7,7 +7,7 @@ import sys
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,15 +15,14 @@ import msgspec
 
 from gateway.client.admin import AdminClient, CallFailed
 from gateway.client.connection import HttpResponse
+from gateway.commands import export_formats
 from gateway.commands.connecting import add_url, connect
-from gateway.commands.conversations import ChosenSession, conversations
+from gateway.commands.conversations import ChosenSession
 from gateway.commands.filters import add_filters, filters_of
 from gateway.commands.progress import progress
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
 from gateway.training.selection import SampleOptions
-
-ROW_GROUP_BYTES = 64 << 20
 
 _OPTIONS = {
     "layout": "packed (default), turns or tree",
@@ -37,10 +36,6 @@ _OPTIONS = {
     "include_superseded": "also train attempts that the harness abandoned",
     "include_mixed": "also train turns whose weight versions are not proved",
 }
-
-OnWritten = Callable[
-    [int, dict[str, int]], None
-]  # takes a session's count of samples, and its turns left out
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,9 +108,11 @@ def _writer(path: Path, kind: str, options: dict[str, Any]) -> Callable[..., Non
             raise UsageError(f"--format messages writes JSON Lines, so the name {path} must end in .jsonl")
         if options:
             raise UsageError(f"--{min(options).replace('_', '-')} is an option of samples, not of messages")
-        return _write_messages
-    if write := {".parquet": _write_parquet, ".jsonl": _write_json_lines}.get(path.suffix):
-        return write
+        return export_formats.write_messages
+    if path.suffix == ".parquet":
+        return export_formats.write_parquet
+    if path.suffix == ".jsonl":
+        return export_formats.write_json_lines
     raise UsageError(f"cannot tell the format of {path}: its name must end in .parquet or .jsonl")
 
 
@@ -176,63 +173,3 @@ def _explained(url: str, failure: CallFailed) -> str:
     if isinstance(reply := failure.cause, HttpResponse):
         return f"{url} answered {reply.status}: {printable(reply.content[:300].decode(errors='replace'))}"
     return f"the answer of {url} broke off ({failure.cause}); was a session deleted?"
-
-
-def _write_messages(
-    gateway: AdminClient,
-    sessions: list[ChosenSession],
-    _: dict[str, Any],
-    file: BinaryIO,
-    on_written: OnWritten,
-) -> None:
-    for session in sessions:
-        rows, left_out = conversations(gateway, session)
-        file.writelines(msgspec.json.encode(row) + b"\n" for row in rows)
-        on_written(len(rows), left_out)
-
-
-def _write_json_lines(
-    gateway: AdminClient,
-    sessions: list[ChosenSession],
-    options: dict[str, Any],
-    file: BinaryIO,
-    on_written: OnWritten,
-) -> None:
-    for session in sessions:
-        samples, left_out = gateway.samples_as_json(session.session_id, list[msgspec.Raw], options)
-        file.writelines(bytes(sample) + b"\n" for sample in samples)
-        on_written(len(samples), left_out)
-
-
-def _write_parquet(
-    gateway: AdminClient,
-    sessions: list[ChosenSession],
-    options: dict[str, Any],
-    file: BinaryIO,
-    on_written: OnWritten,
-) -> None:
-    try:
-        import pyarrow as pa  # type: ignore[import-untyped]
-        import pyarrow.parquet as pq  # type: ignore[import-untyped]
-
-        from gateway.api.arrow_stream import SCHEMA
-    except ImportError as error:
-        raise UsageError(
-            "Parquet needs pyarrow: pip install 'pane-gateway[arrow]', or write .jsonl"
-        ) from error
-    row_group: list[Any] = []
-    row_group_bytes = 0
-
-    def take(batch: Any, left_out: dict[str, int]) -> None:
-        nonlocal row_group, row_group_bytes
-        row_group.append(batch)
-        row_group_bytes += batch.nbytes
-        if row_group_bytes >= ROW_GROUP_BYTES:
-            writer.write_table(pa.Table.from_batches(row_group))
-            row_group, row_group_bytes = [], 0
-        on_written(batch.num_rows, left_out)
-
-    with closing(pq.ParquetWriter(file, SCHEMA, compression="zstd")) as writer:
-        gateway.samples_as_arrow([session.session_id for session in sessions], options, take)
-        if row_group:
-            writer.write_table(pa.Table.from_batches(row_group))

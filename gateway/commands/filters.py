@@ -14,7 +14,7 @@ _FLAG_NAMES = {"min_version": "min_rollout_version", "max_version": "max_rollout
 
 
 def add_filters(flags: "argparse._ArgumentGroup") -> None:
-    """All but --group, which `pane export` takes several times."""
+    """Adds every filter but --group. Each command adds that itself, since `pane export` lets it be repeated."""
     add = flags.add_argument
     add("--metadata", action="append", type=_pair, metavar="KEY=VALUE", help="may be repeated")
     add("--state", choices=get_args(State))
@@ -41,7 +41,7 @@ def add_filters(flags: "argparse._ArgumentGroup") -> None:
 
 
 def filters_of(arguments: argparse.Namespace) -> dict[str, Any]:
-    """As a query, without the group and the sort."""
+    """The filters as a URL's query, without the group and the sort."""
     names = Filters.__annotations__.keys() - {"group"}
     filters = {name: getattr(arguments, _FLAG_NAMES.get(name, name)) for name in names}
     pairs = set(filters["metadata"] or ())

@@ -168,7 +168,7 @@ class _Replay:
             f"  disagrees in {disagreeing} of {len(runs)} runs: mean gap {gaps.mean():.3f}, "
             f"largest {gaps.max():.3f}, largest between runs {np.ptp(runs, axis=0).max():.3f}"
         )
-        # Where a run fails by a mean alone, every token above that limit has a part in it.
+        # If a run fails only by its mean gap, blame every token whose gap is above that limit.
         counts = (wild | (broad[:, None] & (gaps > limits.max_mean_gap))).sum(axis=0)
         places = Counter({at: gaps[:, at].max() for at in np.flatnonzero(counts)})
         for at, _ in places.most_common(SHOWN_POSITIONS):

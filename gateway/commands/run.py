@@ -11,7 +11,7 @@ from gateway.client.connection import Json
 from gateway.client.environment import environment_for
 from gateway.client.sessions import replay_order
 from gateway.commands.connecting import add_url, connect
-from gateway.commands.differences import replay_lines
+from gateway.commands.replay_progress import replay_lines
 from gateway.runtime.errors import UsageError
 from gateway.runtime.logs import printable
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gateway.client.admin import AdminClient
 from gateway.client.connection import Json
 from gateway.commands.connecting import add_url, connect
-from gateway.commands.differences import replay_lines
+from gateway.commands.replay_progress import replay_lines
 from gateway.commands.table import table
 from gateway.runtime.logs import printable
 
