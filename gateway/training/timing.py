@@ -21,7 +21,7 @@ class Timing(NamedTuple):
 
 
 def timing_of(session: StoredSession, turns: Sequence[Turn]) -> Timing:
-    """A rollout lasts from its creation to its finish or its last turn. Time between calls is the environment's."""
+    """A rollout lasts from its creation to its finish or its last turn. Time outside calls is the environment's."""
     calls = [(turn.timestamp, turn.timestamp + turn.latency_ms / 1000) for turn in turns]
     running = [
         (min(start + turn.held_ms / 1000, end), end) for turn, (start, end) in zip(turns, calls, strict=True)
