@@ -290,6 +290,15 @@ def test_experts_and_top_logprobs_need_no_token_route(cluster, session_id):
     assert_lines_up(sample, sim, record)
 
 
+def test_the_token_route_takes_a_body_with_a_byte_order_mark(cluster, session_id):
+    sim, rollout = serve(cluster, record=[MASK]), opened(cluster, session_id, [MASK])
+    body = b'\xef\xbb\xbf{"messages":[{"role":"user","content":"Begin."}],"kv_transfer_params":{"a":1}}'
+    reply = cluster.gateway.http.post(f"/sessions/{session_id}/v1/chat/completions", content=body)
+    assert reply.status_code == 200
+    [sample] = rollout.samples()
+    assert_lines_up(sample, sim, [MASK])
+
+
 def test_they_line_up_beside_images(cluster, session_id):
     sim, rollout = serve(cluster, record=ALL, vision=True), opened(cluster, session_id, ALL)
     for seed in range(3):

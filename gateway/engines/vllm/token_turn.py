@@ -4,18 +4,17 @@
     /inference/v1/generate          those        ->  sampled ids and logprobs
     /v1/chat/completions/derender   those ids    ->  reasoning, text and tool calls
 
-The result is written as the chat route would have written it, so the rest of Pane sees no difference. Derender can
+`token_reply.py` writes the result as the chat route would have, so the rest of Pane sees no difference. Derender can
 stream too, but each of its calls takes the whole prompt again. So the harness gets the turn when it is complete.
 """
 
 import asyncio
-import time
+import codecs
 from contextlib import aclosing
 from typing import TypeVar
 
 import msgspec
 
-from gateway.dialects.restream import extending
 from gateway.engines.overflow import overflow_error, overflow_message
 from gateway.engines.protocol import (
     Answered,
@@ -28,13 +27,12 @@ from gateway.engines.protocol import (
     TokenOrder,
     Unfit,
 )
-from gateway.engines.request import is_true
 from gateway.engines.splice import NO_STREAM, splice
-from gateway.engines.values import as_int
 from gateway.engines.vllm.capture import candidates_to_ask
 from gateway.engines.vllm.continuing import params_for_the_rest, stop_across_cut
 from gateway.engines.vllm.generated import Generated
 from gateway.engines.vllm.images import collapsed, image_ranges
+from gateway.engines.vllm.token_reply import ChatReplyWriter, Derendered
 from gateway.http.pool import UpstreamError
 
 T = TypeVar("T")
@@ -43,62 +41,44 @@ GENERATE_PATH = "/inference/v1/generate"
 # Where only the request's other keys are needed, this spares the engine its conversation.
 _NO_CONVERSATION = {"messages": [{"role": "user", "content": "."}]}
 _HANDED_ON = ("model", "cache_salt", "priority", "reasoning_ended", "reasoning_parser_kwargs")
-_TEXT_KEYS = ("content", "reasoning")
+
 
 _encode = msgspec.json.encode
 
 
-class _ParsedChoice(msgspec.Struct):
-    message: Json
-    logprobs: Json | None = None
-
-
-class _Parsed(msgspec.Struct):
-    choices: tuple[_ParsedChoice]
+class _DerenderAnswer(msgspec.Struct):
+    choices: tuple[Derendered]
 
 
 class _Transfer(msgspec.Struct):
     kv_transfer_params: Json | None = None
 
 
-class _Detokenized(msgspec.Struct):
+class Detokenized(msgspec.Struct):
     prompt: str
-
-
-class _Names(msgspec.Struct):
-    model: str | None = None
-    request_id: str = ""
 
 
 class VllmTokenTurn:
     def __init__(self, api_path: str, order: TokenOrder) -> None:
         self._chat_path = f"{api_path}/chat/completions"
         self._order = order
-        self._own = order.head.keys | order.keys
+        self._body = order.body.removeprefix(codecs.BOM_UTF8)
+        self._params: Json = {}  # the sampling parameters, once render has given them
         self._generated: list[Generated] = []
-        self._is_joined = False  # whether that holds the tokens from before a cut too
+        self._is_joined = False  # whether `_generated` holds the tokens from before a cut too
 
     async def run(self, post: Post) -> Answered:
         self._post = post
-        order = self._order
-        keys = NO_STREAM | {"mm_payload": "none"} | (_NO_CONVERSATION if order.prompt else {})
-        request = self._request(keys) if order.prompt else order.with_images(self._request(keys))
-        rendered = await self._ask(f"{self._chat_path}/render", request, dict[str, msgspec.Raw])
-        prompt = order.prompt or bytes(rendered["token_ids"])[1:-1]
-        planned = order.images or ImagePlan(0, [])
-        self._ranges = planned.ranges if order.prompt else image_ranges(rendered.get("features"))
-        if len(self._ranges) != len(planned.urls):  # without its image, the model would answer blind
-            raise Unfit(f"the prompt has {len(self._ranges)} images, and the messages {len(planned.urls)}")
-        self._params = self._sampling_params(msgspec.json.decode(rendered["sampling_params"]), prompt)
-        self._names = _Names(**{key: msgspec.json.decode(rendered[key]) for key in ("model", "request_id")})
-        self._prompt, handed_on = prompt, {key: rendered[key] for key in _HANDED_ON if key in rendered}
-        if begun := order.begun:
+        rendered = await self._render()
+        handed_on = {key: rendered[key] for key in _HANDED_ON if key in rendered}
+        if begun := self._order.begun:
             self._params = params_for_the_rest(self._params, len(begun.token_ids))
-            await self._generate(handed_on, b"%s,%s" % (prompt, _encode(begun.token_ids)[1:-1]))
+            await self._generate(handed_on, b"%s,%s" % (self._prompt, _encode(begun.token_ids)[1:-1]))
             await self._join(begun)
         else:
-            await self._generate(handed_on, prompt)
-        return await self._answer(prompt)
+            await self._generate(handed_on, self._prompt)
+        writer = ChatReplyWriter(self._order, self._params, self._derender)
+        return await writer.write(self._generated, self._request_id, self._model, self._prompt, self._ranges)
 
     def progress(self) -> Begun | None:
         if len(self._generated) != 1:
@@ -110,10 +90,26 @@ class VllmTokenTurn:
         images = order.images and ImagePlan(order.images.token, order.images.urls, self._ranges)
         return generated.as_begun(self._prompt, images)
 
+    async def _render(self) -> dict[str, msgspec.Raw]:
+        """Settles the prompt, the ranges of its images and the sampling parameters. Returns render's answer."""
+        order = self._order
+        keys = NO_STREAM | {"mm_payload": "none"} | (_NO_CONVERSATION if order.prompt else {})
+        request = self._request(keys) if order.prompt else order.with_images(self._request(keys))
+        rendered = await self._ask(f"{self._chat_path}/render", request, dict[str, msgspec.Raw])
+        self._prompt = order.prompt or bytes(rendered["token_ids"])[1:-1]
+        planned = order.images or ImagePlan(0, [])
+        self._ranges = planned.ranges if order.prompt else image_ranges(rendered.get("features"))
+        if len(self._ranges) != len(planned.urls):  # without its image, the model would answer blind
+            raise Unfit(f"the prompt has {len(self._ranges)} images, and the messages {len(planned.urls)}")
+        self._params = self._sampling_params(msgspec.json.decode(rendered["sampling_params"]), self._prompt)
+        self._model: str | None = msgspec.json.decode(rendered["model"])
+        self._request_id: str = msgspec.json.decode(rendered["request_id"])
+        return rendered
+
     async def _join(self, begun: Begun) -> None:
         async def detokenize(ids: list[int]) -> str:
-            request = _encode({"model": self._names.model, "tokens": ids})
-            return (await self._ask("/detokenize", [request], _Detokenized)).prompt
+            request = _encode({"model": self._model, "tokens": ids})
+            return (await self._ask("/detokenize", [request], Detokenized)).prompt
 
         [generated], self._is_joined = self._generated, True
         generated.put_before(begun)
@@ -121,8 +117,7 @@ class VllmTokenTurn:
             await stop_across_cut(generated, len(begun.token_ids), stops, detokenize)
 
     def _request(self, keys: Json) -> list[bytes | memoryview]:
-        order = self._order
-        return splice(order.body.removeprefix(b"\xef\xbb\xbf"), order.head, order.keys | keys)
+        return splice(self._body, self._order.head, self._order.keys | keys)
 
     def _sampling_params(self, params: Json, prompt: bytes) -> Json:
         max_tokens, length = self._order.limits
@@ -148,18 +143,17 @@ class VllmTokenTurn:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        if isinstance(self._own.get("kv_transfer_params"), dict):  # render does not hand it on
-            keys["kv_transfer_params"] = msgspec.json.decode(
-                self._order.body, type=_Transfer
-            ).kv_transfer_params
+        asked = self._order.head.keys | self._order.keys
+        if isinstance(asked.get("kv_transfer_params"), dict):  # render does not hand it on
+            keys["kv_transfer_params"] = msgspec.json.decode(self._body, type=_Transfer).kv_transfer_params
         if images := self._order.images:
             keys["content_parts"] = [{"type": "image_url", "url": url} for url in images.urls]
         self._generated = [Generated() for _ in range(self._params.get("n", 1))]
         seed, calls = self._params.get("seed"), []
         for index, generated in enumerate(self._generated):
-            params = (
-                self._params | {"n": 1} | ({} if seed is None else {"seed": seed + index})
-            )  # as vLLM seeds them
+            params = self._params | {"n": 1}
+            if seed is not None:
+                params["seed"] = seed + index  # as vLLM seeds the choices of one request
             calls.append(
                 asyncio.create_task(self._sample(generated, prompt, keys | {"sampling_params": params}))
             )
@@ -184,118 +178,12 @@ class VllmTokenTurn:
         if not generated.finish_reason:
             raise UpstreamError("the stream ended before the turn did")
 
-    def _usage(self) -> Json | None:
-        usages = [each.usage for each in self._generated if each.usage]
-        if len(usages) < len(self._generated):
-            return None
-        sampled = sum(usage.get("completion_tokens") or 0 for usage in usages)
-        return usages[0] | {
-            "completion_tokens": sampled,
-            "total_tokens": usages[0].get("prompt_tokens", 0) + sampled,
-        }
-
-    async def _answer(self, prompt: bytes) -> Answered:
-        shown, recorded = [], []
-        for index, sampled in enumerate(self._generated):
-            message = self._after_shown(await self._message(sampled), sampled)
-            has_called = message.get("tool_calls") and not isinstance(self._own.get("tool_choice"), dict)
-            choice = {
-                "index": index,
-                "message": message,
-                "logprobs": None,
-                "finish_reason": "tool_calls"
-                if has_called and sampled.finish_reason == "stop"
-                else sampled.finish_reason,
-                "stop_reason": sampled.stop_reason,
-                "token_ids": sampled.token_ids,
-            }
-            entries = await self._recorded_logprobs(sampled)
-            recorded.append(
-                choice
-                | {
-                    "logprobs": {"content": entries},
-                    "weight_versions": sampled.weight_versions,
-                }
-                | {"routed_experts": sampled.routed_experts, "sampling_mask": sampled.sampling_mask or None}
-            )
-            if is_true(self._own.get("logprobs")) and sampled.token_ids:
-                choice["logprobs"] = await self._spelled_logprobs(sampled)
-            if self._own.get("routed_experts_prompt_start") is not None:
-                choice["routed_experts"] = sampled.routed_experts
-            shown.append(choice)
-        head = {"id": self._names.request_id, "object": "chat.completion", "created": int(time.time())}
-        head["model"] = self._names.model
-        # This route runs the ids that it is given. Where it does not echo them, the usage confirms their number.
-        tail = {
-            "usage": self._usage(),
-            "prompt_token_ids": self._generated[0].echoed_prompt or msgspec.Raw(b"[%s]" % prompt),
-        }
-        record = head | {"choices": recorded, "image_ranges": self._ranges} | tail
-        return Answered(200, _encode(head | {"choices": shown} | tail), _encode(record))
-
-    def _after_shown(self, message: Json, sampled: Generated) -> Json:
-        if (shown := self._order.shown) is None or sampled.finish_reason == "abort":
-            return message
-        if extended := extending(shown, message):
-            return extended
-        if sampled.finish_reason == "length":  # a call that is cut short parses only in a stream
-            return shown
-        raise Unfit("the whole turn does not begin with what the harness has had of it")
-
-    async def _message(self, sampled: Generated) -> Json:
-        """Derender spells out every token, whereas the chat route leaves out the token or string that stopped it."""
-        ids = sampled.token_ids
-        if sampled.finish_reason == "stop":
-            if self._params.get("stop") and not isinstance(sampled.stop_reason, int):
-                message = await self._parse(ids)
-                if stop := self._cut_at_stop(message):
-                    sampled.stop_reason = stop  # older releases do not name it
-                    return message
-            ids = ids[:-1]
-        if not ids or sampled.finish_reason == "abort":
-            return {"role": "assistant", "content": ""}
-        return await self._parse(ids)
-
-    def _cut_at_stop(self, message: Json) -> str | None:
-        for key in _TEXT_KEYS:
-            text = message.get(key) or ""
-            if found := [(text.index(stop), stop) for stop in self._params["stop"] if stop in text]:
-                at, stop = min(found)
-                message[key] = text[:at] + stop * bool(self._params.get("include_stop_str_in_output"))
-                return str(stop)
-        return None
-
-    async def _parse(self, ids: list[int]) -> Json:
-        return (await self._derender({"token_ids": ids})).message
-
-    async def _recorded_logprobs(self, sampled: Generated) -> list[msgspec.Raw] | list[Json]:
-        """The tokens that a thinking budget forces are found by their spelling, which generate does not give."""
-        if self._params.get("thinking_token_budget") is None or not sampled.logprobs:
-            return sampled.logprobs
-        spelled = (await self._spelled_logprobs(sampled) or {}).get("content") or []
-        if len(spelled) != len(sampled.logprobs):
-            return sampled.logprobs
-        return [
-            msgspec.json.decode(entry) | {"token": named["token"]}
-            for entry, named in zip(sampled.logprobs, spelled, strict=True)
-        ]
-
-    async def _spelled_logprobs(self, sampled: Generated) -> Json | None:
-        choice = {"token_ids": sampled.token_ids, "logprobs": {"content": sampled.logprobs}}
-        logprobs, count = (await self._derender(choice)).logprobs, as_int(self._own.get("top_logprobs")) or 0
-        for entry in logprobs["content"] if logprobs and count >= 0 else ():
-            entry["top_logprobs"] = entry["top_logprobs"][:count]
-        return logprobs
-
-    async def _derender(self, choice: Json) -> _ParsedChoice:
+    async def _derender(self, choice: Json) -> Derendered:
         response = {"choices": [choice | {"index": 0}]}
-        opening = _encode({"model": self._names.model or "", "generate_response": response})[:-1]
+        opening = _encode({"model": self._model or "", "generate_response": response})[:-1]
         request = self._request(NO_STREAM | _NO_CONVERSATION | {"include_reasoning": True})
-        return (
-            await self._ask(
-                f"{self._chat_path}/derender", [opening, b',"chat_request":', *request, b"}"], _Parsed
-            )
-        ).choices[0]
+        body = [opening, b',"chat_request":', *request, b"}"]
+        return (await self._ask(f"{self._chat_path}/derender", body, _DerenderAnswer)).choices[0]
 
     async def _ask(self, path: str, body: Pieces, shape: type[T]) -> T:
         async with aclosing(self._post(path, body)) as chunks:
