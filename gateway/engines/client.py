@@ -14,6 +14,13 @@ T = TypeVar("T")
 # Sends a POST once the worker's gate lets it: takes the path, the body and a timeout, and gives the answer.
 ThroughGate = Callable[[str, bytes, float], Awaitable[bytes]]
 
+COMPUTE_TIMEOUT_S = 120.0  # even a call for one token waits in the engine's queue
+TOKENIZE_TIMEOUT_S = 30.0
+CONTROL_TIMEOUT_S = 30.0  # to freeze, thaw or reset the cache
+STATUS_TIMEOUT_S = 2.0  # to read the models, the load or the label
+# Pane's own calls use this cache salt, so that no rollout reuses what they cached under older weights.
+PROBE_SALT = "pane-probe"
+
 _JSON: Headers = [(b"content-type", b"application/json")]
 
 
@@ -75,8 +82,12 @@ class EngineClient:
         return read_answer(await self.fetch(method, path, body, timeout_s), dict[str, Any], path)
 
 
+def unexpected_answer(path: str, fault: object) -> EngineError:
+    return EngineError(f"{path} gave an unexpected answer: {fault}", 200)
+
+
 def read_answer(raw: bytes, shape: type[T], path: str) -> T:
     try:
         return msgspec.json.decode(raw, type=shape)
     except ValueError as error:
-        raise EngineError(f"{path} gave an unexpected answer: {error}", 200) from error
+        raise unexpected_answer(path, error) from error

@@ -25,7 +25,7 @@ class Effect(Enum):
     OVERRIDES_PROMPT = auto()  # the model may see something else than the messages
     HIDES_MODEL = auto()  # chooses an adapter in a way that Pane does not follow
     CONSTRAINS = auto()  # switches a grammar on
-    # Under these three, a raw logprob is untrue of how its token was chosen.
+    # Under these three, a raw logprob is not the probability with which its token was chosen.
     TILTS = auto()  # shifts the odds, and leaves the choice to the model
     STEERS = auto()  # can dictate any token
     FORCES = auto()  # dictates a few tokens, which the engine's reader may be able to find

@@ -2,10 +2,8 @@
 
 import msgspec
 
-from gateway.engines.client import EngineClient, EngineError, read_answer
+from gateway.engines.client import STATUS_TIMEOUT_S, EngineClient, EngineError, read_answer
 from gateway.engines.protocol import WorkerReport
-
-TIMEOUT_S = 2.0
 
 
 class Model(msgspec.Struct):
@@ -22,7 +20,7 @@ class _Models(msgspec.Struct):
 
 async def listed_models(client: EngineClient) -> list[Model]:
     path = f"{client.api_path}/models"
-    listing = read_answer(await client.fetch("GET", path, timeout_s=TIMEOUT_S), _Models, path)
+    listing = read_answer(await client.fetch("GET", path, timeout_s=STATUS_TIMEOUT_S), _Models, path)
     if not listing.data:
         raise EngineError(f"{path} lists no model", 200)
     return listing.data

@@ -22,7 +22,7 @@ class ReplyFilter(Protocol):
 
     failed: bool  # the stream held an error
     aborted: bool  # the engine gave the turn up, though it answered 200
-    overloaded: bool  # that error was a 503
+    overloaded: bool  # the stream's error was a 503
     context_tokens: int | None  # of the prompt and one choice, once the reply has said so
 
     @property
@@ -49,7 +49,7 @@ class Wanted(NamedTuple):
     version_spans: bool = False  # even if the engine gives them only unstreamed
     adapter: str | None = None  # the request's model, if that is an adapter
     recording: Recording = NOTHING
-    experts_from: int = 0  # Pane has the rows before this one
+    experts_from: int = 0  # the first row of routed experts that Pane lacks
 
 
 class Capture(NamedTuple):
@@ -71,7 +71,7 @@ class Answered(NamedTuple):
 
 
 class Rejected(Exception):
-    """The engine answered one of those calls with an error."""
+    """The engine answered a call of a token turn with an error."""
 
     def __init__(self, status: int, body: bytes) -> None:
         self.answer = Answered(status, body, body)
@@ -192,7 +192,7 @@ class Renderer(Protocol):
         """Tries a `TokenTurn` on `ids`. Runs the model."""
 
     async def misreads_kept_reasoning(self, ids: list[int], at: int, template_arguments: Json) -> Misread:
-        """Tries whether a thought in the prompt `ids`, at position `at`, misleads the parser. Runs the model."""
+        """Puts a thought into the prompt `ids` at `at`, and sees whether that misleads the parser. Runs the model."""
 
     async def tokenize(self, text: str) -> list[int]:
         """With no special tokens added."""
@@ -215,7 +215,7 @@ class Renderer(Protocol):
     async def render_with_images(
         self, messages: Sequence[Any], template_arguments: Json, tools: Any
     ) -> Rendered:
-        """Only if there is such an id."""
+        """As `render`, with the range of each image. Only for a worker whose `image_token` is known."""
 
     async def chat_prompt(self, body: Json) -> list[int]:
         """The prompt that the chat route really builds from this request's messages. Runs the model."""
@@ -279,9 +279,8 @@ class Engine(Protocol):
     keys: ClassVar[KeyTable]
     endings: ClassVar[Mapping[str, Ending]]  # by finish reason
     diagnosis: ClassVar[Diagnosis]
-    echoes_any_model: ClassVar[
-        bool
-    ]  # its base model answers to an unknown name, and the reply keeps that name
+    # Whether the base model answers a request for an unknown model, in a reply that keeps the unknown name.
+    echoes_any_model: ClassVar[bool]
     client: EngineClient
     scorer: TokenScorer
     monitor: Monitor
@@ -301,7 +300,7 @@ class Engine(Protocol):
     def capture(self, head: RequestHead, choices: int, limits: TokenLimits, wanted: Wanted) -> Capture: ...
 
     def needs_token_route(self, head: RequestHead, recording: Recording) -> bool:
-        """For these signals. Raises ValueError, naming the cause, if this engine cannot give them at all."""
+        """Whether only the token route gives these signals. Raises ValueError, naming the cause, if no route does."""
 
     def may_continue(self, head: RequestHead, recording: Recording) -> bool:
         """Whether a `TokenTurn` could go on with this request after a cut. It checks the sampling keys itself."""
@@ -325,7 +324,7 @@ class Engine(Protocol):
         """The cache salt among a request's keys."""
 
     def salt_keys(self, own_salt: str | None, worker_salt: str | None) -> Json:
-        """What keeps apart the cache entries that either salt keeps apart."""
+        """The keys that salt the cache with both the harness's salt and the worker's."""
 
     def in_usual_words(self, error_body: bytes) -> bytes:
         """An error, with an overlong prompt described in the words that harnesses compact on."""

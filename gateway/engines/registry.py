@@ -38,7 +38,7 @@ def engine_at(
 
 
 async def recognised(engine: Engine) -> Engine:
-    """The same server as the engine that it says it is. One that cannot be asked, or is unknown, stays as it was."""
+    """Asks the server which engine it is. Returns `engine` itself if there is no answer, or Pane knows no such."""
     try:
         name = (await listed_models(engine.client))[0].owned_by
     except EngineError:

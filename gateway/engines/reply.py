@@ -27,9 +27,8 @@ class TokenLimits(NamedTuple):
 
     def reached(self, prompt_tokens: int, completion_tokens: int) -> bool:
         total = prompt_tokens + completion_tokens
-        return completion_tokens >= (self.max_tokens or math.inf) or total >= (
-            self.context_length or math.inf
-        )
+        fills_context = total >= (self.context_length or math.inf)
+        return fills_context or completion_tokens >= (self.max_tokens or math.inf)
 
 
 class LabelSpan(NamedTuple):
@@ -69,9 +68,7 @@ class Choice:
     candidates: list[list[tuple[int, float]]] | None = None  # each token's top ids and logprobs, in any order
     sampling_mask: list[list[int]] | None = None
     masked_logprobs: list[float | None] | None = None  # among the mask's tokens, if `logprobs` are not
-    forced: list[tuple[int, int]] | None = (
-        None  # the ranges of tokens that were not sampled, if they are known
-    )
+    forced: list[tuple[int, int]] | None = None  # the ranges of tokens that were not sampled, if known
 
 
 @dataclass(slots=True)

@@ -4,14 +4,12 @@ from typing import Any
 
 import msgspec
 
-from gateway.engines.client import EngineError
+from gateway.engines.client import COMPUTE_TIMEOUT_S, PROBE_SALT, EngineError, unexpected_answer
 from gateway.engines.parsing import read_request
 from gateway.engines.protocol import Engine, Finding, Wanted
 from gateway.engines.reply import Choice, TokenLimits, Usage
 from gateway.engines.skimming import skim
 from gateway.engines.soundness import logprob_problems, token_problems
-
-TIMEOUT_S = 120.0
 
 _GREETING = {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 4}
 _CACHED_WORDS = 1100  # a hit needs a whole block, and hybrid models have blocks of up to about 1,000 tokens
@@ -98,17 +96,15 @@ async def _chat(engine: Engine, request: dict[str, Any]) -> tuple[Choice, Usage]
     """Asks as the relay would."""
     path, body = f"{engine.client.api_path}/chat/completions", msgspec.json.encode(request)
     keys = engine.capture(skim(body, "chat"), 1, TokenLimits(), Wanted()).keys
-    keys |= engine.salt_keys("pane-probe", None) | {
-        "temperature": 1,
-        "top_k": 1,
-    }  # a server that records masks takes no other greed
-    raw = await engine.client.compute(path, request | keys, TIMEOUT_S)
+    # Greedy by top_k, because a server that records sampling masks refuses temperature 0.
+    keys |= engine.salt_keys(PROBE_SALT, None) | {"temperature": 1, "top_k": 1}
+    raw = await engine.client.compute(path, request | keys, COMPUTE_TIMEOUT_S)
     try:
         reply = engine.read_reply(
             raw, read_request(body, {}), TokenLimits(), streamed=bool(request.get("stream"))
         )
     except ValueError as error:
-        raise EngineError(f"{path} gave an unexpected answer: {error}", 200) from error
+        raise unexpected_answer(path, error) from error
     if 0 not in reply.choices or reply.usage is None:
         raise EngineError(
             f"{path} answered without a choice or usage: {reply.error or 'no error given'}", 200

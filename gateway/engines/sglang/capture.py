@@ -37,9 +37,8 @@ def capture_keys(head: RequestHead, wanted: Wanted, *, unstreamed: bool) -> tupl
         added = {"logprobs": True, "return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}
     else:
         added = {"return_token_ids": True} | ({} if asked.logprobs else {"logprobs": 0})
-    if (
-        wanted.adapter
-    ):  # SGLang lists an adapter as a model, but gives a request for that name to the base model
+    # SGLang lists an adapter as a model, but gives a request for that name to the base model.
+    if wanted.adapter:
         added["lora_path"] = wanted.adapter
     options = own.get("stream_options") or {}
     if unstreamed:
@@ -52,7 +51,7 @@ def capture_keys(head: RequestHead, wanted: Wanted, *, unstreamed: bool) -> tupl
 def add_signal_keys(added: Json, asked: Asked, head: RequestHead, wanted: Wanted) -> int:
     """Returns the first row of routed experts that the engine will give."""
     own, recording = head.keys, wanted.recording
-    if head.route == "chat":  # only there does each choice have its own, and each candidate its id
+    if head.route == "chat":  # meta_info has the signals of each choice, and the ids of the top logprobs
         added["return_meta_info"], asked.hides_meta_info = True, not is_true(own.get("return_meta_info"))
     if recording.sampling_mask:
         added["return_sampling_mask"] = True

@@ -5,22 +5,24 @@ from typing import Any
 
 import msgspec
 
-from gateway.engines.client import EngineClient, read_answer
+from gateway.engines.client import (
+    COMPUTE_TIMEOUT_S,
+    PROBE_SALT,
+    TOKENIZE_TIMEOUT_S,
+    EngineClient,
+    read_answer,
+)
 from gateway.engines.protocol import Json, Misread, Pieces, Rendered
 from gateway.engines.request import Request
 from gateway.engines.splice import NO_STREAM
 
-CHAT_TIMEOUT_S = 120.0  # a one-token call queues like any other
-TOKENIZE_TIMEOUT_S = 30.0
-
-# Pane's own calls share no cache entries with rollouts, whichever weights they meet.
 _ONE_TOKEN = NO_STREAM | {
     "max_tokens": 1,
     "max_completion_tokens": 1,
     "min_tokens": 0,
     "n": 1,
     "return_input_ids_in_sglext": True,
-    "cache_salt": "pane-probe",
+    "cache_salt": PROBE_SALT,
 }
 # The chat route shows these to the template, and /tokenize cannot.
 _NOT_RENDERED = ("continue_final_message", "reasoning", "thinking", "task", "session_params")
@@ -70,9 +72,8 @@ class SglangRenderer:
         return "SGLang has no route that parses given ids as its chat route would"
 
     async def misreads_kept_reasoning(self, ids: list[int], at: int, template_arguments: Json) -> Misread:
-        return (
-            Misread()
-        )  # its parsers go by the request's keys, and never search the prompt for a thought's end
+        # SGLang's parsers go by the request's keys, and never search the prompt for a thought's end.
+        return Misread()
 
     async def image_token(self) -> int | None:
         return None  # given ids, its chat route ignores the messages' images
@@ -113,5 +114,5 @@ class SglangRenderer:
 
     async def _echoed_prompt(self, body: Json) -> list[int]:
         path = f"{self._client.api_path}/chat/completions"
-        raw = await self._client.compute(path, body | _ONE_TOKEN, CHAT_TIMEOUT_S)
+        raw = await self._client.compute(path, body | _ONE_TOKEN, COMPUTE_TIMEOUT_S)
         return read_answer(raw, _Echoed, path).sglext.input_ids

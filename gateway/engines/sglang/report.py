@@ -5,8 +5,8 @@ import contextlib
 
 import msgspec
 
-from gateway.engines.client import EngineClient, EngineError, read_answer
-from gateway.engines.listing import TIMEOUT_S, read_models, served_models
+from gateway.engines.client import STATUS_TIMEOUT_S, EngineClient, EngineError, read_answer
+from gateway.engines.listing import read_models, served_models
 from gateway.engines.protocol import WorkerReport
 
 
@@ -28,9 +28,9 @@ class SglangMonitor:
         self._launch_names: dict[str, str] = {}  # by the path that the model is listed under
 
     async def check_health(self, timeout_s: float) -> None:
-        """Not by /health, which runs the model, and under a pause waits for 20 s and then marks the server unhealthy.
+        """Avoids /health: that runs the model, and during a pause it waits 20 s and marks the server unhealthy.
 
-        The server ends when its scheduler does, so any answer shows that it lives.
+        The server exits when its scheduler does, so an answer from any route shows that both are alive.
         """
         await self._client.fetch("GET", "/model_info", timeout_s=timeout_s)
 
@@ -45,7 +45,7 @@ class SglangMonitor:
 
     async def _read_models(self, report: WorkerReport) -> None:
         with contextlib.suppress(EngineError):
-            info = await self._client.call("GET", "/model_info", timeout_s=TIMEOUT_S)
+            info = await self._client.call("GET", "/model_info", timeout_s=STATUS_TIMEOUT_S)
             await read_models(self._client, report)
             report.named_by_path = info.get("model_path") in report.models
             # Without a parser, a token that has no text, such as the one that ends the turn, gets no event.
@@ -58,7 +58,7 @@ class SglangMonitor:
     async def _restore_name(self, report: WorkerReport, path: str) -> None:
         """An update from disk renames the model after its folder. Only the large /server_info keeps the first name."""
         if path not in self._launch_names:
-            settings = await self._client.call("GET", "/server_info", timeout_s=TIMEOUT_S)
+            settings = await self._client.call("GET", "/server_info", timeout_s=STATUS_TIMEOUT_S)
             self._launch_names = {path: str(settings.get("served_model_name") or path)}
         names = self._launch_names
         report.models = {names.get(name, name): length for name, length in report.models.items()}
@@ -67,7 +67,7 @@ class SglangMonitor:
     async def _read_loads(self, rank: int | None, report: WorkerReport) -> None:
         """A server that is addressed as a whole counts with all its ranks."""
         with contextlib.suppress(EngineError):
-            raw = await self._client.fetch("GET", "/v1/loads", timeout_s=TIMEOUT_S)
+            raw = await self._client.fetch("GET", "/v1/loads", timeout_s=STATUS_TIMEOUT_S)
             for load in read_answer(raw, _Loads, "/v1/loads").loads:
                 if rank in (None, load.dp_rank or 0):
                     report.queued += load.num_waiting_reqs

@@ -5,12 +5,11 @@ from typing import Any
 
 import msgspec
 
-from gateway.engines.client import EngineClient, EngineError, read_answer
+from gateway.engines.client import COMPUTE_TIMEOUT_S, PROBE_SALT, EngineClient, EngineError, read_answer
 from gateway.engines.listing import listed_models
 from gateway.engines.protocol import Json
 from storage.vocabulary import TEMPERED_LOGPROBS
 
-WARM_TIMEOUT_S = 120.0
 _Scored = tuple[float | None, int, Any]  # a logprob, its token's id and that token's text
 
 
@@ -31,7 +30,7 @@ class SglangScorer:
 
     async def warm(self, model: str | None, ids_json: bytes, salt_keys: Json) -> None:
         body = {"input_ids": msgspec.Raw(ids_json), **salt_keys, **await self._adapter_keys(model)}
-        await self._generate(body, WARM_TIMEOUT_S)
+        await self._generate(body, COMPUTE_TIMEOUT_S)
 
     async def score(self, model: str | None, ids: list[int], timeout_s: float) -> list[float | None]:
         body = {
@@ -40,24 +39,26 @@ class SglangScorer:
             "logprob_start_len": 0,
             "cache_salt": uuid.uuid4().hex,
         }
-        scores = (
-            await self._generate(body | await self._adapter_keys(model), timeout_s)
-        ).input_token_logprobs
+        body |= await self._adapter_keys(model)
+        scores = (await self._generate(body, timeout_s)).input_token_logprobs
         if [token for _, token, _ in scores] != ids:
             raise EngineError(f"it gave {len(scores)} input logprobs for {len(ids)} tokens", 200)
         return [logprob for logprob, _, _ in scores]
 
     async def logprobs_mode(self) -> str | None:
-        """An environment variable makes them raw, and no route shows that. So one token is sampled twice."""
+        """SGLang's logprobs include the temperature unless an environment variable says not, which no route shows.
+
+        So one token is sampled at two temperatures: logprobs that include it lie closer together at the higher.
+        """
         spreads = []
         for temperature in (1, 4):
             body = {
                 "input_ids": [1, 2, 3],
                 "return_logprob": True,
                 "top_logprobs_num": 5,
-                "cache_salt": "pane-probe",
+                "cache_salt": PROBE_SALT,
             }
-            top = (await self._generate(body, WARM_TIMEOUT_S, temperature)).output_top_logprobs
+            top = (await self._generate(body, COMPUTE_TIMEOUT_S, temperature)).output_top_logprobs
             logprobs = [logprob for row in top[:1] for logprob, _, _ in row if logprob is not None]
             spreads.append(max(logprobs, default=0) - min(logprobs, default=0))
         if not spreads[0]:

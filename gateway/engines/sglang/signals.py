@@ -31,10 +31,8 @@ def read_signals(reply: Reply, raw: bytes) -> None:
     """What cannot be read is left out, which makes the turn untrainable if it was asked for."""
     whole = msgspec.json.decode(raw, type=_Whole)
     for part in whole.choices:
-        choice, meta = (
-            reply.choices[part.index],
-            part.meta_info or (whole.sglext if part.index == 0 else None),
-        )
+        choice = reply.choices[part.index]
+        meta = part.meta_info or (whole.sglext if part.index == 0 else None)
         if meta is None:
             continue
         if meta.routed_experts:

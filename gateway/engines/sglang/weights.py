@@ -2,10 +2,7 @@
 
 import contextlib
 
-from gateway.engines.client import EngineClient, EngineError
-
-CONTROL_TIMEOUT_S = 30.0
-LABEL_TIMEOUT_S = 2.0
+from gateway.engines.client import CONTROL_TIMEOUT_S, STATUS_TIMEOUT_S, EngineClient, EngineError
 
 
 class SglangWeights:
@@ -16,7 +13,7 @@ class SglangWeights:
 
     async def is_paused(self) -> bool:
         try:
-            await self._client.fetch("GET", "/ready", timeout_s=LABEL_TIMEOUT_S)
+            await self._client.fetch("GET", "/ready", timeout_s=STATUS_TIMEOUT_S)
         except EngineError as error:
             return error.status == 503
         return False
@@ -36,15 +33,14 @@ class SglangWeights:
 
     async def version_label(self) -> str | None:
         with contextlib.suppress(EngineError):
-            label = (await self._client.call("GET", "/model_info", timeout_s=LABEL_TIMEOUT_S)).get(
-                "weight_version"
-            )
+            info = await self._client.call("GET", "/model_info", timeout_s=STATUS_TIMEOUT_S)
+            label = info.get("weight_version")
             return "" if label in (None, self.unset_label) else str(label)
         return None
 
     async def set_version_label(self, label: str) -> bool:
         with contextlib.suppress(EngineError):
-            body = {"new_version": label, "abort_all_requests": False}  # which is true by default
+            body = {"new_version": label, "abort_all_requests": False}  # SGLang aborts them by default
             await self._client.fetch("POST", "/update_weight_version", body)
             return True
         return False

@@ -69,7 +69,7 @@ def candidates_to_ask(count: int) -> int:
 
 
 def _refused_keys(head: RequestHead) -> Iterator[str]:
-    """The keys for which vLLM refuses this request. Pane's own would hide the fault, so the harness's stand."""
+    """The keys that make vLLM refuse this request. Pane does not override them, so the harness sees its error."""
     own, logprobs = head.keys, head.keys.get("logprobs")
     if _is_no_bool(own.get("return_token_ids")):
         yield "return_token_ids"
@@ -90,7 +90,7 @@ def _for_chat(own: dict[str, Any], asked: Asked) -> dict[str, Any]:
     added: dict[str, Any] = {"logprobs": True}
     asked.logprobs = is_true(own.get("logprobs"))
     # Turning include_reasoning off also strips ids and logprobs, so Pane turns it on and hides the reasoning itself.
-    # Under a grammar the key moves where the grammar starts, so there it must stand, and the turn is untrainable.
+    # Under a grammar the key moves where the grammar starts, so there it stays off, and the turn is untrainable.
     if as_bool(own.get("include_reasoning")) is False and not has_grammar(own):
         asked.hides_reasoning = added["include_reasoning"] = True
     return added

@@ -36,7 +36,8 @@ class VllmChatReader:
             event.error = Failure(reworded, 400)
         finished = [choice for choice in event.choices or () if choice.finish_reason is not None]
         self._finished += finished
-        # In a stream, the usage that shows a cut comes after the finish. The dialects read that only at the end.
+        # A stream's usage comes after the finish reason, and may show that the turn hit its limit. Correcting
+        # the earlier choice is still in time, because the dialects read its finish reason only at [DONE].
         for choice in self._finished if event.usage else finished:
             self._correct_finish(choice, event)
         return event
@@ -48,9 +49,7 @@ class VllmChatReader:
             choice.stop,
             at_limit=usage is not None and self._limits.reached(usage.prompt_tokens, usage.completion_tokens),
         )
-        choice.finish_reason = {"complete": choice.finish_reason, "truncated": "length", "failed": None}[
-            ending
-        ]
+        choice.finish_reason = {"complete": choice.finish_reason, "truncated": "length"}.get(ending)
 
 
 def in_usual_words(error_body: bytes) -> bytes:

@@ -12,8 +12,10 @@ _STATEFUL = """structured_outputs presence_penalty frequency_penalty bad_words r
 def params_for_the_rest(params: Json, sampled: int) -> Json:
     """Raises Unfit. `params` are as render gave them, so they include the server's defaults and any grammar."""
     unsound = [name for name in _STATEFUL if params.get(name)]
-    unsound += ["thinking_token_budget"] * (params.get("thinking_token_budget") not in (None, -1))
-    unsound += ["seed"] * (params.get("seed") is not None and params.get("temperature") != 0)
+    if params.get("thinking_token_budget") not in (None, -1):
+        unsound.append("thinking_token_budget")
+    if params.get("seed") is not None and params.get("temperature") != 0:
+        unsound.append("seed")
     if unsound:
         raise Unfit(f"the request has {', '.join(unsound)}")
     rest = params | {"min_tokens": max(0, params.get("min_tokens", 0) - sampled)}

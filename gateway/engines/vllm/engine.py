@@ -75,7 +75,8 @@ class Vllm:
         return Capture(keys, shown, VllmChatReader(limits), unstreamed, experts_from)
 
     def needs_token_route(self, head: RequestHead, recording: Recording) -> bool:
-        # The chat route names top logprobs by id only if it names every token so, which this harness would see.
+        # The chat route gives ids for the top logprobs only by writing every token as an id. A harness that
+        # has asked for logprobs itself would see that.
         own_logprobs = head.keys.get("logprobs")
         shows_logprobs = is_true(own_logprobs) if head.route == "chat" else own_logprobs is not None
         is_needed = recording.sampling_mask or bool(recording.top_logprobs and shows_logprobs)
@@ -86,7 +87,8 @@ class Vllm:
         return is_needed
 
     def may_continue(self, head: RequestHead, recording: Recording) -> bool:
-        # Experts come only with the last token. And a harness that reads tokens would miss the earlier ones.
+        # A cut turn has no routed experts, since they come with the last token. And a harness that asked for
+        # ids or logprobs would miss those from before the cut.
         reads_tokens = any(is_true(head.keys.get(name)) for name in ("logprobs", "return_token_ids", "echo"))
         hides_reasoning = as_bool(head.keys.get("include_reasoning")) is False
         return head.route == "chat" and not (recording.routed_experts or reads_tokens or hides_reasoning)

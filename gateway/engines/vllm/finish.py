@@ -17,9 +17,9 @@ ENDINGS: dict[str, Ending] = {
 def ending_of(
     finish_reason: str | None, stop_reason: object, *, at_limit: bool, last_arguments: str | None = None
 ) -> Ending:
-    """`last_arguments` are those of the last tool call.
+    """`last_arguments` are the arguments of the last tool call.
 
-    Only the record is judged by them. A harness sees for itself that they are malformed.
+    Only the recorder passes them. A harness sees for itself that they are malformed.
     """
     if finish_reason is None:
         return "failed"
@@ -33,8 +33,8 @@ def ending_of(
 
 
 def _is_cut(arguments: str | None) -> bool:
-    """This is all that shows a limit that Pane does not know, such as the server's own, and up to 0.30
-    an abort that came in one event with a token.
+    """Broken JSON is the only sign of two kinds of cut: by a limit that Pane does not know, such as the
+    server's own, and (up to vLLM 0.30) by an abort that shared its event with a token.
     """
     try:
         json.loads(arguments or "{}")

@@ -43,7 +43,7 @@ class Generated:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     weight_versions: list[Json] | None = None
-    routed_experts: str | None = None  # these come whole, with the last token
+    routed_experts: str | None = None  # all rows come at once, with the last token
     sampling_mask: list[list[int]] = field(default_factory=list)
     usage: Json | None = None
     echoed_prompt: msgspec.Raw | None = None  # older releases echo none
@@ -59,10 +59,8 @@ class Generated:
 
     def as_begun(self, prompt: bytes, images: ImagePlan | None = None) -> Begun | None:
         """None unless every token has its logprob, and the model has not ended the turn."""
-        is_whole = len(self.token_ids) == len(self.logprobs) and len(self.sampling_mask) in (
-            0,
-            len(self.token_ids),
-        )
+        count = len(self.token_ids)
+        is_whole = len(self.logprobs) == count and len(self.sampling_mask) in (0, count)
         if not (prompt and self.token_ids and is_whole) or self.finish_reason not in (None, "abort"):
             return None
         return Begun(
@@ -81,7 +79,10 @@ class Generated:
                 details["cached_tokens"] = min(details.get("cached_tokens") or 0, prompt_tokens)
 
     def end_at(self, end: int, cut: int) -> None:
-        """For a stop string that the engine missed. Its version spans count from `cut`."""
+        """Ends the turn after `end` tokens, at a stop string that the engine missed.
+
+        The engine sampled only the tokens after `cut`, so its version spans count from there.
+        """
         if self.usage:
             self.usage["completion_tokens"] -= len(self.token_ids) - end
         del self.token_ids[end:], self.logprobs[end:], self.sampling_mask[end:]

@@ -3,7 +3,8 @@
     the prompt that the model must see   a b <start> <image> <image> <image> <end> c
     what is sent, with the image         a b <image> c
 
-Ids that are sent expanded are expanded again, without an error. So the echo is held against the first line.
+Ids that are sent expanded are expanded again, without an error. So Pane checks that the engine
+echoes the first line.
 """
 
 import base64
@@ -35,7 +36,7 @@ def image_ranges(features: msgspec.Raw | None) -> list[tuple[int, int]]:
 
 
 def collapsed(prompt: bytes, ranges: Sequence[tuple[int, int]], token: int) -> bytes:
-    """`prompt` is the ids' text."""
+    """The prompt, as "1,2,3", with the one id `token` in place of each image's range."""
     commas = np.flatnonzero(np.frombuffer(prompt, np.uint8) == ord(","))
     pieces: list[bytes] = []
     position = 0

@@ -7,21 +7,36 @@ from typing import Any
 
 import msgspec
 
-from gateway.engines.client import EngineClient, EngineError, read_answer
-from gateway.engines.protocol import ImagePlan, Json, Misread, Pieces, Rejected, Rendered, TokenOrder, Unfit
+from gateway.engines.client import (
+    COMPUTE_TIMEOUT_S,
+    PROBE_SALT,
+    TOKENIZE_TIMEOUT_S,
+    EngineClient,
+    EngineError,
+    read_answer,
+    unexpected_answer,
+)
+from gateway.engines.protocol import (
+    Answered,
+    ImagePlan,
+    Json,
+    Misread,
+    Pieces,
+    Rejected,
+    Rendered,
+    TokenOrder,
+    Unfit,
+)
 from gateway.engines.reply import TokenLimits
 from gateway.engines.request import Request, RequestHead
 from gateway.engines.soundness import token_problems
 from gateway.engines.vllm.images import image_ranges, probe_image_url
 from gateway.engines.vllm.reply import read_reply
-from gateway.engines.vllm.token_turn import GENERATE_PATH, VllmTokenTurn
+from gateway.engines.vllm.token_turn import GENERATE_PATH, Detokenized, VllmTokenTurn
 from gateway.http.pool import UpstreamError
 
-CHAT_TIMEOUT_S = 120.0  # a one-token call queues like any other
-TOKENIZE_TIMEOUT_S = 30.0
 _MAX_IMAGE_TOKENS_TRIED = 4
 
-# Pane's own calls share no cache entries with rollouts, whichever weights they meet.
 _ONE_TOKEN = {
     "max_tokens": 1,
     "max_completion_tokens": 1,
@@ -33,9 +48,9 @@ _ONE_TOKEN = {
     "stream_options": None,
     "include_reasoning": True,
     "return_token_ids": True,
-    "cache_salt": "pane-probe",
+    "cache_salt": PROBE_SALT,
 }
-# A model that reasons has one of these pairs as two tokens.
+# How models open and close a thought. A model's own pair is the one that it tokenizes as exactly two tokens.
 _THOUGHT_MARKS = ("<think></think>", "<seed:think></seed:think>", "[THINK][/THINK]")
 
 
@@ -51,10 +66,6 @@ class _Rendered(msgspec.Struct):
 
 class _Echoed(msgspec.Struct):
     prompt_token_ids: list[int]
-
-
-class _Detokenized(msgspec.Struct):
-    prompt: str
 
 
 class VllmRenderer:
@@ -94,10 +105,8 @@ class VllmRenderer:
         return None if taken else "the engine ignores kv_transfer_params.prompt_token_ids"
 
     async def why_no_token_route(self, ids: list[int], messages: list[Json]) -> str | None:
-        request = msgspec.json.encode({"messages": messages} | self._named | _ONE_TOKEN)
-        order = TokenOrder(RequestHead("chat"), request, {}, TokenLimits(1), msgspec.json.encode(ids)[1:-1])
         try:
-            answered = await VllmTokenTurn(self._client.api_path, order).run(self._post)
+            answered = await self._try_token_route(ids, messages)
             reply = read_reply(answered.record, TokenLimits(), streamed=False)
         except EngineError as error:
             if not error.refused:
@@ -118,12 +127,9 @@ class VllmRenderer:
         if len(ranges) != 1:
             return None
         [(offset, length)] = ranges
-        request = msgspec.json.encode({"messages": messages} | self._named | _ONE_TOKEN)
-        order = TokenOrder(RequestHead("chat"), request, {}, TokenLimits(1), msgspec.json.encode(ids)[1:-1])
         for token, _ in Counter(ids[offset : offset + length]).most_common(_MAX_IMAGE_TOKENS_TRIED):
-            planned = order._replace(images=ImagePlan(token, [url], [(offset, length)]))
             try:
-                await VllmTokenTurn(self._client.api_path, planned).run(self._post)
+                await self._try_token_route(ids, messages, ImagePlan(token, [url], [(offset, length)]))
             except EngineError as error:
                 if error.status is None:
                     raise
@@ -146,10 +152,19 @@ class VllmRenderer:
         try:
             return Rendered(rendered.token_ids, None, image_ranges(rendered.features))
         except (Unfit, ValueError) as error:
-            raise EngineError(f"{path} gave an unexpected answer: {error}", 200) from error
+            raise unexpected_answer(path, error) from error
+
+    async def _try_token_route(
+        self, ids: list[int], messages: list[Json], images: ImagePlan | None = None
+    ) -> Answered:
+        """Samples one token after `ids`."""
+        body = msgspec.json.encode({"messages": messages} | self._named | _ONE_TOKEN)
+        prompt = msgspec.json.encode(ids)[1:-1]
+        order = TokenOrder(RequestHead("chat"), body, {}, TokenLimits(1), prompt, images=images)
+        return await VllmTokenTurn(self._client.api_path, order).run(self._post)
 
     async def _post(self, path: str, body: Pieces) -> AsyncGenerator[bytes, None]:
-        yield await self._client.compute(path, msgspec.Raw(b"".join(body)), CHAT_TIMEOUT_S)
+        yield await self._client.compute(path, msgspec.Raw(b"".join(body)), COMPUTE_TIMEOUT_S)
 
     async def misreads_kept_reasoning(self, ids: list[int], at: int, template_arguments: Json) -> Misread:
         """Some parsers search the prompt for the end of a thought, and then take the whole reply for content.
@@ -177,13 +192,12 @@ class VllmRenderer:
             "kv_transfer_params": {"prompt_token_ids": ids},
         }
         path = f"{self._client.api_path}/chat/completions"
-        raw = await self._client.compute(path, prompt | self._named | _ONE_TOKEN | keys, CHAT_TIMEOUT_S)
+        raw = await self._client.compute(path, prompt | self._named | _ONE_TOKEN | keys, COMPUTE_TIMEOUT_S)
         try:
-            return bool(
-                read_reply(raw, TokenLimits(), streamed=keys["stream"]).choices[0].message.get("content")
-            )
+            reply = read_reply(raw, TokenLimits(), streamed=keys["stream"])
+            return bool(reply.choices[0].message.get("content"))
         except (ValueError, KeyError) as error:
-            raise EngineError(f"{path} gave an unexpected answer: {error!r}", 200) from error
+            raise unexpected_answer(path, repr(error)) from error
 
     async def chat_prompt(self, body: Json) -> list[int]:
         return await self._echoed_prompt(body | {"kv_transfer_params": None})
@@ -193,7 +207,7 @@ class VllmRenderer:
 
     async def detokenize(self, ids: list[int]) -> str:
         raw = await self._client.fetch("POST", "/detokenize", self._named | {"tokens": ids})
-        return read_answer(raw, _Detokenized, "/detokenize").prompt
+        return read_answer(raw, Detokenized, "/detokenize").prompt
 
     async def render(
         self,
@@ -217,7 +231,7 @@ class VllmRenderer:
 
     async def _echoed_prompt(self, body: Json) -> list[int]:
         path = f"{self._client.api_path}/chat/completions"
-        raw = await self._client.compute(path, body | self._named | _ONE_TOKEN, CHAT_TIMEOUT_S)
+        raw = await self._client.compute(path, body | self._named | _ONE_TOKEN, COMPUTE_TIMEOUT_S)
         return read_answer(raw, _Echoed, path).prompt_token_ids
 
 

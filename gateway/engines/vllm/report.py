@@ -6,8 +6,8 @@ import re
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.engines.client import EngineClient, EngineError
-from gateway.engines.listing import TIMEOUT_S, read_models, served_models
+from gateway.engines.client import STATUS_TIMEOUT_S, EngineClient, EngineError
+from gateway.engines.listing import read_models, served_models
 from gateway.engines.protocol import WorkerReport
 
 _WANTED = re.compile(
@@ -31,8 +31,9 @@ class VllmMonitor:
         report = WorkerReport()
         await asyncio.gather(self._read_models(report), self._read_metrics(rank, report))
         if report.models and not report.kv_tokens:
-            asking = self._asking_settings or asyncio.create_task(self._kv_tokens_in_settings(rank))
-            self._asking_settings, report.kv_tokens = asking, asking.result() if asking.done() else None
+            if self._asking_settings is None:
+                self._asking_settings = asyncio.create_task(self._kv_tokens_in_settings(rank))
+            report.kv_tokens = self._asking_settings.result() if self._asking_settings.done() else None
         return report
 
     async def _read_models(self, report: WorkerReport) -> None:
@@ -44,17 +45,15 @@ class VllmMonitor:
         try:
             config = (await self._client.call("GET", "/server_info?config_format=json"))["vllm_config"]
             ranks = config["parallel_config"]["data_parallel_size"] if rank is None else 1
-            return (
-                int(_kv_tokens({name: str(value) for name, value in config["cache_config"].items()}) * ranks)
-                or None
-            )
+            cache = {name: str(value) for name, value in config["cache_config"].items()}
+            return int(_kv_tokens(cache) * ranks) or None
         except (EngineError, LookupError, TypeError, AttributeError):
             return None
 
     async def _read_metrics(self, rank: int | None, report: WorkerReport) -> None:
         """A server that is addressed as a whole counts with all its ranks."""
         with contextlib.suppress(EngineError, ValueError, OverflowError):
-            text = await self._client.fetch("GET", "/metrics", timeout_s=TIMEOUT_S)
+            text = await self._client.fetch("GET", "/metrics", timeout_s=STATUS_TIMEOUT_S)
             for family in text_string_to_metric_families(b"\n".join(_WANTED.findall(b"\n" + text)).decode()):
                 for name, labels, value, *_ in family.samples:
                     if name == "process_start_time_seconds":

@@ -4,11 +4,9 @@ import uuid
 
 import msgspec
 
-from gateway.engines.client import EngineClient, EngineError, NotANumber
+from gateway.engines.client import COMPUTE_TIMEOUT_S, EngineClient, EngineError, NotANumber
 from gateway.engines.protocol import Json
 from gateway.engines.vllm.reply import MISSING_LOGPROB
-
-WARM_TIMEOUT_S = 120.0
 
 
 class _Logprob(msgspec.Struct):
@@ -30,7 +28,9 @@ class VllmScorer:
         self._client = client
 
     async def warm(self, model: str | None, ids_json: bytes, salt_keys: Json) -> None:
-        await self._complete({"model": model, "prompt": msgspec.Raw(ids_json), **salt_keys}, WARM_TIMEOUT_S)
+        await self._complete(
+            {"model": model, "prompt": msgspec.Raw(ids_json), **salt_keys}, COMPUTE_TIMEOUT_S
+        )
 
     async def score(self, model: str | None, ids: list[int], timeout_s: float) -> list[float | None]:
         body = {"model": model, "prompt": ids, "prompt_logprobs": 0, "cache_salt": uuid.uuid4().hex}

@@ -2,10 +2,7 @@
 
 import contextlib
 
-from gateway.engines.client import EngineClient, EngineError
-
-CONTROL_TIMEOUT_S = 30.0
-LABEL_TIMEOUT_S = 2.0
+from gateway.engines.client import CONTROL_TIMEOUT_S, STATUS_TIMEOUT_S, EngineClient, EngineError
 
 
 class VllmWeights:
@@ -16,11 +13,10 @@ class VllmWeights:
 
     async def is_paused(self) -> bool:
         try:
-            return (await self._client.call("GET", "/is_paused", timeout_s=LABEL_TIMEOUT_S)).get(
-                "is_paused"
-            ) is True
+            answer = await self._client.call("GET", "/is_paused", timeout_s=STATUS_TIMEOUT_S)
         except EngineError:
             return False
+        return answer.get("is_paused") is True
 
     async def freeze(self) -> None:
         # Left to its defaults, this call would abort the requests and clear the cache.
@@ -41,9 +37,8 @@ class VllmWeights:
 
     async def version_label(self) -> str | None:
         with contextlib.suppress(EngineError):
-            label = (await self._client.call("GET", "/weight_info", timeout_s=LABEL_TIMEOUT_S)).get(
-                "weight_version"
-            )
+            info = await self._client.call("GET", "/weight_info", timeout_s=STATUS_TIMEOUT_S)
+            label = info.get("weight_version")
             return "" if label == self.unset_label else str(label)
         return None
 
