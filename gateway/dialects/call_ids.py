@@ -49,7 +49,7 @@ def with_worker_ids(chat_body: bytes) -> bytes:
 def ids_to_avoid(harness_ids: Iterable[str]) -> list[str]:
     """The worker's ids for a conversation's latest calls."""
     ids = list(harness_ids)
-    # Seldom has any of the hundreds a suffix or too many characters, and finding that out takes no Python loop.
+    # There may be hundreds, and usually none has a suffix or is too long. This check avoids a Python loop.
     if SUFFIX_MARK in " ".join(ids) or max(map(len, ids), default=0) > MAX_REMEMBERED_ID_CHARS:
         ids = [call_id for call_id in map(worker_id, ids) if len(call_id) <= MAX_REMEMBERED_ID_CHARS]
     return ids[-MAX_REMEMBERED_IDS:]

@@ -1,6 +1,7 @@
-"""OpenAI's chat replies, events and errors, without all that no dialect passes on.
+"""OpenAI's chat replies, events and errors, with only the fields that a dialect passes on.
 
-These types take a null wherever the recorder does, or a harness would see an error for a turn that is trained on.
+These types accept a null wherever the recorder does. Otherwise a harness could get an error for a turn that is
+trained on.
 """
 
 import re
@@ -65,9 +66,7 @@ class ChatChoice(msgspec.Struct):
     delta: Delta | None = None
     message: Delta | None = None
     finish_reason: str | None = None
-    stop: str | int | None = (
-        None  # the stop string or token that ended it, which each engine names its own way
-    )
+    stop: str | int | None = None  # the string or token that ended it; each engine has its own key for this
 
     @property
     def said(self) -> Delta:
@@ -137,7 +136,7 @@ class ChatEvent(msgspec.Struct):
 
 class ChatReader(Protocol):
     def read(self, payload: bytes) -> ChatEvent:
-        """One event's data or a whole reply, with a finish reason that is true. Raises ValueError."""
+        """Reads one event's data or a whole reply, and corrects a misleading finish reason. Raises ValueError."""
 
 
 UNFINISHED = Failure("The worker did not finish the turn.", 503)
@@ -162,7 +161,7 @@ def _read(payload: bytes, reader: ChatReader) -> ChatEvent:
 
 
 def read_whole(body: bytes, reader: ChatReader) -> tuple[ChatEvent, ChatChoice]:
-    """A finished reply and its one choice, told as a stream would tell it."""
+    """A finished reply and its one choice, with the tool calls numbered as in a stream."""
     reply = _read(body, reader)
     choice = reply.choices[0] if reply.choices else ChatChoice()
     if reply.failure or not choice.is_finished:
@@ -220,9 +219,8 @@ def words_of(error: Any) -> str:
 
 def read_error(body: bytes) -> Failure:
     try:
-        failure = _decode(body).failure or msgspec.json.decode(
-            body, type=Failure
-        )  # some engines nest nothing
+        # Some engines put the error's fields at the top level.
+        failure = _decode(body).failure or msgspec.json.decode(body, type=Failure)
     except (msgspec.DecodeError, UnicodeDecodeError):
         failure = None
     return failure if failure and failure.message else Failure(body[:2000].decode(errors="replace"))

@@ -11,7 +11,9 @@ from gateway.http.refusal import Refusal
 
 T = TypeVar("T")
 
-# Of the errors that say a rollout is over.
+_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+# The codes of the errors that tell a harness that its rollout is over.
 ENDING_CODES = ("budget_exhausted", "session_cancelled", "replay_diverged")
 
 
@@ -25,7 +27,7 @@ class Translation(msgspec.Struct):
 
 class ToChat(Protocol):
     def __call__(self, body: dict[str, Any], left_out: Stretch | None = None) -> Translation:
-        """Runs in the recorder, and raises Refusal. The messages of a stretch that was left out are missing."""
+        """Runs in the recorder, and raises Refusal. The result lacks the messages of the stretch `left_out`."""
 
 
 class Translator(Protocol):
@@ -56,6 +58,14 @@ def read_as(value: Any, kind: type[T], field: str) -> T:
         return msgspec.convert(value, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Refusal(400, "bad_request", f"{field}: {error}") from None
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        _decode_object(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def frame(kind: str, /, **fields: object) -> bytes:

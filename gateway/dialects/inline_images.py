@@ -27,7 +27,7 @@ _OPENING = re.compile(
 
 
 def base64_spans(body: bytes) -> Iterator[tuple[int, int] | None]:
-    """Where each image's base64 starts and ends. None comes after each stretch without one, for a caller to rest."""
+    """Where each image's base64 starts and ends. Yields None after each MiB without one, so a caller can pause."""
     position = 0
     while position < len(body):
         if opening := _OPENING.search(body, position, position + _WINDOW_BYTES + _LONGEST_OPENING_BYTES):
@@ -58,7 +58,7 @@ def names_in(text: bytes | memoryview) -> set[str]:
 
 
 def named_url(url: str) -> str:
-    """The URL as it would be once its image is lifted."""
+    """The URL with the image's name in place of its base64."""
     opening, separator, letters = url.partition(";base64,")
     if not (letters and opening.startswith("data:image/")):
         return url

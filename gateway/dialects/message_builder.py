@@ -37,7 +37,7 @@ class _Result(NamedTuple):
 
 
 class _Mark(NamedTuple):
-    """How many of each came before an item."""
+    """A position in the request: how many items, notes and call ids came before it."""
 
     items: int
     notes: int
@@ -131,20 +131,21 @@ class MessageBuilder:
             self._known_call_ids.update(self._left_out.call_ids)
 
     def keep_out_of_stretches(self) -> None:
-        """For an item that changes more than the messages. What comes before the first turn is in none anyway."""
+        """For an item that changes more than the messages, and so must be translated every time.
+
+        Before the first turn there is nothing to do, since no stretch begins that early.
+        """
         if len(self._turns) > 1:
             self._may_stretch = False
 
     def next_stretch(self) -> NextStretch | None:
-        """None if it would be no longer than the one left out. Call `messages` first."""
+        """The stretch that the next request may leave out, or None if it has not grown. Call `messages` first."""
         closed = self._turns[2 : len(self._turns) - OPEN_TURNS + 1] if len(self._turns) > OPEN_TURNS else []
         after = next((turn for turn in reversed(closed) if turn.mark), None)
         if not (after and (end := after.mark) and (start := self._turns[1].mark)):
             return None
-        items, messages = (
-            range(start.items, end.items),
-            range(self._turns[1].first_message, after.first_message),
-        )
+        items = range(start.items, end.items)
+        messages = range(self._turns[1].first_message, after.first_message)
         stretch = Stretch(
             first_item=start.items,
             items=len(items) + (self._left_out.items if self._left_out else 0),
@@ -201,7 +202,8 @@ class MessageBuilder:
             )
         if not all(isinstance(part, str) for part in parts):
             self.note(Note.EDITED.because("images in a tool result follow it in a user message"))
-        turn = self._turns[-1]  # also if an earlier one made the call: what came before must not change
+        # The last turn takes it even if an earlier turn made the call, since earlier messages must not change.
+        turn = self._turns[-1]
         if not turn.results:
             turn.results_at = len(turn.user)
         turn.results.append(_Result(call_id, name, parts))

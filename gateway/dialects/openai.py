@@ -25,7 +25,7 @@ class _Unchanged:
 
 
 class WithUniqueCallIds(_Unchanged):
-    """A chat reply as the worker gave it, but for a counted call id that the request holds already."""
+    """Passes a chat reply on, but adds a suffix to a call id such as `call_0` if the request already has it."""
 
     def __init__(self, request: bytes) -> None:
         self._request = request

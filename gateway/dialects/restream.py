@@ -29,7 +29,7 @@ class Shown(NamedTuple):
 
 
 def shown_in(stream: bytes) -> Shown:
-    """Of its whole events."""
+    """A last event that is incomplete does not count."""
     lines = stream[: stream.rfind(b"\n\n") + 1].splitlines()
     events = [msgspec.json.decode(line[5:]) for line in lines if line.startswith(b"data: {")]
     deltas = [choice.get("delta") or {} for event in events for choice in event.get("choices") or ()]
@@ -61,7 +61,7 @@ def extending(shown: Json, whole: Json) -> Json | None:
 
 
 def _extended(start: str, whole: str) -> str | None:
-    """A parser that has the whole text may space it otherwise than one that streams."""
+    """`whole`, made to begin with `start`. The two may differ in whitespace, as streaming parsers treat it apart."""
     if whole.startswith(start):
         return whole
     letters, position = "".join(start.split()), 0

@@ -18,7 +18,7 @@ from gateway.dialects.chat import (
     read_events,
     read_whole,
 )
-from gateway.dialects.dialect import ENDING_CODES, frame
+from gateway.dialects.dialect import ENDING_CODES, frame, is_json_object
 from gateway.dialects.message_builder import Json
 from gateway.dialects.warm_up import WithoutOutput
 
@@ -38,7 +38,6 @@ _DELTA = (
 )
 
 _encode = msgspec.json.encode
-_check_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def error_body(status: int, chat_error: bytes) -> bytes:
@@ -60,11 +59,11 @@ def _error(status: int, failure: Failure) -> Json:
 
 def _input(arguments: str) -> str:
     """A tool's input must be an object. Anything else is wrapped in one, which the harness can reject."""
-    try:
-        _check_object(arguments)
-    except (msgspec.DecodeError, RecursionError):
-        return _encode({"invalid_arguments": arguments}).decode()
-    return arguments
+    return arguments if is_json_object(arguments) else _encode({"invalid_arguments": arguments}).decode()
+
+
+def _is_blank(said: Delta) -> bool:
+    return not (said.thought or said.tool_calls or (said.content or "").strip())
 
 
 def _usage(usage: ChatUsage) -> Json:
@@ -93,9 +92,8 @@ class MessageWriter:
         self._model: str | None = context.get("model")
         self._started = self._ended = False
         self._warm_up = bool(context.get("warm_up"))
-        self._blank = (
-            not self._warm_up
-        )  # harnesses leave a blank turn out, so it gets an empty thinking block
+        # Harnesses leave a blank turn out of their next request, so such a turn gets an empty thinking block.
+        self._blank = not self._warm_up
         self._index = -1
         self._open = b""  # the type of the open block
         self._calls = ReplyCalls(context.get("call_ids", ()))
@@ -112,7 +110,7 @@ class MessageWriter:
         reply, choice = read_whole(chat_reply, self._shown_by(reader))
         said = choice.said
         content: list[Json] = []
-        if said.thought or not (self._warm_up or said.tool_calls or (said.content or "").strip()):
+        if said.thought or (self._blank and _is_blank(said)):
             content.append({"type": "thinking", "thinking": said.thought or "", "signature": _SIGNATURE})
         if said.content:
             content.append({"type": "text", "text": said.content})
@@ -157,8 +155,7 @@ class MessageWriter:
         self._usage = event.usage or self._usage
         for choice in event.choices or ():
             said = choice.said
-            if said.thought or said.tool_calls or (said.content or "").strip():
-                self._blank = False
+            self._blank = self._blank and _is_blank(said)
             if thought := said.thought:
                 out.append(self._delta(b"thinking", thought))
             if said.content:

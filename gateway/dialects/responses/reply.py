@@ -235,8 +235,8 @@ class ResponseWriter:
         self._ended = True
 
     def _failed(self, status: int, failure: Failure) -> Json:
-        may_pass = status >= 500 or status == 429
-        code = "server_error" if may_pass else "invalid_prompt"  # Codex retries the first
+        is_temporary = status >= 500 or status == 429
+        code = "server_error" if is_temporary else "invalid_prompt"  # Codex retries the first
         if failure.context_limit:
             code = "context_length_exceeded"
         return self._response("failed") | {"error": {"code": code, "message": failure.message}}

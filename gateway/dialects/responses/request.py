@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from gateway.dialects.dialect import Translation, read_as
+from gateway.dialects.dialect import Translation, is_json_object, read_as
 from gateway.dialects.message_builder import Call, Json, MessageBuilder, Part, image
 from gateway.dialects.responses.tools import Toolbox, custom_arguments, function_name
 from gateway.dialects.stretch import Stretch
@@ -14,7 +14,7 @@ from gateway.http.refusal import Refusal
 from storage.vocabulary import Note
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
-# The same in chat. All but the first three are the engines' own, which a client sends as `extra_body`.
+# Keys that chat takes unchanged. All but the first three are the engines' own, which a client sends as `extra_body`.
 _PASSED_ON = (
     *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "presence_penalty"),
     *("frequency_penalty", "repetition_penalty", "chat_template_kwargs"),
@@ -24,7 +24,6 @@ _WITHOUT_EFFECT = (
     *("safety_identifier", "service_tier", "stream_options", "user"),
 )
 _OUR_ITEM_ID = re.compile(r"(?:rs|msg|fc|ctc)_([0-9a-f]{24})_\d+")
-_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class _Format(msgspec.Struct, omit_defaults=True):
@@ -238,12 +237,10 @@ def _call(item: _FunctionCall | _CustomCall, arguments: str) -> Call:
 
 def _renderable(arguments: str, builder: MessageBuilder) -> str:
     """Chat templates take only objects, and one broken call must not fail every later turn."""
-    try:
-        _decode_object(arguments or "{}")
-    except (ValueError, RecursionError):
-        builder.note(Note.EDITED.because("a call's malformed arguments are wrapped in an object"))
-        return msgspec.json.encode({"malformed_arguments": arguments}).decode()
-    return arguments or "{}"
+    if is_json_object(arguments := arguments or "{}"):
+        return arguments
+    builder.note(Note.EDITED.because("a call's malformed arguments are wrapped in an object"))
+    return msgspec.json.encode({"malformed_arguments": arguments}).decode()
 
 
 def _parts(content: str | list[_Part], field: str) -> list[Part]:

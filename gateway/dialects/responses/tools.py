@@ -61,7 +61,8 @@ def custom_input(arguments: str) -> str:
 class Toolbox:
     def __init__(self, tools: list[dict[str, Any]], notes: list[str]) -> None:
         self.functions: dict[str, dict[str, Any]] = {}
-        self.aliases: dict[str, dict[str, str]] = {}  # how to spell a call of what is not a plain function
+        # For each custom or namespaced tool, the fields that turn a chat call back into a call of that tool.
+        self.aliases: dict[str, dict[str, str]] = {}
         self._notes = notes
         for at, tool in enumerate(tools):
             self._add(read_as(tool, _Tool, f"tools[{at}]"), None, f"tools[{at}]")
