@@ -7,7 +7,7 @@ import heapq
 import itertools
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -35,9 +35,9 @@ HEALTH_TIMEOUT_S = 3.0
 POLL_TIMEOUT_S = 3.0
 _MISSES_TO_LEAVE = 2  # a busy engine can miss one check, and leaving it costs its sessions their cache
 _MISSES_TO_CUT = 6  # a host that has vanished resets no connection, so its turns would wait for ever
-_CHECKS_PER_RETRY = 5  # of a doubted worker's proof: it may have been given the right weights since
+_CHECKS_PER_RETRY = 5  # of a failed proof or self-test: the worker may have been mended since
 _IDLE_PER_ROUND = 32  # further idle workers take turns, and are looked at before their next request
-_WAKING_POLL_S = 0.2  # of a sleeping engine, while requests wait
+_WAKING_POLL_S = 0.2  # how often a sleeping engine is polled while requests wait
 
 
 class Checks:
@@ -50,8 +50,8 @@ class Checks:
         self.versions = VersionWatch(
             fleet, proofs, recorder, from_labels=settings.weight_versions == "engine"
         )
-        self._freshening: dict[Worker, asyncio.Task[None]] = {}
-        self._urgent: dict[Worker, asyncio.Task[None]] = {}
+        self._shared_polls: dict[Worker, asyncio.Task[None]] = {}
+        self._shared_checks: dict[Worker, asyncio.Task[None]] = {}
         self._self_tests: WeakValueDictionary[Worker, asyncio.Task[None]] = WeakValueDictionary()
         self._background: set[asyncio.Task[None]] = set()
 
@@ -64,18 +64,15 @@ class Checks:
         for count in itertools.count(1):
             await asyncio.sleep(self._settings.health_interval_s)
             await self._check_due()
+            is_retry_round = count % _CHECKS_PER_RETRY == 0
             for worker in self._fleet.at_work():
                 cut_stalled(worker, self._settings.turn_stall_s)
-                if (
-                    worker.bridge_failed
-                    and worker.state.exact_tokens_fault
-                    and count % _CHECKS_PER_RETRY == 0
-                ):
+                if is_retry_round and worker.bridge_failed and worker.state.exact_tokens_fault:
                     worker.self_test_due = True
             for worker in self.outliers.due_for_probe():
                 self._spawn(self._probe(worker))
             if not self._proofs.busy:
-                self._spawn(self.prove_due(retry_doubted=count % _CHECKS_PER_RETRY == 0))
+                self._spawn(self.prove_due(retry_doubted=is_retry_round))
             overlong = self._fleet.paused_s > self._settings.pause_alarm_s
             if overlong and not alarmed:
                 log.error(
@@ -87,13 +84,11 @@ class Checks:
         due: list[Worker] = []
         idle: list[Worker] = []
         for worker in self._fleet.at_work():
-            # Where nothing but an outage would show a restart, no outage may be missed.
-            restart_shows = worker.same_process or not any(
-                each.state.weight_version for each in worker.served_models()
-            )
+            # If only an outage would reveal that this worker has restarted, it is checked in every round.
+            may_skip = worker.same_process or not _has_version(worker)
             in_use = worker.slots or worker.seated or worker.turns_on_shards is not None
             is_idle = worker.in_service and not (in_use or worker.missed_checks)
-            (idle if is_idle and restart_shows else due).append(worker)
+            (idle if is_idle and may_skip else due).append(worker)
         due += heapq.nsmallest(_IDLE_PER_ROUND, idle, key=lambda worker: worker.checked_at)
         await asyncio.gather(*map(self.check, due))
 
@@ -103,25 +98,19 @@ class Checks:
         return is_large and time.monotonic() - worker.polled_at > 2 * self._settings.health_interval_s
 
     async def freshen(self, worker: Worker) -> None:
-        """It may have restarted or fallen asleep unseen. All who ask share one poll."""
-        if worker not in self._freshening:
-            self._freshening[worker] = asyncio.create_task(self.poll(worker))
-            self._freshening[worker].add_done_callback(lambda _: self._freshening.pop(worker))
-        await asyncio.wait([self._freshening[worker]])
+        """Polls a worker that may have restarted or fallen asleep unseen. Concurrent callers share one poll."""
+        await _run_shared(self._shared_polls, worker, self.poll)
 
     async def _probe(self, worker: Worker) -> None:
         await self.outliers.probe(worker)
         await self.prove_due()
 
     async def after_failure(self, worker: Worker) -> None:
-        """Finds out now whether the worker or only the request has failed. All who ask share one check."""
-        if worker not in self._urgent:
-            self._urgent[worker] = asyncio.create_task(self.check(worker, suspect=True))
-            self._urgent[worker].add_done_callback(lambda _: self._urgent.pop(worker))
-        await asyncio.wait([self._urgent[worker]])
+        """Finds out now whether the worker or only the request has failed. Concurrent callers share one check."""
+        await _run_shared(self._shared_checks, worker, functools.partial(self.check, suspect=True))
 
     async def after_outage(self, worker: Worker, cause: str) -> None:
-        """A shard has found it down or restarted, which may have fallen between two checks."""
+        """A shard has seen the worker down or restarted. The front's own checks may have missed that."""
         await self.poll(worker)
         if worker.same_process is None and worker.healthy:
             worker.mark_down(cause)
@@ -148,7 +137,7 @@ class Checks:
             return
         if suspect and worker.healthy:
             return
-        served = worker.in_service
+        was_in_service = worker.in_service
         if worker.healthy and not afresh:
             self._spawn(self.poll(worker))
         else:
@@ -161,11 +150,11 @@ class Checks:
                 await worker.engine.weights.thaw()
                 worker.state.apply(Event.THAW)
         self.self_test_if_due(worker)
-        if worker.in_service and not served:
+        if worker.in_service and not was_in_service:
             self._fleet.gate.reconsider()
 
     async def _take_back(self, worker: Worker) -> bool:
-        """Finds out what a worker is that has just come up. Whether it is up for good."""
+        """Looks afresh at a worker that has just come up. Returns False if it must stay down."""
         for served in worker.served_models():
             served.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
         had_start_time = worker.state.started_at is not None
@@ -188,7 +177,7 @@ class Checks:
             self.self_test_if_due(worker)
 
     async def poll(self, worker: Worker) -> None:
-        """Through the recorder, since /metrics is large."""
+        """Reads the worker's report and acts on it. The recorder fetches the report, since /metrics is large."""
         state = worker.state
         label_before, was_frozen, looked_at = state.label, state.frozen, time.monotonic()
         try:
@@ -215,9 +204,8 @@ class Checks:
             self._fleet.learn_models(worker)
         if report.engine in ENGINES and report.engine != worker.engine.name and not worker.spec.engine:
             worker.mark_down(f"it has become {report.engine}")
-        async with (
-            worker.judging
-        ):  # a read that waits for this poll must also wait for an earlier one's verdict
+        # A read of samples that waits for this poll must also wait for the verdict of an earlier poll.
+        async with worker.judging:
             if await self.versions.note_label(worker, label_seen):
                 self._spawn(self.prove_due())
             await self._note_sleep(worker, report.paused and not was_frozen, looked_at)
@@ -244,7 +232,7 @@ class Checks:
             self._fleet.gate.reconsider()
 
     def look_soon(self, worker: Worker) -> None:
-        """Its engine has aborted a turn, as it does when somebody pauses it. That pause may be short."""
+        """The engine has aborted a turn, as it does when somebody pauses it. A short pause could go unseen."""
         self._spawn(self.freshen(worker))
 
     async def _watch_for_waking(self, worker: Worker) -> None:
@@ -289,12 +277,8 @@ class Checks:
 
         Another process could be serving at its address before the next check, so it is checked at once.
         """
-        has_version = any(served.state.weight_version for served in worker.served_models())
-        if (
-            has_version
-            and worker.healthy
-            and time.monotonic() > worker.dropped_at + self._settings.health_interval_s
-        ):
+        is_due = time.monotonic() > worker.dropped_at + self._settings.health_interval_s
+        if is_due and worker.healthy and _has_version(worker):
             worker.dropped_at = time.monotonic()
             self._spawn(self.after_failure(worker))
             self._spawn(self.poll(worker))
@@ -329,6 +313,23 @@ class Checks:
         self._background.add(task)
         task.add_done_callback(self._background.discard)
         return task
+
+
+async def _run_shared(
+    running: dict[Worker, asyncio.Task[None]],
+    worker: Worker,
+    work: Callable[[Worker], Coroutine[Any, Any, None]],
+) -> None:
+    """Starts `work` unless it is running for this worker, and waits for it. Cancelling a caller leaves it running."""
+    if worker not in running:
+        running[worker] = asyncio.create_task(work(worker))
+        running[worker].add_done_callback(lambda _: running.pop(worker))
+    await asyncio.wait([running[worker]])
+
+
+def _has_version(worker: Worker) -> bool:
+    """Whether it has been given other weights than those it starts with, so that a restart would lose them."""
+    return any(served.state.weight_version for served in worker.served_models())
 
 
 def _keep_names(worker: Worker, report: WorkerReport) -> None:

@@ -8,7 +8,7 @@ Three workers are resumed at version 2, and each letter is a fingerprint:
     worker c      X        X     it has not: it missed the load
 
 Had none moved, the step may have been empty, and all three would serve. Hardware adds noise between workers, so a
-worker is held against its own past wherever that can be done, and against its peers only by wide margins.
+worker is compared with its own past wherever that can be done, and with its peers only by wide margins.
 """
 
 from array import array
@@ -30,7 +30,7 @@ UNCHANGED = "it still holds the weights of version {}, while its peers have move
 
 
 class Fingerprint(msgspec.Struct, frozen=True, array_like=True):
-    version: int  # that the worker was said to hold
+    version: int  # the version that the worker was said to hold
     logprobs: bytes  # as float32
     noise: float = 0.0  # between two scorings in a row
     alone: bool = True  # whether Pane had nothing else running on the worker
@@ -54,12 +54,14 @@ class Witness(NamedTuple):
     """What is known of one worker's model."""
 
     now: Fingerprint
-    earlier: tuple[Fingerprint, ...] = ()  # those that it served with: its first, and then its latest few
+    earlier: tuple[
+        Fingerprint, ...
+    ] = ()  # the fingerprints that it served with: its first, then its latest few
     same_process: bool = False  # whether it is known not to have restarted since the last of those
     doubted: bool = False  # it needs evidence to serve; others serve unless there is evidence against them
     stated: bool = False  # a caller has named this worker and its version
     loaded: bool = False  # the trainer says that it has just loaded weights
-    last_refused: Fingerprint | None = None  # of a doubted worker's present process
+    last_refused: Fingerprint | None = None  # the fingerprint with which this process last failed its proof
 
     @property
     def has_moved(self) -> bool:
@@ -78,7 +80,7 @@ def faults_of(candidates: Collection[Witness], serving: Collection[Witness]) -> 
     Workers on the same hardware give equal witnesses, so a large fleet costs little more than a small one.
     """
     counts, peers = Counter(candidates), list(dict.fromkeys(serving))[:MAX_PEERS]
-    in_doubt = {each for each in counts if each.doubted or _began_again(each)}
+    in_doubt = {each for each in counts if each.doubted or _restarted_unseen(each)}
     moved = [each for each in counts if each.has_moved and each not in in_doubt][:MAX_PEERS]
     faults = {
         each: fault for each in counts if (fault := _is_behind(each, peers + moved) or _has_drifted(each))
@@ -91,7 +93,7 @@ def faults_of(candidates: Collection[Witness], serving: Collection[Witness]) -> 
     return faults | dict.fromkeys(_outliers(rest, peers), "its logprobs are far from those of its peers")
 
 
-def _began_again(worker: Witness) -> bool:
+def _restarted_unseen(worker: Witness) -> bool:
     """A restart that neither a metric nor a label has shown: the worker is back at its first weights."""
     if worker.same_process or worker.stated or not worker.now.version:
         return False
@@ -146,7 +148,11 @@ def _is_back_at_old_weights(worker: Witness) -> bool:
 
 
 def _outliers(candidates: Counter[Witness], serving: Sequence[Witness]) -> list[Witness]:
-    """Those who serve are the measure. Failing them a majority is, and failing that, who stayed near their past."""
+    """The candidates that are far from every reference.
+
+    The references are the peers that already serve. If none does, they are the candidates that are near a
+    majority. If there is no majority, they are the candidates that stayed near their own last fingerprint.
+    """
 
     def near(one: Witness, other: Witness) -> bool:
         return one.now.distance(other.now) <= FAR

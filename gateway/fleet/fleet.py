@@ -23,7 +23,7 @@ MAX_REMOVED = 64
 
 
 class _Saved(msgspec.Struct):
-    added_workers: dict[str, WorkerSpec] = {}  # at run time; the settings give the others
+    added_workers: dict[str, WorkerSpec] = {}  # those added at run time; the settings give the others
     states: dict[str, SavedState] = {}
     removed: dict[str, SavedState] = {}  # by URL, in case they are added again
     weight_version: int = 0  # the latest that any worker was given
@@ -32,10 +32,10 @@ class _Saved(msgspec.Struct):
     pause: Pause | None = None  # of the whole fleet, which a worker joins when it is added
     left_frozen: set[str] = set()  # servers that were removed while paused, to be thawed if they return
     shards: dict[str, str] = {}  # of a front: their URLs, by id
-    joined_at: dict[str, float] = {}  # when it took each of them in
+    joined_at: dict[str, float] = {}  # of a front: when each shard joined
     follows: str | None = None  # of a shard: its front's `salt_prefix`
-    rebuilds: int = 0
-    # Another store may count its rebuilds on the same workers, under other weights.
+    rebuilds: int = 0  # how many cache salts have been given out
+    # Random, because another gateway may have used the same counts on these workers, under other weights.
     salt_prefix: str = msgspec.field(default_factory=lambda: f"pane-{os.urandom(4).hex()}")
 
 
@@ -50,7 +50,7 @@ class Fleet:
         # A front's way to tell its shards of a change, and a shard's way to tell its front of a session's policy.
         self.share: Callable[[], Awaitable[None]] | None = None
         self.share_policies: Callable[[], Awaitable[None]] | None = None
-        if not settings.join:  # what it does by itself is news to its former front
+        if not settings.join:  # a former shard that has run alone must join its front as a stranger
             self.saved.follows = None
         self.placement = Placement(
             self.workers, settings.kv_share, lambda: self.saved.pause is not None or self.awaits_front
@@ -76,7 +76,7 @@ class Fleet:
         return [served for worker in self.workers.values() for served in worker.served_models()]
 
     def at_work(self) -> list[Worker]:
-        """With those that were removed while turns were running there."""
+        """The workers, and the removed ones on which turns or probes are still running."""
         self._leaving = [worker for worker in self._leaving if worker.slots or worker.probes]
         return [*self.workers.values(), *self._leaving]
 
@@ -91,7 +91,7 @@ class Fleet:
         )
 
     def new_salt(self) -> str:
-        """Save before a request can use it, or a restart could give it out again."""
+        """Call `save` before a request uses the salt. Otherwise a restart could give it out again."""
         self.saved.rebuilds += 1
         return f"{self.saved.salt_prefix}-{self.saved.rebuilds}"
 
@@ -99,7 +99,7 @@ class Fleet:
         return self.saved.model_versions.get(self.models.first_name(model or ""), self.saved.weight_version)
 
     def note_latest(self, changed: list[ServedModel], version: int, model: str | None) -> None:
-        """A change of `model`, or of whatever is trained, has given these their version."""
+        """Remembers `version` as the latest of the `changed` models. `model` is the one that the caller named."""
         versions = self.saved.model_versions
         if not self.models.is_adapter(model):
             for worker in self.workers.values() if model else ():  # from now on each base model counts apart
@@ -142,19 +142,19 @@ class Fleet:
                 adapter.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
             if peers and all(peer.pause for peer in peers):
                 worker.track_adapter(name).state.begin_pause("turn")
-        if (
-            worker.is_new
-            and worker.spec.weight_version is None
-            and ServedModel(worker) not in self.models.synced(None, [worker])
-        ):
-            # Its base model is not trained, so the fleet's version and pause are not its own.
-            worker.state.weight_version = 0
-            worker.state.apply(Event.VERSION_STATED)
-            if not worker.adapters:
-                worker.state.apply(Event.RESUME)
-        elif worker.is_new and worker.spec.weight_version is None:
-            worker.state.weight_version = self.latest_version(worker.base_model(None))
+        if worker.is_new and worker.spec.weight_version is None:
+            self._give_first_version(worker)
         worker.is_new = False
+
+    def _give_first_version(self, worker: Worker) -> None:
+        if ServedModel(worker) in self.models.synced(None, [worker]):
+            worker.state.weight_version = self.latest_version(worker.base_model(None))
+            return
+        # Its base model is not trained, so the fleet's version and pause do not apply to it.
+        worker.state.weight_version = 0
+        worker.state.apply(Event.VERSION_STATED)
+        if not worker.adapters:
+            worker.state.apply(Event.RESUME)
 
     async def add(self, spec: WorkerSpec) -> Worker:
         try:
@@ -201,7 +201,7 @@ class Fleet:
         return worker
 
     async def save(self) -> None:
-        """Returns once the state is on disk, and with every shard that can be reached."""
+        """Returns once the state is on disk, and every shard that can be reached has it."""
         await self.store()
         if self.share:
             await self.share()
@@ -211,7 +211,7 @@ class Fleet:
         await self._recorder.ask(SaveFleet(msgspec.json.encode(self.saved).decode()))
 
     def _recall(self, worker: Worker) -> None:
-        """A worker that was removed does not come back with a version that it may have missed."""
+        """Recalls a worker that was removed earlier. If it may have missed a version since, it is in doubt."""
         if not (former := self.saved.removed.pop(worker.full_url, None)):
             return
         worker.state.fingerprints = former.fingerprints

@@ -13,7 +13,8 @@ _SETTLE_S = 0.1  # for replies that left the engine just before it froze
 
 async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
     """Stops the turns that run on these workers where they are. Returns warnings."""
-    busy, warnings = [ranks for ranks in _by_server(workers) if any(each.has_turns for each in ranks)], []
+    busy = [ranks for ranks in _by_server(workers) if any(each.has_turns for each in ranks)]
+    warnings: list[str] = []
     for ranks in busy:
         for worker in ranks:
             worker.state.apply(Event.FREEZE)
@@ -42,7 +43,8 @@ async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
 
 def note_frozen_turns(ranks: list[Worker], label: str | None) -> None:
     for slot in _slots_of(ranks):
-        slot.frozen, worker = slot.sent and not slot.finished, slot.worker
+        worker = slot.worker
+        slot.frozen = slot.sent and not slot.finished
         slot.learn_label(
             worker.engine.weights.unset_label if label == "" else label, worker.state.weight_version
         )
@@ -50,7 +52,8 @@ def note_frozen_turns(ranks: list[Worker], label: str | None) -> None:
 
 def note_thawed_turns(ranks: list[Worker], weights_judged: asyncio.Event, *, labelled: bool) -> None:
     for slot in _slots_of(ranks):
-        slot.frozen, slot.weights_judged, version = False, weights_judged, slot.worker.state.weight_version
+        version = slot.worker.state.weight_version
+        slot.frozen, slot.weights_judged = False, weights_judged
         if labelled:
             slot.learn_label(str(version), version)
         else:
@@ -62,7 +65,7 @@ async def reopen(
 ) -> tuple[dict[str, bool], list[str]]:
     """Readies each server for its new weights. Returns whose cache was reset, by worker id, and warnings.
 
-    New requests need no more than the salt. Frozen turns need the reset, since they keep their old salt.
+    The new salt is enough for new requests. Frozen turns keep their old salt, so they need the cache reset.
     """
     was_reset: dict[str, bool] = {}
     warnings: list[str] = []
@@ -86,9 +89,8 @@ async def reopen(
 
 async def _thaw(fleet: Fleet, ranks: list[Worker], weights_judged: asyncio.Event) -> str | None:
     weights, version = ranks[0].engine.weights, ranks[0].state.weight_version
-    labelled = await weights.set_version_label(
-        str(version)
-    )  # so that a reply's spans tell old tokens from new
+    # With a new label, the version spans of a reply tell its old tokens from its new ones.
+    labelled = await weights.set_version_label(str(version))
     for worker in ranks if labelled else ():
         worker.state.label, worker.label_is_new = str(version), False
     note_thawed_turns(ranks, weights_judged, labelled=labelled)

@@ -15,7 +15,7 @@ from gateway.http.refusal import Refusal
 from gateway.ipc.caller import Caller
 from gateway.ipc.calls import PlaceSession
 
-RECHECK_S = 0.1  # room also comes free by time alone: a worker idles, a session stays silent
+RECHECK_S = 0.1  # room can come free without any event, as when a session stays silent or a worker idles
 _WOKEN_AT_ONCE = 8  # each sends a long request, and running streams must get their turn in between
 
 
@@ -32,7 +32,7 @@ class Gate:
         self._recorder = recorder
         self._hold_timeout_s = hold_timeout_s
         self._numbers = itertools.count()
-        self._shut_out: set[_Waiter] = set()  # until a worker opens
+        self._shut_out: set[_Waiter] = set()  # those who wait for a pause or a drain to end
         # Those who wait for room, by model, oldest first.
         self._lines: defaultdict[str | None, list[_Waiter]] = defaultdict(list)
         self._recheck: asyncio.TimerHandle | None = None

@@ -16,7 +16,9 @@ class Models:
         self._workers = workers
         self._policy = list(policy)
         self._session_policies = session_policies  # every name that a session has declared
-        self._first_names: dict[str, str] = {}  # by each name that is served; they differ for an alias
+        self._first_names: dict[
+            str, str
+        ] = {}  # an alias maps to its model's first name, others to themselves
         self._bases: set[str] = set()
         self._defaults: set[str] = set()  # what each worker gives a request that names no model
 
@@ -66,9 +68,9 @@ class Models:
     def synced(
         self, model: str | None, workers: Iterable[Worker], *, named: bool = False
     ) -> list[ServedModel]:
-        """What a change of weights concerns on these workers: `model`, or else the policy, or else everything.
+        """The models on these workers that a change of weights applies to: `model`, or else the policy, or else all.
 
-        Workers that the caller has `named` are concerned even if they serve none of the policy.
+        If the caller has `named` the workers, it applies even to a worker that serves none of the policy.
         """
         if model is not None and not self.knows(model):
             raise Refusal(404, "unknown_model", f"No worker serves the model {model!r}.")
@@ -87,13 +89,16 @@ class Models:
         return served
 
     def adapters_on(self, worker: Worker) -> list[ServedModel]:
-        """Those that have a state of their own, which each one of a policy is given here."""
+        """The worker's adapters that have a state of their own. First gives one to each adapter in a policy."""
         for name in sorted(self._session_policies.union(self._policy) & worker.report.parents.keys()):
             worker.track_adapter(name)
         return worker.served_models()[1:]
 
     def _trained(self) -> set[str]:
-        """Empty if any model may be. A misspelt policy must not leave the real one running through a pause."""
+        """The names of the models in training. Empty means that any model may be in training.
+
+        That is also the answer for a misspelt policy, which must not leave the real one running through a pause.
+        """
         if not (self._policy and all(map(self.knows, self._policy))):
             return set()
         return set(map(self.first_name, (*self._policy, *self._session_policies)))

@@ -1,4 +1,4 @@
-"""Judging workers by their turns: one that fails far more than its peers is left, probed and taken back."""
+"""Judging workers by their turns: one that fails far more than its peers is rested, probed and taken back."""
 
 import asyncio
 import logging
@@ -16,12 +16,13 @@ from gateway.fleet.worker import Worker
 
 log = logging.getLogger(__name__)
 
-WINDOW = 20  # of a worker's latest turns
-MEMORY_S = 600.0  # older ones do not count
-LEAST_SESSIONS = 3  # that must have failed there: one or two may have sent what no worker can answer
-SICK_SHARE = 0.3  # of its sessions in the window
-TIMES_WORSE = 3  # than its peers together
-FIRST_REST_CHECKS = 5  # before it is probed; the rest doubles each time that it is left
+WINDOW = 20  # a worker is judged by this many of its latest turns
+MEMORY_S = 600.0  # turns older than this do not count
+# A worker is sick if all three of these hold.
+LEAST_SESSIONS = 3  # this many sessions failed there; one or two may have sent what no worker can answer
+SICK_SHARE = 0.3  # the failures are this share of the window
+TIMES_WORSE = 3  # that share is this many times its peers'
+FIRST_REST_CHECKS = 5  # a sick worker rests for this many health intervals, and twice as long at each relapse
 LONGEST_REST_S = 300.0
 PROBE_TIMEOUT_S = 10.0
 
@@ -60,7 +61,8 @@ class Outliers:
         if failure and worker.in_service and self._stands_out(worker):
             failed, now = history.tally()[0], time.monotonic()
             has_relapsed = now < history.probe_at + MEMORY_S
-            history.rest_s = min(max(2 * history.rest_s * has_relapsed, self._first_rest_s), LONGEST_REST_S)
+            doubled_s = 2 * history.rest_s if has_relapsed else 0.0
+            history.rest_s = min(max(doubled_s, self._first_rest_s), LONGEST_REST_S)
             history.probe_at = now + history.rest_s
             cause = (
                 f"it has failed the turns of {failed} sessions, far more than its peers; the last: {failure}"

@@ -27,7 +27,7 @@ LATEST_KEPT = 3
 
 
 class Claim(NamedTuple):
-    """That a served model holds this version."""
+    """The claim that a served model holds this version."""
 
     served: ServedModel
     version: int
@@ -59,7 +59,7 @@ class Proofs:
         self._fleet = fleet
         self._enabled = enabled
         self._proving_due = asyncio.Lock()
-        self._retrying = asyncio.Lock()  # apart, so that a slow doubted worker holds up no other
+        self._retrying = asyncio.Lock()  # a lock of its own, so that a slow doubted worker holds up no other
 
     @property
     def busy(self) -> bool:
@@ -71,7 +71,7 @@ class Proofs:
             await self._prove_open([each for each in self._fleet.served_models() if each.state.proof_due])
 
     async def retry_doubted(self, *, loaded: bool = False) -> None:
-        """They may have been given the right weights since, which a trainer says by `loaded`."""
+        """Doubted workers may have been given the right weights since. `loaded`: the trainer says that they have."""
         async with self._retrying:
             doubted = [each for each in self._fleet.served_models() if each.state.doubt and self._enabled]
             await self._prove_open(doubted, loaded=loaded)
@@ -165,16 +165,19 @@ class Proofs:
                 claim.served.state.apply(Event.PROOF_PASSED)
 
     def _serving(self, model: str | None, version: int, witnesses: dict[Claim, Witness]) -> list[Witness]:
-        """The peers to measure by. One that showed nothing new is proved again once a claimant does."""
+        """The peers that already serve at this version, to compare the claimants with.
+
+        If a claimant shows new weights, a peer that showed none may have missed the load, and is proved again.
+        """
         claimants, measures = {claim.served for claim in witnesses}, []
-        news = version and any(each.is_said_to_have_moved and each.has_moved for each in witnesses.values())
+        moved = version and any(each.is_said_to_have_moved and each.has_moved for each in witnesses.values())
         for served in self._fleet.served_models():
             state, prints = served.state, served.state.fingerprints
             is_peer = served not in claimants and served.name == model and state.weight_version == version
             if not (is_peer and prints and served.worker.healthy) or state.doubt or state.proof_due:
                 continue
             peer = Witness(prints[-1], prints[:-1])
-            if news and (peer.now.version != version or any(map(peer.now.same_as, peer.earlier[-1:]))):
+            if moved and (peer.now.version != version or any(map(peer.now.same_as, peer.earlier[-1:]))):
                 state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)
             elif peer.now.version == version:
                 measures.append(peer)
@@ -226,7 +229,7 @@ def _can_be_scored(served: ServedModel) -> bool:
 
 
 def _standing(served: ServedModel) -> tuple[object, ...]:
-    """If this changes while a proof is under way, the proof is of a state that has passed."""
+    """What a proof depends on. If it changes while the proof is under way, the result is out of date."""
     state = served.worker.adapters.get(served.adapter) if served.adapter else served.state
     return (served.worker.ref, state and (state.weight_version, state.doubt, state.pause, state.salt))
 
@@ -251,7 +254,7 @@ def _refuse(claim: Claim, cause: str) -> None:
 
 
 async def _label(worker: Worker) -> None:
-    """Sets the engine's label unless the trainer has. A restart empties it, which shows where no metric does."""
+    """Sets the engine's label unless the trainer has. A restart empties the label, and so shows without metrics."""
     label = str(worker.state.weight_version)
     wanted = worker.report.label is not None and not worker.label_is_new and worker.state.label != label
     if wanted and await worker.engine.weights.set_version_label(label):

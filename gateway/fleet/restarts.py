@@ -9,7 +9,8 @@ from gateway.fleet.worker import Worker
 
 def note_process(worker: Worker, report: WorkerReport) -> None:
     """A restart shows in the engine's start time, in a label that is unset again, or in a count that has fallen."""
-    state, signs = worker.state, []
+    state = worker.state
+    signs: list[bool] = []  # each says whether it is the same process
     if state.started_at and report.started_at:
         signs.append(report.started_at == state.started_at)
     if state.label and report.label is not None:
@@ -33,7 +34,7 @@ def note_process(worker: Worker, report: WorkerReport) -> None:
 
 
 def doubt_if_unproved(worker: Worker) -> None:
-    """It is back after an outage, and nothing tells whether as the same process."""
+    """For a worker that is back after an outage, when nothing tells whether it has restarted."""
     for served in worker.served_models():
         state = served.state
         can_be_compared = any(each.version == state.weight_version for each in state.fingerprints)

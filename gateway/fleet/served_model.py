@@ -58,7 +58,7 @@ class ServedModel:
         self.worker.state.unexplained_pause = False
 
     def prove_if_on_trust(self) -> None:
-        """For when it can be scored again, having been unable to at its last change of weights."""
+        """Calls for a proof if its present version was never fingerprinted, as when it was sick or asleep."""
         prints = self.state.fingerprints
         if not prints or prints[-1].version != self.state.weight_version:
             self.state.apply(Event.WEIGHTS_MAY_HAVE_CHANGED)

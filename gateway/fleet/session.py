@@ -27,7 +27,7 @@ class LiveSession:
     parent: LiveSession | None = None
     # The worker that answers its calls to each model that its own worker does not serve.
     side_workers: dict[str | None, str] = field(default_factory=dict)
-    models: set[str | None] = field(default_factory=set)  # that it has called
+    models: set[str | None] = field(default_factory=set)  # the models that it has called
     stepped_aside: bool = False  # it gave its claim up to older sessions, and waits for room
     closed: bool = False  # finished, deleted or forgotten, though a request may still be running
     full: bool = False  # it takes max_session_bytes in the store

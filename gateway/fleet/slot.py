@@ -34,16 +34,13 @@ class Slot:
         self.model = model
         self.salt, self.weight_version = worker.state.salt, worker.state.weight_version
         self.unannounced = worker.state.unannounced  # why nobody knows its version, if nobody does
-        self.label = (
-            worker.state.label or worker.engine.weights.unset_label if worker.state.label_is_known else None
-        )
+        label = worker.state.label or worker.engine.weights.unset_label
+        self.label = label if worker.state.label_is_known else None
         if adapter := worker.adapters.get(model or ""):
             self.salt = ".".join(filter(None, (self.salt, adapter.salt))) or None
-            self.weight_version, self.unannounced = (
-                adapter.weight_version,
-                self.unannounced or adapter.unannounced,
-            )
-        self.later_version: int | None = None  # if the worker's changed meanwhile
+            self.weight_version = adapter.weight_version
+            self.unannounced = self.unannounced or adapter.unannounced
+        self.later_version: int | None = None  # set if the model gets another version while the turn runs
         # The version that each of the engine's labels stands for, or None if a label has stood for two.
         self.version_labels: dict[str, int | None] = {}
         self.sent = False
@@ -63,7 +60,8 @@ class Slot:
     def cut(self, reason: str) -> None:
         if self.cut_reason is None:
             self.cut_reason = reason
-            self.scope.reschedule(asyncio.get_running_loop().time() + TAIL_GRACE_S * self.finished)
+            grace_s = TAIL_GRACE_S if self.finished else 0.0
+            self.scope.reschedule(asyncio.get_running_loop().time() + grace_s)
 
     def learn_label(self, label: str | None, version: int) -> None:
         if label is not None:

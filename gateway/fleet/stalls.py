@@ -1,4 +1,4 @@
-"""Cutting turns that make no progress. Looking at them now and then costs a stream's events nothing."""
+"""Cutting turns that make no progress. They are checked now and then, so that no event has to reset a timer."""
 
 import time
 
@@ -28,7 +28,7 @@ def _is_overdue(slot: Slot, now: float, stall_s: float) -> bool:
     # A poll that failed says nothing of the engine, so its idleness counts only up to the last report.
     if slot.streamed and worker.reported_at - worker.queued_at > allowed_s:
         return silent_s > allowed_s
-    # It may be in the queue, or well under way without a stream to show it. Only the engine's work tells.
+    # The turn may be queued, or running without a stream. Then only an engine that computes nothing shows a stall.
     has_stopped = (
         worker.report.tokens_computed is not None and worker.reported_at - worker.worked_at > allowed_s
     )

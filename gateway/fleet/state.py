@@ -60,9 +60,7 @@ class Version(enum.Enum):
 class Proof(enum.Enum):
     DONE = enum.auto()
     DUE = enum.auto()  # its weights are to be fingerprinted before it serves again
-    STATED = (
-        enum.auto()
-    )  # the same, but a caller has named the worker and its version, so no evidence is needed
+    STATED = enum.auto()  # as DUE, but a caller vouches for the version, so only contrary evidence counts
 
 
 class ExactTokens(enum.Enum):
@@ -152,7 +150,7 @@ NOT_TESTED = "not tested"
 class Pause(msgspec.Struct):
     mode: PauseMode
     since: float
-    winding_down: bool = False  # in the store alone; a live worker's `admission` tells
+    winding_down: bool = False  # set only in the store; for a live worker, see `admission`
     of_model: bool = False  # the caller named the model, so a resume of the others leaves it alone
 
 
@@ -207,10 +205,9 @@ class WorkerState:
     started_at: float | None = None  # of the engine's process
     label: str = ""  # the engine's own name for its weights; a restart empties it
     label_is_known: bool = False  # whether the engine has ever said, so that another label is a change
-    unexplained_pause: bool = (
-        False  # somebody else has paused the engine, and no version has been announced since
-    )
-    fingerprints: tuple[Fingerprint, ...] = ()  # that it served with: its first, and its latest few
+    # Somebody else has paused the engine, and no version has been announced since.
+    unexplained_pause: bool = False
+    fingerprints: tuple[Fingerprint, ...] = ()  # those that it served with: its first, and its latest few
     last_refused: Fingerprint | None = None
     doubts: Doubts | None = None
 

@@ -25,6 +25,15 @@ log = logging.getLogger(__name__)
 Kv = Literal["rebuild", "reuse"]
 
 
+def resumed_meanwhile() -> Refusal:
+    return Refusal(409, "resumed_meanwhile", "A resume came before the pause was complete.")
+
+
+def check_still_drained(worker: Worker) -> None:
+    if not worker.state.drained:
+        raise Refusal(409, "resumed_meanwhile", "A restore came before the drain was complete.")
+
+
 class Stopped(msgspec.Struct, kw_only=True):
     """How the turns on some workers came to rest."""
 
@@ -106,7 +115,7 @@ class WeightSync:
 
         def check_still_paused() -> None:
             if any(state.pause is not pause for state, pause in pauses):
-                raise Refusal(409, "resumed_meanwhile", "A resume came before the pause was complete.")
+                raise resumed_meanwhile()
 
         def at_rest() -> bool:
             check_still_paused()
@@ -148,7 +157,7 @@ class WeightSync:
             synced = await self._synced(worker_ids, model)
             every = [served for worker in self._chosen(worker_ids) for served in worker.served_models()]
             paused = [served for served in (synced if model else every) if served.state.pause]
-            apart = [each for each in paused if each.state.paused_by_name and each not in synced]
+            stay_paused = [each for each in paused if each.state.paused_by_name and each not in synced]
             latest = fleet.latest_version(model)
             # The end of a rolling update, or a retry, says nothing of the workers that are not paused.
             only_paused = worker_ids is None and (paused or version == latest)
@@ -157,7 +166,7 @@ class WeightSync:
                 if only_paused
                 else [each for each in synced if not each.worker.state.drained and lacks(each, version)]
             )
-            changing = [each for each in dict.fromkeys(paused + behind) if each not in apart]
+            changing = [each for each in dict.fromkeys(paused + behind) if each not in stay_paused]
             resumed = Resumed(
                 weight_version=latest if version is None else version, workers=_ids_of(changing)
             )
@@ -167,10 +176,11 @@ class WeightSync:
             await fleet.save()
         if not changing:  # a trainer may repeat the call once it has loaded the workers that were left out
             await self._proofs.retry_doubted(loaded=version is not None)
-            await self._checks.prove_due(
-                retry_doubted=True
-            )  # those who were let in are evidence for the rest
-            resumed.warnings += [f"{served} stays paused until a resume names its model" for served in apart]
+            # Once more, because the workers that were just let in are evidence for the rest.
+            await self._checks.prove_due(retry_doubted=True)
+            resumed.warnings += [
+                f"{each} stays paused until a resume names its model" for each in stay_paused
+            ]
         _report_doubts(resumed, [*synced, *changing])
         log.info("resumed %d workers at version %d", len(resumed.workers), resumed.weight_version)
         return resumed
@@ -182,13 +192,10 @@ class WeightSync:
             behind = [served for served in await self._synced(None, model) if lacks(served, version)]
             claims = assign(self._fleet, behind, version, model, stated=False, new_salt=True)
             await self._fleet.save()
-            await self._proofs.prove(
-                [
-                    claim
-                    for claim in claims
-                    if not (claim.served.state.pause or claim.served.worker.state.pause)
-                ]
-            )
+            unpaused = [
+                each for each in claims if not (each.served.state.pause or each.served.worker.state.pause)
+            ]
+            await self._proofs.prove(unpaused)
             self._fleet.gate.reconsider()
             await self._checks.prove_due()
 
@@ -201,15 +208,14 @@ class WeightSync:
         await self._fleet.save()
 
         def is_empty() -> bool:
-            if not worker.state.drained:
-                raise Refusal(409, "resumed_meanwhile", "A restore came before the drain was complete.")
+            check_still_drained(worker)
             return not worker.slots
 
         await until(is_empty, started + timeout_s)
         worker.cut_all(f"worker {worker.id} was drained")
         await until(is_empty)
         await self._checks.let_audits_finish()
-        is_empty()
+        check_still_drained(worker)
         await seal([worker])
         return _counted(stopped, [ServedModel(worker)], slots, started)
 
@@ -232,9 +238,8 @@ class WeightSync:
                 worker.forget_process()
                 await self._checks.poll(worker)
             await self._checks.check(worker)
-            if (
-                version is not None and base not in chosen
-            ):  # the caller vouches for what lies under the adapter
+            # A caller that states an adapter's version vouches for its base model too.
+            if version is not None and base not in chosen:
                 worker.state.apply(Event.VERSION_STATED)
             new_base = version if base in chosen and lacks(base, version) else None
             for adapter in fleet.models.adapters_on(worker):
@@ -315,7 +320,7 @@ def _ids_of(chosen: Iterable[ServedModel]) -> list[str]:
 
 
 def _report_doubts(resumed: Resumed, concerned: Iterable[ServedModel]) -> None:
-    """An adapter rests on its base model and follows it, so a doubt of either concerns the other."""
+    """An adapter runs on its base model, so a change of either also reports a doubt about the other."""
     related = [
         each
         for served in concerned

@@ -41,9 +41,10 @@ class VersionWatch:
         self._from_labels = from_labels
 
     async def note_label(self, worker: Worker, before: str | None) -> bool:
-        """`before` is the label of the last look, or None. Whether the worker has a new version to be proved."""
+        """Acts on a change of the label from `before`. Returns whether the worker has a new version to be proved."""
         state = worker.state
-        if not state.label or state.label == before or state.sealed:  # the resume will say
+        # During a complete pause, a new label is the trainer's load, and the resume gives its version.
+        if not state.label or state.label == before or state.sealed:
             return False
         version = version_in(state.label)
         if version == state.weight_version and not (self._from_labels and state.unannounced):
@@ -58,7 +59,7 @@ class VersionWatch:
             await self._note_doubt(worker, cause, unless_labelled=True)
             return True
         if before is not None or self._from_labels:
-            # A reply that names the worker's own version has passed as being of that version.
+            # If the new label is the worker's own version, a reply's label cannot tell old weights from new.
             await self._flag([ServedModel(worker)], cause, unless_labelled=version != state.weight_version)
         return False
 
@@ -68,7 +69,7 @@ class VersionWatch:
         worker.state.unexplained_pause |= not (worker.state.sealed or worker.state.proof_due)
 
     async def judge_pause(self, worker: Worker) -> None:
-        """For when the engine runs again."""
+        """The engine runs again after somebody else paused it. Its fingerprint shows whether the weights changed."""
         if worker.state.unexplained_pause and not worker.state.sealed:
             watched = [ServedModel(worker), *self._fleet.models.adapters_on(worker)]
             changed = [each for each in watched if not await self._proofs.is_unchanged(each)]
@@ -116,7 +117,7 @@ class VersionWatch:
         await self._note_doubt(worker, cause, unless_labelled=unless_labelled)
 
     async def take_finding(self, worker: Worker, cause: str) -> None:
-        """A shard has seen this while its front was away."""
+        """A shard saw the weights change while its front was away."""
         if not worker.state.unannounced:
             await self._flag([ServedModel(worker)], cause, unless_labelled=False)
 

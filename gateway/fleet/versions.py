@@ -8,6 +8,7 @@ from gateway.fleet.worker import Worker
 
 
 def lacks(served: ServedModel, version: int | None) -> bool:
+    """Whether a version is given, and the model is not known to hold it."""
     state = served.state
     return version is not None and (version != state.weight_version or bool(state.doubt or state.unannounced))
 
@@ -21,7 +22,7 @@ def assign(
     stated: bool,
     new_salt: bool,
 ) -> list[Claim]:
-    """Gives each its new version and salt. It serves once the claim that this returns for it is proved."""
+    """Gives each model its new version and salt. Returns their claims: a model serves once its claim is proved."""
     claims = []
     salt = fleet.new_salt() if new_salt and any(not each.worker.state.drained for each in changing) else None
     new_bases = [each.worker for each in changing if not each.adapter and lacks(each, version)]
@@ -73,7 +74,7 @@ def _let_adapters_follow(
 
 
 def restore_adapter(fleet: Fleet, adapter: ServedModel, new_base: int | None) -> None:
-    """The caller has said nothing of it. It follows a new base model, unless it has missed a sync of its own."""
+    """For an adapter that a restore does not name. It takes a new base's version, unless it missed its own sync."""
     latest = fleet.latest_version(adapter.name)
     if new_base is not None and latest in (adapter.state.weight_version, new_base):
         fleet.state_version(adapter, new_base)

@@ -93,14 +93,14 @@ class Worker:
         self.state = WorkerState()
         self.adapters: dict[str, WorkerState] = {}
         self.report = WorkerReport()
-        self.same_process: bool | None = None  # at the last poll as at the one before; None if nothing tells
+        self.same_process: bool | None = None  # whether the last two polls met one process; None if unknown
         self.label_is_new = False  # whether somebody else has set the engine's label since its last version
-        self.is_new = False  # to this store, and it has not yet said which models it serves
+        self.is_new = False  # the store has never seen it, and it has not yet said which models it serves
         self.proving = False  # a resume is fingerprinting it, so its own calls pass the pause
         self.missed_checks = 0
         self.dropped_at = -math.inf  # when it last closed a connection early
-        self.returning = asyncio.Lock()
-        self.judging = asyncio.Lock()
+        self.returning = asyncio.Lock()  # held while a check takes it back after an outage
+        self.judging = asyncio.Lock()  # held while a poll decides whether its weights have changed
         self.self_test_due = False
         self.bridge_failed = False  # if its self-test fails as well, that is repeated until it passes
         self.checked_at = self.polled_at = self.reported_at = -math.inf
@@ -197,7 +197,7 @@ class Worker:
         return ServedModel(self, name)
 
     def state_for(self, model: str | None) -> WorkerState:
-        """Of the worker's state and the adapter's, the one that lets less through."""
+        """The state that governs a request for `model`: the worker's, or the adapter's if that is stricter."""
         if not self.adapters or (adapter := self.adapters.get(model or "")) is None:
             return self.state
         return max(self.state, adapter, key=lambda state: (not state.in_service, state.admission.value))
@@ -208,9 +208,8 @@ class Worker:
         self.state.label_is_known, self.report.tokens_computed = False, None
 
     def saved(self) -> SavedState:
-        adapters = {name: state.saved() for name, state in self.adapters.items()}
         saved, report = self.state.saved(), self.report
-        saved.adapters = adapters
+        saved.adapters = {name: state.saved() for name, state in self.adapters.items()}
         saved.models, saved.parents, saved.aliases = report.models, report.parents, report.aliases
         return saved
 

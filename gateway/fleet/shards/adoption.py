@@ -11,7 +11,7 @@ from gateway.fleet.worker import Worker
 
 
 def adopt(worker: Worker, view: WorkerView) -> None:
-    """Whether its turns are sick, and whether it has exact tokens, each shard finds out for itself."""
+    """Takes over all but two facts, which each shard finds out itself: sickness, and exact tokens."""
     state = worker.state
     if view.report.tokens_computed != worker.report.tokens_computed:
         worker.worked_at = time.monotonic()
@@ -74,7 +74,7 @@ def _adopt_pause(state: WorkerState, view: ModelView) -> None:
 
 
 def _follow_thaw(worker: Worker, is_labelled: bool | None) -> None:
-    """The front says so before it thaws the engine. A thawed turn may not end until the pause does."""
+    """The front announces a thaw before it thaws the engine. A thawed turn may not end until the pause does."""
     if is_labelled is not None and any(slot.frozen for slot in worker.slots):
         note_thawed_turns([worker], asyncio.Event(), labelled=is_labelled)
     if worker.state.pause is None or worker.state.drained:

@@ -13,8 +13,18 @@ from gateway.fleet.placement import LEAST_SESSION_TOKENS
 from gateway.fleet.proofs import TIMEOUT_S as PROOF_TIMEOUT_S
 from gateway.fleet.proofs import Proofs
 from gateway.fleet.shards.adoption import adopt
-from gateway.fleet.shards.messages import NEWS_PATH, VIEW_PATH, Entry, FleetView, Load, News, WorkerView, call
-from gateway.fleet.state import Event
+from gateway.fleet.shards.messages import (
+    NEWS_PATH,
+    VIEW_PATH,
+    Entry,
+    FleetView,
+    Load,
+    News,
+    WorkerView,
+    call,
+    url_of,
+)
+from gateway.fleet.state import Doubts, Event
 from gateway.fleet.version_watch import UNEXPLAINED_PAUSE
 from gateway.fleet.worker import Worker
 from gateway.http.pool import Pool, UpstreamError, bearer
@@ -26,7 +36,7 @@ log = logging.getLogger(__name__)
 
 VIEW_TIMEOUT_S = 4.0
 _JOIN_RETRY_S = 0.2
-_WORKERS_AT_ONCE = 32  # are read between two turns of the event loop
+_WORKERS_AT_ONCE = 32  # after reading this many workers' views, the event loop gets a turn
 
 
 class Follower(Checks):
@@ -36,10 +46,11 @@ class Follower(Checks):
         self.front = Pool(str(settings.join), bearer(settings.admin_key))
         self.fault: str | None = "it has not been asked yet"  # why the front is away
         host, self._port = address
-        own_url = f"http://{f'[{host}]' if ':' in host else host}:{self._port}"
-        self._url = settings.shard_url or (None if host in ("0.0.0.0", "::") else own_url)
+        self._url = settings.shard_url or (None if host in ("0.0.0.0", "::") else url_of(host, self._port))
         self._viewing = asyncio.Lock()
-        self._seen: dict[Worker, msgspec.Raw] = {}
+        self._seen: dict[
+            Worker, msgspec.Raw
+        ] = {}  # each view as it came, so an unchanged one is not read again
         self._views: dict[Worker, WorkerView] = {}  # as last adopted
         self._suspects: dict[Worker, str] = {}  # these stay down here until the front has looked at them
         self._reporting: asyncio.Task[None] | None = None
@@ -85,7 +96,7 @@ class Follower(Checks):
             self.self_test_if_due(worker)
 
     def _let_in_on_trust(self) -> None:
-        """Those that its own checks found no fault with. A proof that the front had called for waits for the front."""
+        """Lets in the workers that pass this shard's own checks, unless the front itself had called for a proof."""
         for worker, view in self._views.items():
             if any(model.proof_due for model in (view.base, *view.adapters.values())):
                 continue
@@ -104,7 +115,7 @@ class Follower(Checks):
         return self.fault is None and await self._tell(news) and await self.catch_up(only)
 
     async def _tell(self, news: News) -> bool:
-        """Never while a view is being taken: the front may answer the news by having every shard take one."""
+        """Must not be called under `_viewing`: the front may have every shard take a view before it answers."""
         try:
             await asyncio.wait_for(
                 call(self.front, NEWS_PATH, news, object), POLL_TIMEOUT_S + PROOF_TIMEOUT_S
@@ -115,7 +126,7 @@ class Follower(Checks):
         return True
 
     async def catch_up(self, only: list[str] | None = None) -> bool:
-        """Takes a view that is newer than this call. Whether the front gave one."""
+        """Takes a view that is newer than this call. Returns whether the front gave one."""
         async with self._viewing:
             only, asked_at = None if self.fault else only, time.monotonic()
             try:
@@ -146,7 +157,7 @@ class Follower(Checks):
             await self.catch_up(list(news.suspected))
 
     async def _stand_down(self, cause: str) -> None:
-        """The weights may change, or may have changed, without a wait for this shard."""
+        """Stops serving, because the front may change the weights, or may have done, without waiting for this shard."""
         if self._fleet.awaits_front:
             return
         self._fleet.awaits_front = True
@@ -175,10 +186,8 @@ class Follower(Checks):
 
     def _load(self, only: list[str] | None) -> Load:
         fleet, workers = self._fleet, self._fleet.workers.values()
-        claimed, seated = (
-            sum(each.claimed_tokens for each in workers),
-            sum(len(each.seated) for each in workers),
-        )
+        claimed = sum(each.claimed_tokens for each in workers)
+        seated = sum(len(each.seated) for each in workers)
         return Load(
             shard_id=fleet.saved.salt_prefix.replace("pane", "s"),
             url=self._url,
@@ -227,7 +236,7 @@ class Follower(Checks):
         await self._fleet.remove(name)
 
     async def _take_worker(self, name: str, entry: Entry, asked_at: float) -> bool:
-        """Whether more than its load has changed."""
+        """Returns whether more than the worker's load has changed."""
         worker, changed = self._fleet.workers.get(name), False
         if worker and (cause := self._suspicion_of(worker)):
             self._suspects[worker] = cause
@@ -241,25 +250,11 @@ class Follower(Checks):
             if worker is None or earlier is None or earlier.epoch != view.epoch:
                 worker = self._fleet.enlist_as_told(view.spec)
                 worker.self_test_due = self._settings.exact_tokens != "off"
-            if worker in self._suspects and view.healthy:
-                view.healthy, view.fault = False, self._suspects[worker]
-            saw_pause_alone = worker.state.unexplained_pause and earlier and not _knows_of_pause(earlier)
-            if saw_pause_alone and not _knows_of_pause(view):
-                worker.own_finding = UNEXPLAINED_PAUSE
-            self._views[worker] = view
-            before, known_doubts = _standing(worker), worker.state.doubts
-            # What it found while the front was away stands, until the front has heard of it.
-            if view.base.saved.unannounced or view.base.saved.weight_version != worker.state.weight_version:
-                worker.own_finding = None
-            view.base.saved.unannounced = view.base.saved.unannounced or worker.own_finding
+            self._add_own_findings(worker, view, earlier)
+            before = _standing(worker)
             adopt(worker, view)
-            worker.state.doubts, self._seen[worker] = view.base.saved.doubts, entry.view.copy()
-            if (doubts := worker.state.doubts) and doubts != known_doubts:
-                missed_none = doubts.count == (known_doubts.count if known_doubts else 0) + 1
-                excused = doubts.unless_labelled and missed_none
-                for slot in () if excused else worker.slots:
-                    slot.unannounced = doubts.cause
-                await self.versions.doubt_ended_turns(worker, doubts.cause, unless_labelled=excused)
+            self._views[worker], self._seen[worker] = view, entry.view.copy()
+            await self._take_doubts(worker, view.base.saved.doubts)
             changed = before != _standing(worker)
         # The view was made after it was asked for, so these times err on the early side.
         worker.polled_at, worker.reported_at = asked_at - entry.polled_s, asked_at - entry.reported_s
@@ -267,6 +262,28 @@ class Follower(Checks):
             worker.queued_at = worker.reported_at
         worker.confirm_until(asked_at - entry.confirmed_s)
         return changed
+
+    def _add_own_findings(self, worker: Worker, view: WorkerView, earlier: WorkerView | None) -> None:
+        """Writes into the view what this shard has seen of the worker, until the front has heard of it."""
+        saved = view.base.saved
+        if worker in self._suspects and view.healthy:
+            view.healthy, view.fault = False, self._suspects[worker]
+        saw_pause_alone = worker.state.unexplained_pause and earlier and not _knows_of_pause(earlier)
+        if saw_pause_alone and not _knows_of_pause(view):
+            worker.own_finding = UNEXPLAINED_PAUSE
+        if saved.unannounced or saved.weight_version != worker.state.weight_version:
+            worker.own_finding = None
+        saved.unannounced = saved.unannounced or worker.own_finding
+
+    async def _take_doubts(self, worker: Worker, doubts: Doubts | None) -> None:
+        """If the front has put the worker's turns in doubt since the last view, this shard does the same."""
+        known, worker.state.doubts = worker.state.doubts, doubts
+        if doubts and doubts != known:
+            missed_none = doubts.count == (known.count if known else 0) + 1
+            excused = doubts.unless_labelled and missed_none
+            for slot in () if excused else worker.slots:
+                slot.unannounced = doubts.cause
+            await self.versions.doubt_ended_turns(worker, doubts.cause, unless_labelled=excused)
 
     def _suspicion_of(self, worker: Worker) -> str | None:
         """An outage or a restart that this shard has seen. The front may have missed it, or not have looked yet."""
@@ -287,6 +304,6 @@ def _knows_of_pause(view: WorkerView) -> bool:
 
 
 def _standing(worker: Worker) -> object:
-    """All that is stored of it, or that a held request may be waiting for."""
+    """All that is stored of the worker, and all that a held request may be waiting for."""
     states = [served.state for served in worker.served_models()]
     return worker.saved(), [(each.health, each.scheduler, each.proof) for each in states]

@@ -25,9 +25,9 @@ class Load(msgspec.Struct, kw_only=True):
     shard_id: Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
     url: str | None  # None if it listens on all addresses, so that the front takes the caller's
     port: int
-    fleet_id: str | None  # of the front that it last followed
+    fleet_id: str | None  # names the front that it last followed
     weight_version: int
-    wanted_tokens: int  # of KV cache, by its open sessions and by those that wait
+    wanted_tokens: int  # the KV cache that its open sessions and its waiting requests need
     turns: dict[str, int]  # running, by the id of each worker that it uses
     only: list[str] | None = None  # the workers to be viewed, if not all
 
@@ -115,6 +115,10 @@ class FleetView(msgspec.Struct, kw_only=True):
     pause: Pause | None
     kv_share: float
     workers: dict[str, Entry]
+
+
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 async def call(pool: Pool, path: str, body: object, reply: type[T]) -> T:

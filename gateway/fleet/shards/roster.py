@@ -8,7 +8,7 @@ from collections import Counter
 from typing import TypeVar
 
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.shards.messages import CATCH_UP_PATH, Entry, FleetView, Load, call
+from gateway.fleet.shards.messages import CATCH_UP_PATH, Entry, FleetView, Load, call, url_of
 from gateway.http.pool import Pool, UpstreamError, bearer
 from gateway.http.refusal import Refusal
 from gateway.runtime.settings import Settings
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CATCH_UP_S = 5.0
-EVEN_SHARE = 0.1  # of each cache is split evenly, so that an idle shard has room to begin with
+EVEN_SHARE = 0.1  # this much of each cache is split evenly, so that an idle shard has room to begin with
 _RETRY_S = 0.1
 
 
@@ -51,7 +51,7 @@ class Roster:
                 f"The shard is at weight version {load.weight_version}, and this front, which is new to it, at "
                 f"{saved.weight_version}. Tell the front what the workers hold, with POST /admin/weight_version.",
             )
-        url = load.url or f"http://{f'[{caller_host}]' if ':' in caller_host else caller_host}:{load.port}"
+        url = load.url or url_of(caller_host, load.port)
         if saved.shards.get(load.shard_id) != url:
             log.info("shard %s has joined at %s", load.shard_id, url)
             # Another store at the same address is another shard: the old one's rollouts are out of reach.

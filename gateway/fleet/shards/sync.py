@@ -11,9 +11,8 @@ from gateway.fleet.served_model import ServedModel
 from gateway.fleet.shards.messages import CATCH_UP_PATH, DRAIN_PATH, PAUSE_PATH
 from gateway.fleet.shards.roster import CATCH_UP_S, Roster
 from gateway.fleet.state import Event, PauseMode
-from gateway.fleet.sync import Kv, Resumed, Stopped, WeightSync
+from gateway.fleet.sync import Kv, Resumed, Stopped, WeightSync, check_still_drained, resumed_meanwhile
 from gateway.fleet.worker import Worker
-from gateway.http.refusal import Refusal
 
 _WIND_UP_S = PROBE_GRACE_S + 2 * CATCH_UP_S  # what a shard may take beyond its wait for the turns
 
@@ -56,8 +55,7 @@ class FrontSync(WeightSync):
         await self._fleet.store()
         order = {"worker_id": worker.id, "timeout_s": timeout_s, "warm": warm}
         parts, warnings = await self._roster.order(DRAIN_PATH, order, Stopped, timeout_s + _WIND_UP_S)
-        if not worker.state.drained:
-            raise Refusal(409, "resumed_meanwhile", "A restore came before the drain was complete.")
+        check_still_drained(worker)
         return _with_shards(await super().drain(worker, timeout_s), parts, warnings)
 
     async def _reach_all(self) -> list[str]:
@@ -71,7 +69,7 @@ class ShardSync(WeightSync):
         self, chosen: list[ServedModel], mode: PauseMode, *, of_fleet: bool, of_model: bool
     ) -> None:
         if any(served.state.pause is None and served.worker.id in self._fleet.workers for served in chosen):
-            raise Refusal(409, "resumed_meanwhile", "A resume came before the pause was complete.")
+            raise resumed_meanwhile()
 
     async def _freeze(self, workers: list[Worker]) -> list[str]:
         for worker in workers:
