@@ -299,11 +299,8 @@ class SimulatedEngine:
 
     def _add_candidates(self, call: GenerationRequest, step: Step, token: int) -> None:
         is_sglang = self.options.is_sglang
-        kept = (
-            (call.top_k or 0)
-            if (call.return_sampling_mask if is_sglang else self.options.sampling_masks)
-            else 0
-        )
+        has_mask = call.return_sampling_mask if is_sglang else self.options.sampling_masks
+        kept = (call.top_k or 0) if has_mask else 0
         if count := max(kept, call.top_count, 0):
             step.candidates = [(token, step.logprob), *rivals_of(token, step.logprob, count)]
         if kept > 0:

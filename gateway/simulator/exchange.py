@@ -141,9 +141,8 @@ class SimulatedExchange:
             SimulatedChoice(index, prompt, plan_reply(options, tokenizer, call, script, prompt, index))
             for index, prompt in enumerate(prompt for prompt in ids for _ in range(call.n or 1))
         ]
-        call.messages = call.content_parts = call.kv_transfer_params = call.input_ids = (
-            None  # the tap keeps the raw body, and needs no second copy
-        )
+        # The tap keeps the raw body, and needs no second copy.
+        call.messages = call.content_parts = call.kv_transfer_params = call.input_ids = None
         return Generation(
             call, script, ids, choices, options.weights, options.weight_version, self._rank or 0, named_model
         )

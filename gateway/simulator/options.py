@@ -12,9 +12,8 @@ class Options:
     weights: str = "base"  # the name that logprobs depend on; reload_weights replaces it with weights_path
     weight_version: str = "default"
     adapters: tuple[str, ...] = ()  # LoRA adapters, each as NAME=PATH
-    adapter_contents: tuple[
-        str, ...
-    ] = ()  # what each path holds, as PATH=WEIGHTS; by default, the path itself
+    # What each adapter's path holds, as PATH=WEIGHTS. By default the weights are named after the path.
+    adapter_contents: tuple[str, ...] = ()
     nan_logprobs: bool = False  # True makes scoring fail, as it does when the weights hold NaN
 
     chat_template: str | None = None  # Jinja source; None is ChatML with hermes tool calls

@@ -147,7 +147,7 @@ def _turn(
     prompt: list[int],
     index: int,
 ) -> Iterator[int]:
-    """The tokens that follow the prompt. If that ends in the first tokens of a greedy or scripted turn, the rest."""
+    """The tokens that follow the prompt. A prompt that ends inside a greedy or scripted turn gets the rest of it."""
     if call.token_limit == 1 and len(call.allowed_token_ids or ()) == 1:
         return iter(checked_ids(tokenizer, call.allowed_token_ids))
     greedy, turns = call.temperature == 0, _turns_with_calls(options, tokenizer, call, prompt)

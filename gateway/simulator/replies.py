@@ -14,12 +14,12 @@ from gateway.simulator.engine import Generation, SimulatedChoice, SimulatedEngin
 from gateway.simulator.parsers import StreamParser, split_reasoning, split_tool_calls, starts_in_thought
 from gateway.simulator.policy import Scorer, Step
 from gateway.simulator.protocol import GenerationRequest, Json
-from gateway.simulator.signals import Candidate, likeliest, routed_experts
+from gateway.simulator.signals import MISSING_LOGPROB, Candidate, likeliest, routed_experts
 
 VERSION = "0.32.0"
 _FINGERPRINT = {"system_fingerprint": f"vllm-{VERSION}-simulated"}
 _TRAILER = {"kv_transfer_params": None, "ec_transfer_params": None, "metrics": None}
-_BAD_LOGPROBS = {"floored_logprob": -9999.0, "null_logprob": None, "positive_logprob": 0.5}
+_BAD_LOGPROBS = {"floored_logprob": MISSING_LOGPROB, "null_logprob": None, "positive_logprob": 0.5}
 
 Reported = list[tuple[Step, float | None]]
 

@@ -37,6 +37,7 @@ class SglangReply(SimulatedReply):
         return super()._usage() | {"reasoning_tokens": 0, "completion_tokens_details": None}
 
     def _cache_details(self) -> Json:
+        """Without the key that `CompletionReply` adds for vLLM."""
         return {"cached_tokens": self.generation.cached_tokens}
 
     def _flat_experts(self, choice: SimulatedChoice) -> Json:
