@@ -50,11 +50,11 @@ class AsyncReader:
     async def live_sessions(self) -> list[StoredSession]:
         return list(map(reading.session_from, await self._rows(f"{reading.SELECT_SESSIONS} WHERE live")))
 
-    async def unsummarised(self, last_rowid: int) -> list[summaries.WholeSession]:
-        return list(map(summaries.WholeSession.of, await self._rows(summaries.UNSUMMARISED, last_rowid)))
+    async def unsummarised(self, last_rowid: int) -> list[summaries.SessionWithTurns]:
+        return list(map(summaries.SessionWithTurns.of, await self._rows(summaries.UNSUMMARISED, last_rowid)))
 
-    async def changed_and_at_rest(self) -> list[summaries.WholeSession]:
-        return list(map(summaries.WholeSession.of, await self._rows(summaries.CHANGED_AND_AT_REST)))
+    async def changed_and_at_rest(self) -> list[summaries.SessionWithTurns]:
+        return list(map(summaries.SessionWithTurns.of, await self._rows(summaries.CHANGED_AND_AT_REST)))
 
     async def session_ids(self) -> AsyncIterator[list[str]]:
         """All of them, a page at a time."""

@@ -80,7 +80,7 @@ class Summary(msgspec.Struct):
         return (*fields[:4], *(msgspec.json.encode(field, order="sorted").decode() for field in fields[4:]))
 
 
-class WholeSession(NamedTuple):
+class SessionWithTurns(NamedTuple):
     """A row of `SELECT_WITH_TURNS`."""
 
     rowid: int
@@ -89,7 +89,7 @@ class WholeSession(NamedTuple):
     session: StoredSession
 
     @classmethod
-    def of(cls, row: tuple[Any, ...]) -> "WholeSession":
+    def of(cls, row: tuple[Any, ...]) -> "SessionWithTurns":
         return cls(row[0], row[1], row[2], session_from(row[3:]))
 
     def turns(self) -> dict[str, Turn]:
@@ -115,7 +115,9 @@ def forget_packing(db: Connection, session_id: str) -> None:
     _list_as_changed(db, session_id)
 
 
-def settle(db: Connection, read: WholeSession, summary: Summary | None, packing: tuple[int, int]) -> bool:
+def save_measured(
+    db: Connection, read: SessionWithTurns, summary: Summary | None, packing: tuple[int, int]
+) -> bool:
     """Stores the summary and sizes that were computed from `read`. Returns False if the session has changed since.
 
     `summary` is None if the session's turns are damaged. It is then only taken off the list of changed sessions.

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from storage.queries import STATES, Filters, metadata_path, metadata_value
-from storage.summaries import SELECT_WITH_TURNS, WholeSession
+from storage.summaries import SELECT_WITH_TURNS, SessionWithTurns
 
 _LEAST_RELATIVE_VARIANCE = 1e-9
 
@@ -107,9 +107,9 @@ def changed_sessions(
     return [(_key_from(key, by), change) for key, change in db.execute(query, values).fetchall()]
 
 
-def changed_session(db: Connection, change: int) -> WholeSession:
+def changed_session(db: Connection, change: int) -> SessionWithTurns:
     query = f"{SELECT_WITH_TURNS} changed_sessions CROSS JOIN sessions USING (session_id) WHERE number = ?"
-    return WholeSession.of(db.execute(query, (change,)).fetchall()[0])
+    return SessionWithTurns.of(db.execute(query, (change,)).fetchall()[0])
 
 
 def _clauses(filters: Filters, by: str | None, bucket_s: float) -> tuple[str, str, dict[str, Any]]:

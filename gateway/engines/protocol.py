@@ -93,7 +93,7 @@ class ImagePlan(msgspec.Struct):
     ranges: list[tuple[int, int]] = []  # the offset and length of each in the exact prompt, if there is one
 
 
-class Begun(NamedTuple):
+class PartialTurn(NamedTuple):
     """What a turn of one choice had sampled when it was cut."""
 
     prompt: bytes  # its ids, as "1,2,3"
@@ -114,7 +114,7 @@ class TokenOrder(NamedTuple):
     wanted: Wanted = Wanted()
     images: ImagePlan | None = None
     with_images: Callable[[Pieces], Pieces] = list  # puts back the images that the body only names
-    begun: Begun | None = None  # the turn goes on from these tokens
+    begun: PartialTurn | None = None  # the turn goes on from these tokens
     shown: Json | None = None  # the part of its message that the harness has had
 
 
@@ -122,7 +122,7 @@ class TokenTurn(Protocol):
     async def run(self, post: Post) -> Answered:
         """Raises Rejected, Unfit, or UpstreamError if a reply breaks off."""
 
-    def progress(self) -> Begun | None:
+    def progress(self) -> PartialTurn | None:
         """For when `run` did not end, or the engine aborted the turn."""
 
 
@@ -306,12 +306,12 @@ class Engine(Protocol):
         """Whether a `TokenTurn` could go on with this request after a cut. It checks the sampling keys itself."""
 
     @staticmethod  # a helper process may run it
-    def progress_in(chat_stream: bytes) -> Begun | None: ...
+    def progress_in(chat_stream: bytes) -> PartialTurn | None: ...
 
     def token_turn(self, order: TokenOrder) -> TokenTurn:
         """Only for a worker whose renderer has shown that it has such a route."""
 
-    def in_own_terms(self, translated_body: bytes) -> bytes:
+    def adapt_request(self, translated_body: bytes) -> bytes:
         """A chat request that a dialect has written, as this engine reads it."""
 
     def prefill_keys(self) -> Json:
@@ -326,7 +326,7 @@ class Engine(Protocol):
     def salt_keys(self, own_salt: str | None, worker_salt: str | None) -> Json:
         """The keys that salt the cache with both the harness's salt and the worker's."""
 
-    def in_usual_words(self, error_body: bytes) -> bytes:
+    def reword_overflow(self, error_body: bytes) -> bytes:
         """An error, with an overlong prompt described in the words that harnesses compact on."""
 
     def limit_leaves_no_room(self, error_body: bytes) -> bool:

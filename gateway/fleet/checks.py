@@ -16,7 +16,7 @@ from gateway.engines.protocol import WorkerReport
 from gateway.engines.registry import ENGINES
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.outliers import Outliers
-from gateway.fleet.probes import PROBE_GRACE_S, seal, takes_probes
+from gateway.fleet.own_calls import PROBE_GRACE_S, seal, takes_probes
 from gateway.fleet.proofs import Proofs
 from gateway.fleet.restarts import doubt_if_unproved, note_process
 from gateway.fleet.served_model import ServedModel
@@ -56,7 +56,7 @@ class Checks:
         self._background: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
-        await asyncio.gather(*map(self.check, self._fleet.at_work()))
+        await asyncio.gather(*map(self.check, self._fleet.workers_in_use()))
         await self.prove_due()
 
     async def keep_checking(self) -> None:
@@ -65,7 +65,7 @@ class Checks:
             await asyncio.sleep(self._settings.health_interval_s)
             await self._check_due()
             is_retry_round = count % _CHECKS_PER_RETRY == 0
-            for worker in self._fleet.at_work():
+            for worker in self._fleet.workers_in_use():
                 cut_stalled(worker, self._settings.turn_stall_s)
                 if is_retry_round and worker.bridge_failed and worker.state.exact_tokens_fault:
                     worker.self_test_due = True
@@ -83,7 +83,7 @@ class Checks:
     async def _check_due(self) -> None:
         due: list[Worker] = []
         idle: list[Worker] = []
-        for worker in self._fleet.at_work():
+        for worker in self._fleet.workers_in_use():
             # If only an outage would reveal that this worker has restarted, it is checked in every round.
             may_skip = worker.same_process or not _has_version(worker)
             in_use = worker.slots or worker.seated or worker.turns_on_shards is not None

@@ -9,8 +9,8 @@ import msgspec
 
 from gateway.fleet.gate import Gate
 from gateway.fleet.models import Models
+from gateway.fleet.own_calls import run_probe
 from gateway.fleet.placement import Placement
-from gateway.fleet.probes import run_probe
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.state import Event, Pause, SavedState
 from gateway.fleet.worker import Worker, WorkerSpec
@@ -64,7 +64,7 @@ class Fleet:
 
     @property
     def in_flight(self) -> int:
-        return sum(len(worker.slots) for worker in self.at_work())
+        return sum(len(worker.slots) for worker in self.workers_in_use())
 
     @property
     def paused_s(self) -> float:
@@ -75,7 +75,7 @@ class Fleet:
     def served_models(self) -> list[ServedModel]:
         return [served for worker in self.workers.values() for served in worker.served_models()]
 
-    def at_work(self) -> list[Worker]:
+    def workers_in_use(self) -> list[Worker]:
         """The workers, and the removed ones on which turns or probes are still running."""
         self._leaving = [worker for worker in self._leaving if worker.slots or worker.probes]
         return [*self.workers.values(), *self._leaving]

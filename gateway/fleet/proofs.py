@@ -13,7 +13,7 @@ import msgspec
 from gateway.engines.client import EngineError, GateClosed, NotANumber
 from gateway.fleet.fingerprint import MOVED, Fingerprint, Witness, faults_of
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.probes import takes_probes
+from gateway.fleet.own_calls import takes_probes
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.state import Event
 from gateway.fleet.worker import Worker

@@ -11,7 +11,7 @@ import msgspec
 from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.freezing import freeze, reopen
-from gateway.fleet.probes import seal
+from gateway.fleet.own_calls import seal
 from gateway.fleet.proofs import Proofs
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.slot import Slot, until
@@ -308,7 +308,7 @@ class WeightSync:
     def _chosen(self, worker_ids: list[str] | None) -> list[Worker]:
         """The ranks of one server share their weights and their pause, so naming one names them all."""
         urls = {self._fleet.find(worker_id).url for worker_id in worker_ids or ()}
-        return [worker for worker in self._fleet.at_work() if worker_ids is None or worker.url in urls]
+        return [worker for worker in self._fleet.workers_in_use() if worker_ids is None or worker.url in urls]
 
 
 def _slots_of(chosen: Iterable[ServedModel]) -> set[Slot]:

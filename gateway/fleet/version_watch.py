@@ -18,7 +18,7 @@ from collections.abc import Awaitable, Callable
 
 from gateway.engines.reply import version_in
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.probes import takes_probes
+from gateway.fleet.own_calls import takes_probes
 from gateway.fleet.proofs import Proofs
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.state import Doubts, Event
@@ -113,7 +113,7 @@ class VersionWatch:
             for slot in served.slots:
                 slot.unannounced = cause
         if self._fleet.saved.follows:
-            worker.own_finding = cause
+            worker.unreported_change = cause
         await self._note_doubt(worker, cause, unless_labelled=unless_labelled)
 
     async def take_finding(self, worker: Worker, cause: str) -> None:

@@ -106,7 +106,7 @@ class Worker:
         self.checked_at = self.polled_at = self.reported_at = -math.inf
         self.worked_at = self.queued_at = -math.inf  # when a poll last showed new tokens, and a queue
         self.unconfirmed: list[EndedTurn] = []  # the turns that have ended since its label was last seen
-        self.wants_room = False  # its engine refuses a `max_tokens` that does not fit beside the prompt
+        self.limit_must_fit = False  # its engine refuses a `max_tokens` that does not fit beside the prompt
         self.slots: set[Slot] = set()
         self.probes: set[Probe] = set()
         self.idle_since = 0.0
@@ -116,7 +116,9 @@ class Worker:
         self.last_cut: Cut | None = None
         self.freeze_failed = False  # so its turns may be running, whatever its state says
         self.thaw_is_labelled: bool | None = None  # None unless its frozen turns are being let go
-        self.own_finding: str | None = None  # of a shard: a change of weights that its front has not seen
+        self.unreported_change: str | None = (
+            None  # of a shard: a change of weights that its front has not seen
+        )
         self.seated: set[LiveSession] = set()
         self.claimed_tokens = 0
         self._key, self._run_probe = key, run_probe

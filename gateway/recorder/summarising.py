@@ -7,7 +7,7 @@ import sqlite3
 from gateway.training.packing import sizes_of
 from storage import summaries
 from storage.async_reading import AsyncReader
-from storage.summaries import Summary, WholeSession
+from storage.summaries import SessionWithTurns, Summary
 from storage.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ async def keep_summaries(reader: AsyncReader, writer: Writer) -> None:
         try:
             await _summarise_old(reader, writer)
             while batch := await reader.changed_and_at_rest():
-                await _settle(writer, batch)
+                await _measure_and_save(writer, batch)
                 if len(batch) < summaries.BATCH_SESSIONS:
                     break
         except sqlite3.Error as error:
@@ -35,7 +35,7 @@ async def _summarise_old(reader: AsyncReader, writer: Writer) -> None:
     """Newest first. The place is stored, so a restart goes on from there."""
     while last := await reader.load_state(summaries.LAST_UNSUMMARISED):
         batch = await reader.unsummarised(int(last))
-        if await _settle(writer, batch):  # otherwise one has changed meanwhile, and is read again
+        if await _measure_and_save(writer, batch):  # otherwise one has changed meanwhile, and is read again
             await _save_place(writer, batch[-1].rowid - 1 if batch else None)
 
 
@@ -43,9 +43,9 @@ async def _save_place(writer: Writer, rowid: int | None) -> None:
     await writer.submit(lambda db: summaries.save_last_unsummarised(db, rowid), hurry=True)
 
 
-async def _settle(writer: Writer, batch: list[WholeSession]) -> bool:
+async def _measure_and_save(writer: Writer, batch: list[SessionWithTurns]) -> bool:
     """Returns whether all were stored."""
-    made: list[tuple[WholeSession, Summary | None, tuple[int, int]]] = []
+    made: list[tuple[SessionWithTurns, Summary | None, tuple[int, int]]] = []
     for read in batch:
         try:
             turns = read.turns()
@@ -56,4 +56,6 @@ async def _settle(writer: Writer, batch: list[WholeSession]) -> bool:
             )
             made.append((read, None, (0, 0)))
         await asyncio.sleep(0)  # a request may be waiting for its prompt
-    return all(await writer.submit(lambda db: [summaries.settle(db, *each) for each in made], hurry=True))
+    return all(
+        await writer.submit(lambda db: [summaries.save_measured(db, *each) for each in made], hurry=True)
+    )

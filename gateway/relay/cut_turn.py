@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gateway.dialects.restream import Shown, shown_in
-from gateway.engines.protocol import Begun, Engine
+from gateway.engines.protocol import Engine, PartialTurn
 from gateway.fleet.slot import Slot
 from gateway.fleet.worker import Worker
 from gateway.ipc.calls import AttemptFacts
@@ -13,7 +13,7 @@ _LIGHT_STREAM_BYTES = 128 << 10  # a pause may cut a thousand streams at once
 
 
 class CutTurn(NamedTuple):
-    begun: Begun
+    begun: PartialTurn
     spans: list[tuple[int, int]]  # each try's version, and where its tokens end
     shown: Shown | None
     first: AttemptFacts  # of the try that had the prompt built
@@ -27,7 +27,7 @@ def has_one_known_version(slot: Slot) -> bool:
 
 
 def extended(
-    earlier: CutTurn | None, begun: Begun, shown: Shown | None, facts: AttemptFacts, worker: Worker
+    earlier: CutTurn | None, begun: PartialTurn, shown: Shown | None, facts: AttemptFacts, worker: Worker
 ) -> CutTurn:
     span = (facts.weight_version, len(begun.token_ids))
     if earlier is None:
@@ -39,14 +39,14 @@ def extended(
 
 async def read_cut_stream(
     session_id: str, engine: Engine, received: list[bytes], chunks_shown: int
-) -> tuple[Begun | None, Shown | None]:
+) -> tuple[PartialTurn | None, Shown | None]:
     stream, shown_bytes = b"".join(received), sum(map(len, received[:chunks_shown]))
     if len(stream) <= _LIGHT_STREAM_BYTES:
         return _read(type(engine), stream, shown_bytes)
     return await in_helper(session_id, _read, type(engine), stream, shown_bytes)
 
 
-def _read(engine: type[Engine], stream: bytes, shown_bytes: int) -> tuple[Begun | None, Shown | None]:
+def _read(engine: type[Engine], stream: bytes, shown_bytes: int) -> tuple[PartialTurn | None, Shown | None]:
     try:
         return engine.progress_in(stream), shown_in(stream[:shown_bytes]) if shown_bytes else None
     except ValueError:

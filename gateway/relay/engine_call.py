@@ -52,11 +52,11 @@ class EngineCall:
         is_panes_limit = self._call.route == "chat" and bool(
             self._call.dialect.to_chat or "max_tokens" in self._overrides
         )
-        self._may_lift_limit = is_panes_limit and not (self._worker.wants_room and max_tokens == length)
+        self._may_lift_limit = is_panes_limit and not (self._worker.limit_must_fit and max_tokens == length)
         try:
             await self._send(prepared, {} if self._may_lift_limit or not is_panes_limit else NO_LIMIT)
         except _NoRoom:
-            self._worker.wants_room, self._may_lift_limit = True, False
+            self._worker.limit_must_fit, self._may_lift_limit = True, False
             if not Note.MAX_TOKENS_CLAMPED.among(self._notes):
                 self._notes.append(Note.MAX_TOKENS_CLAMPED.because(f"{max_tokens} to what the prompt leaves"))
             await self._send(prepared, NO_LIMIT)
@@ -67,7 +67,7 @@ class EngineCall:
         capture = engine.capture(head, self._order.choices, self._limits, wanted)
         self._facts.experts_from = capture.experts_from
         self._reply.expect(capture, self._cut and self._cut.shown)
-        body = engine.in_own_terms(call.body) if call.dialect.to_chat else call.body
+        body = engine.adapt_request(call.body) if call.dialect.to_chat else call.body
         keys = self._overrides | last_keys
         if prepared.by_tokens:
             if not self._model:  # unlike the chat route, the token route would then name none in its answer

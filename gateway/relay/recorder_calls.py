@@ -7,7 +7,7 @@ import socket
 
 from gateway.engines.client import EngineError, GateClosed
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.probes import run_probe, takes_probes
+from gateway.fleet.own_calls import run_probe, takes_probes
 from gateway.ipc.answerer import Answerer
 from gateway.ipc.relay_calls import BridgeFailed, Compute, Computed, SessionFull, TakesProbes
 from gateway.relay.sessions import Sessions

@@ -49,7 +49,7 @@ class ReplyRelay:
             if status == 503:
                 raise Overloaded
         else:
-            visible = self._worker.engine.in_usual_words(visible)
+            visible = self._worker.engine.reword_overflow(visible)
         self._slot.received.append(answer.record)
         if self.filter.aborted:
             raise Aborted

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from gateway.fleet.own_calls import run_probe
 from gateway.fleet.placement import Hold, Need, Placement
-from gateway.fleet.probes import run_probe
 from gateway.fleet.session import LiveSession
 from gateway.fleet.state import Event, Pause, SavedState, WorkerState
 from gateway.fleet.worker import Worker, WorkerSpec

@@ -102,7 +102,7 @@ class Driver:
         if outcomes and all(each.error and each.reward is None for each in outcomes):
             message = f"All {len(outcomes)} rollouts failed; the first with {outcomes[0].error!r}."
             raise PaneError(message, "rollouts_failed") from outcomes[0].error
-        return self.remarked_on(outcomes)
+        return self.warn_about(outcomes)
 
     def stream(
         self,
@@ -134,7 +134,7 @@ class Driver:
         )
         try:
             while (group := self._on_loop(groups.next()).result()) is not None:
-                yield self.remarked_on(group)
+                yield self.warn_about(group)
         finally:
             with self._closing:
                 if not self._is_closed:
@@ -146,7 +146,7 @@ class Driver:
         """One rollout, for a trainer that makes its own groups. Cancelling the future cancels the rollout."""
         return self._on_loop(self._one(task, {**_checked(options), "group": group}))
 
-    def remarked_on(self, outcomes: Outcomes) -> Outcomes:
+    def warn_about(self, outcomes: Outcomes) -> Outcomes:
         """Warns of rollouts that failed or gave no samples, and once of a harness that is costly to train on."""
         if failed := [each for each in outcomes if each.error and each.reward is None]:
             message = f"{len(failed)} of {len(outcomes)} rollouts failed, and are not trained; "

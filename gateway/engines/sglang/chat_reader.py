@@ -40,7 +40,7 @@ class SglangChatReader:
         return event
 
 
-def in_usual_words(error_body: bytes) -> bytes:
+def reword_overflow(error_body: bytes) -> bytes:
     reworded = _overflow_message(error_body)
     return overflow_error(reworded) if reworded else error_body
 

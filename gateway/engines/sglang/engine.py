@@ -8,11 +8,11 @@ import msgspec
 from gateway.engines.client import EngineClient
 from gateway.engines.key_table import KeyTable
 from gateway.engines.protocol import (
-    Begun,
     Capture,
     Diagnosis,
     Json,
     Monitor,
+    PartialTurn,
     Renderer,
     TokenOrder,
     TokenScorer,
@@ -23,7 +23,7 @@ from gateway.engines.protocol import (
 from gateway.engines.reply import Ending, Reply, TokenLimits
 from gateway.engines.request import Request, RequestHead
 from gateway.engines.sglang.capture import add_signal_keys, capture_keys
-from gateway.engines.sglang.chat_reader import SglangChatReader, in_usual_words, limit_leaves_no_room
+from gateway.engines.sglang.chat_reader import SglangChatReader, limit_leaves_no_room, reword_overflow
 from gateway.engines.sglang.diagnosis import DIAGNOSIS
 from gateway.engines.sglang.keys import KEYS
 from gateway.engines.sglang.rendering import SglangRenderer
@@ -78,13 +78,13 @@ class Sglang:
         return False  # a stream that is cut has given no ids
 
     @staticmethod
-    def progress_in(chat_stream: bytes) -> Begun | None:
+    def progress_in(chat_stream: bytes) -> PartialTurn | None:
         return None
 
     def token_turn(self, order: TokenOrder) -> TokenTurn:
         raise NotImplementedError
 
-    def in_own_terms(self, translated_body: bytes) -> bytes:
+    def adapt_request(self, translated_body: bytes) -> bytes:
         """SGLang shows a message's reasoning to the template only under its older name."""
         if _REASONING not in translated_body:
             return translated_body
@@ -106,8 +106,8 @@ class Sglang:
         salt = ".".join(filter(None, (own_salt, worker_salt)))
         return {"cache_salt": salt} if salt else {}
 
-    def in_usual_words(self, error_body: bytes) -> bytes:
-        return in_usual_words(error_body)
+    def reword_overflow(self, error_body: bytes) -> bytes:
+        return reword_overflow(error_body)
 
     def limit_leaves_no_room(self, error_body: bytes) -> bool:
         return limit_leaves_no_room(error_body)

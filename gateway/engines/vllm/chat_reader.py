@@ -52,7 +52,7 @@ class VllmChatReader:
         choice.finish_reason = {"complete": choice.finish_reason, "truncated": "length"}.get(ending)
 
 
-def in_usual_words(error_body: bytes) -> bytes:
+def reword_overflow(error_body: bytes) -> bytes:
     """vLLM refuses overlong ids in other words than overlong messages, and harnesses compact only on the latter."""
     reworded = _overflow_message(error_body)
     return overflow_error(reworded) if reworded else error_body

@@ -9,11 +9,11 @@ import xxhash
 from gateway.engines.client import EngineClient
 from gateway.engines.key_table import KeyTable
 from gateway.engines.protocol import (
-    Begun,
     Capture,
     Diagnosis,
     Json,
     Monitor,
+    PartialTurn,
     Rejected,
     Renderer,
     TokenOrder,
@@ -27,7 +27,7 @@ from gateway.engines.request import Request, RequestHead, is_true
 from gateway.engines.signals import Recording
 from gateway.engines.values import as_bool
 from gateway.engines.vllm.capture import add_signal_keys, capture_keys
-from gateway.engines.vllm.chat_reader import VllmChatReader, in_usual_words, limit_leaves_no_room
+from gateway.engines.vllm.chat_reader import VllmChatReader, limit_leaves_no_room, reword_overflow
 from gateway.engines.vllm.diagnosis import DIAGNOSIS
 from gateway.engines.vllm.finish import ENDINGS
 from gateway.engines.vllm.forced import forced_ranges
@@ -94,7 +94,7 @@ class Vllm:
         return head.route == "chat" and not (recording.routed_experts or reads_tokens or hides_reasoning)
 
     @staticmethod
-    def progress_in(chat_stream: bytes) -> Begun | None:
+    def progress_in(chat_stream: bytes) -> PartialTurn | None:
         generated = Generated()
         with contextlib.suppress(Rejected, UpstreamError):  # the tokens before an error stand
             generated.feed(chat_stream)
@@ -103,7 +103,7 @@ class Vllm:
     def token_turn(self, order: TokenOrder) -> TokenTurn:
         return VllmTokenTurn(self.client.api_path, order)
 
-    def in_own_terms(self, translated_body: bytes) -> bytes:
+    def adapt_request(self, translated_body: bytes) -> bytes:
         return translated_body
 
     def prefill_keys(self) -> Json:
@@ -122,8 +122,8 @@ class Vllm:
             salt = f"{xxhash.xxh3_128_hexdigest(salt.encode())}.{worker_salt}"
         return {"cache_salt": salt} if salt else {}
 
-    def in_usual_words(self, error_body: bytes) -> bytes:
-        return in_usual_words(error_body)
+    def reword_overflow(self, error_body: bytes) -> bytes:
+        return reword_overflow(error_body)
 
     def limit_leaves_no_room(self, error_body: bytes) -> bool:
         return limit_leaves_no_room(error_body)

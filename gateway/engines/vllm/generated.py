@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from gateway.engines.json_search import payloads
-from gateway.engines.protocol import Begun, ImagePlan, Json, Rejected
+from gateway.engines.protocol import ImagePlan, Json, PartialTurn, Rejected
 from gateway.http.pool import UpstreamError
 
 _NULL = msgspec.Raw(b"null")
@@ -57,17 +57,17 @@ class Generated:
             for payload in payloads(lines + b"\n"):
                 self._take(payload)
 
-    def as_begun(self, prompt: bytes, images: ImagePlan | None = None) -> Begun | None:
+    def as_begun(self, prompt: bytes, images: ImagePlan | None = None) -> PartialTurn | None:
         """None unless every token has its logprob, and the model has not ended the turn."""
         count = len(self.token_ids)
         is_whole = len(self.logprobs) == count and len(self.sampling_mask) in (0, count)
         if not (prompt and self.token_ids and is_whole) or self.finish_reason not in (None, "abort"):
             return None
-        return Begun(
+        return PartialTurn(
             prompt, self.token_ids, [entry.copy() for entry in self.logprobs], self.sampling_mask, images
         )
 
-    def put_before(self, begun: Begun) -> None:
+    def put_before(self, begun: PartialTurn) -> None:
         """Makes this the whole turn, as if the earlier tokens had never been part of its prompt."""
         count = len(begun.token_ids)
         self.token_ids, self.logprobs = begun.token_ids + self.token_ids, begun.logprobs + self.logprobs

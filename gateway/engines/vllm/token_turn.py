@@ -18,9 +18,9 @@ import msgspec
 from gateway.engines.overflow import overflow_error, overflow_message
 from gateway.engines.protocol import (
     Answered,
-    Begun,
     ImagePlan,
     Json,
+    PartialTurn,
     Pieces,
     Post,
     Rejected,
@@ -80,7 +80,7 @@ class VllmTokenTurn:
         writer = ChatReplyWriter(self._order, self._params, self._derender)
         return await writer.write(self._generated, self._request_id, self._model, self._prompt, self._ranges)
 
-    def progress(self) -> Begun | None:
+    def progress(self) -> PartialTurn | None:
         if len(self._generated) != 1:
             return None
         generated, order = self._generated[0], self._order
@@ -106,7 +106,7 @@ class VllmTokenTurn:
         self._request_id: str = msgspec.json.decode(rendered["request_id"])
         return rendered
 
-    async def _join(self, begun: Begun) -> None:
+    async def _join(self, begun: PartialTurn) -> None:
         async def detokenize(ids: list[int]) -> str:
             request = _encode({"model": self._model, "tokens": ids})
             return (await self._ask("/detokenize", [request], Detokenized)).prompt

@@ -163,7 +163,7 @@ class Follower(Checks):
         self._fleet.awaits_front = True
         self._seen.clear()
         self._views.clear()
-        workers = self._fleet.at_work()
+        workers = self._fleet.workers_in_use()
         for worker in workers:
             worker.mark_down(cause)
             worker.cut_all(cause)
@@ -179,7 +179,7 @@ class Follower(Checks):
     def _own_findings(self) -> News:
         workers = self._fleet.workers.values()
         return News(
-            unannounced={each.id: each.own_finding for each in workers if each.own_finding},
+            unannounced={each.id: each.unreported_change for each in workers if each.unreported_change},
             suspected={each.id: cause for each, cause in self._suspects.items()},
             policies=sorted(self._fleet.saved.session_policies - self._shared_policies),
         )
@@ -207,7 +207,7 @@ class Follower(Checks):
             await self._stand_down("the front had given this shard up")
             self._joined_at = view.joined_at
         if (view.weight_version, view.model_versions) != (saved.weight_version, saved.model_versions):
-            for worker in fleet.at_work():
+            for worker in fleet.workers_in_use():
                 if fleet.workers.get(worker.id) is not worker:  # no view says what a removed worker holds now
                     worker.cut_all("the weights are being changed")
         for name in fleet.workers.keys() - view.workers.keys() if whole else ():
@@ -241,7 +241,7 @@ class Follower(Checks):
         if worker and (cause := self._suspicion_of(worker)):
             self._suspects[worker] = cause
             self._seen.pop(worker, None)
-        if worker is None or worker.own_finding or self._seen.get(worker) != entry.view:
+        if worker is None or worker.unreported_change or self._seen.get(worker) != entry.view:
             view = msgspec.json.decode(entry.view, type=WorkerView)
             if worker and worker.spec.url != view.spec.url:  # its id has gone to another server
                 await self._drop(name)
@@ -270,10 +270,10 @@ class Follower(Checks):
             view.healthy, view.fault = False, self._suspects[worker]
         saw_pause_alone = worker.state.unexplained_pause and earlier and not _knows_of_pause(earlier)
         if saw_pause_alone and not _knows_of_pause(view):
-            worker.own_finding = UNEXPLAINED_PAUSE
+            worker.unreported_change = UNEXPLAINED_PAUSE
         if saved.unannounced or saved.weight_version != worker.state.weight_version:
-            worker.own_finding = None
-        saved.unannounced = saved.unannounced or worker.own_finding
+            worker.unreported_change = None
+        saved.unannounced = saved.unannounced or worker.unreported_change
 
     async def _take_doubts(self, worker: Worker, doubts: Doubts | None) -> None:
         """If the front has put the worker's turns in doubt since the last view, this shard does the same."""

@@ -5,7 +5,7 @@ import msgspec
 from gateway.fleet.checks import Checks
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.freezing import freeze, note_frozen_turns
-from gateway.fleet.probes import PROBE_GRACE_S
+from gateway.fleet.own_calls import PROBE_GRACE_S
 from gateway.fleet.proofs import Proofs
 from gateway.fleet.served_model import ServedModel
 from gateway.fleet.shards.messages import CATCH_UP_PATH, DRAIN_PATH, PAUSE_PATH

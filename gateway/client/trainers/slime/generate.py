@@ -67,7 +67,7 @@ class Generate:
                 while not (playing.done() or state.aborted):
                     await asyncio.wait([playing], timeout=_ABORT_POLL_S)
                 if not state.aborted:
-                    (outcome,) = driver.remarked_on(Outcomes([playing.result()]))
+                    (outcome,) = driver.warn_about(Outcomes([playing.result()]))
                     return rows_of(args, sample, outcome, evaluation=evaluation)
             finally:
                 playing.cancel()

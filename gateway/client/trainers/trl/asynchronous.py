@@ -62,7 +62,7 @@ class PaneRolloutLoop(AsyncRolloutLoop):  # type: ignore[misc]
         if not self._tasks[group_id]:
             del self._tasks[group_id]
         outcome = await asyncio.wrap_future(self._driver.submit(task, f"{self._run_id}-{group_id}"))
-        self._push_metrics(self._driver.remarked_on(Outcomes([outcome])).metrics())
+        self._push_metrics(self._driver.warn_about(Outcomes([outcome])).metrics())
         sampled = [each.token_ids[each.loss_mask == 1].tolist() for each in outcome.samples]
         texts = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in sampled]
         return Rollout(

@@ -74,7 +74,7 @@ class AgentLoop(AgentLoopBase):  # type: ignore[misc]
         metadata = {"global_steps": task["global_steps"]}
         playing = self._driver.submit(task, task["uid"], sampling_params=pins, metadata=metadata)
         outcome = await asyncio.wrap_future(playing)
-        outcomes = self._driver.remarked_on(Outcomes([outcome]))
+        outcomes = self._driver.warn_about(Outcomes([outcome]))
         if outcome.samples.left_out:
             logger.warning("Turns of %s are not trained: %s", outcome.session_id, outcome.samples.left_out)
         trained = sum(int(sample.loss_mask.sum()) for sample in outcome.samples)
