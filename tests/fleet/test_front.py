@@ -1,6 +1,7 @@
 """One front and two shards: every turn has the version that sampled it, whichever of them is away."""
 
 import contextlib
+import itertools
 import signal
 import socket
 import time
@@ -449,3 +450,14 @@ def test_shards_that_ran_alone_get_a_front_and_grow(tmp_path, sim):
             session = f"{url}/sessions/{new_id()}"
             grown.http.post(f"{session}/v1/chat/completions", json=body).raise_for_status()
             assert_sampled_by(grown.get(f"{session}/traces")[0], 4)
+
+
+def test_a_subagents_subagent_is_sent_to_the_shard_of_its_root(cluster):
+    add(cluster, "a")
+    for number in range(12):
+        chain = ["", *(f"{name}-{number}" for name in ("root", "child", "grandchild"))]
+        for parent, name in itertools.pairwise(chain):
+            headers = {"x-session-id": name, "x-parent-session-id": parent}
+            body = {"messages": [{"role": "user", "content": name}]}
+            cluster.gateway.http.post("/v1/chat/completions", json=body, headers=headers).raise_for_status()
+        assert len(cluster.gateway.traces(chain[1])) == 3

@@ -91,8 +91,9 @@ class FrontApp(App):
         client.dialect = MODEL_ROUTES[route].dialect
         key = self._relay.access.check_harness(client)
         named, parent_id = session_named_by(client)
+        name = (key and key.session_id) or session_id
+        name = name or (self._relay.sessions.root_of(named, parent_id) if named else parent_id)
         # Calls with no id all go to one shard, since a turn joins only a session that its own shard has.
-        name = (key and key.session_id) or session_id or parent_id or named
         home = await self._shards.home_of(name) if name else self._shards.place("")
         await client.read_body(self._relay.settings.max_body_bytes)
         await client.reply(
