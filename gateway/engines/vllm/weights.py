@@ -39,7 +39,7 @@ class VllmWeights:
         with contextlib.suppress(EngineError):
             info = await self._client.call("GET", "/weight_info", timeout_s=STATUS_TIMEOUT_S)
             label = info.get("weight_version")
-            return "" if label == self.unset_label else str(label)
+            return "" if label in (None, self.unset_label) else str(label)
         return None
 
     async def set_version_label(self, label: str) -> bool:
