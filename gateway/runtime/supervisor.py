@@ -17,6 +17,7 @@ from pathlib import Path
 
 import msgspec
 
+from gateway.http.url import http_url
 from gateway.runtime.errors import UsageError
 from gateway.runtime.launch import BACKLOG, CHILDREN, Launch
 from gateway.runtime.settings import Settings
@@ -186,13 +187,9 @@ def harness_host_of(settings: Settings) -> str:
     return settings.host if settings.harness_host is None else settings.harness_host
 
 
-def _url(host: str, port: int | None) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 def url_of(settings: Settings) -> str:
     """As this host reaches it."""
-    return _url(
+    return http_url(
         {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host),
         settings.port,
     )
@@ -202,14 +199,14 @@ def announce(gateways: list[Settings], front: Settings | None = None) -> None:
     # These lines are logged at every log level, because with a port of 0 they are the only way to learn it.
     level = max(logging.INFO, log.getEffectiveLevel())
     if front:
-        log.log(level, "the front of all shards is at %s", _url(front.host, front.port))
+        log.log(level, "the front of all shards is at %s", http_url(front.host, front.port))
     if gateways[0].harness_port is not None:
-        urls = ",".join(_url(harness_host_of(each), each.harness_port) for each in gateways)
+        urls = ",".join(http_url(harness_host_of(each), each.harness_port) for each in gateways)
         log.log(level, "serving only model routes on %s, to callers with a key", urls)
     log.log(
         level,
         "listening on %s, recording to %s",
-        ",".join(_url(each.host, each.port) for each in gateways),
+        ",".join(http_url(each.host, each.port) for each in gateways),
         ", ".join(each.db for each in gateways),
     )
     if not ((front or gateways[0]).workers or (gateways[0].join and not front)):

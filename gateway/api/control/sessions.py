@@ -12,6 +12,7 @@ from gateway.engines.signals import recording_of, why_no_mask
 from gateway.http.bounds import MAX_IDS
 from gateway.http.refusal import Refusal
 from gateway.http.routes import RouteTable
+from gateway.http.url import http_url
 from gateway.ipc.calls import NO_LIMITS, FinishSession, Limits, Reclaim, Reclaimed, ReplayOrder, SaveSession
 from gateway.relay.context import relay_of
 from gateway.relay.sessions import MAX_ID_CHARS
@@ -127,7 +128,7 @@ def _harness_url(request: Request, path: str) -> str | None:
     host = settings.host if settings.harness_host is None else settings.harness_host
     if host in ("", "0.0.0.0", "::"):
         host = request.url.hostname or host
-    return f"http://{f'[{host}]' if ':' in host else host}:{relay.harness_port}{path}"
+    return http_url(host, relay.harness_port) + path
 
 
 @ROUTES.delete("/sessions/{session_id:path}", "Delete a session")

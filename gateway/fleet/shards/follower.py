@@ -22,13 +22,13 @@ from gateway.fleet.shards.messages import (
     News,
     WorkerView,
     call,
-    url_of,
 )
 from gateway.fleet.state import Doubts, Event
 from gateway.fleet.version_watch import UNEXPLAINED_PAUSE
 from gateway.fleet.worker import Worker
 from gateway.http.pool import Pool, UpstreamError, bearer
 from gateway.http.refusal import Refusal
+from gateway.http.url import http_url
 from gateway.ipc.caller import Caller
 from gateway.runtime.settings import Settings
 
@@ -46,7 +46,7 @@ class Follower(Checks):
         self.front = Pool(str(settings.join), bearer(settings.admin_key))
         self.fault: str | None = "it has not been asked yet"  # why the front is away
         host, self._port = address
-        self._url = settings.shard_url or (None if host in ("0.0.0.0", "::") else url_of(host, self._port))
+        self._url = settings.shard_url or (None if host in ("0.0.0.0", "::") else http_url(host, self._port))
         self._viewing = asyncio.Lock()
         self._seen: dict[
             Worker, msgspec.Raw

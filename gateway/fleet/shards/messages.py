@@ -117,10 +117,6 @@ class FleetView(msgspec.Struct, kw_only=True):
     workers: dict[str, Entry]
 
 
-def url_of(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 async def call(pool: Pool, path: str, body: object, reply: type[T]) -> T:
     """Raises the other side's Refusal, or UpstreamError if no usable answer came."""
     response = await pool.request(b"POST", path.encode(), [], [encode(body)])

@@ -8,9 +8,10 @@ from collections import Counter
 from typing import TypeVar
 
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.shards.messages import CATCH_UP_PATH, Entry, FleetView, Load, call, url_of
+from gateway.fleet.shards.messages import CATCH_UP_PATH, Entry, FleetView, Load, call
 from gateway.http.pool import Pool, UpstreamError, bearer
 from gateway.http.refusal import Refusal
+from gateway.http.url import http_url
 from gateway.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class Roster:
                 f"The shard is at weight version {load.weight_version}, and this front, which is new to it, at "
                 f"{saved.weight_version}. Tell the front what the workers hold, with POST /admin/weight_version.",
             )
-        url = load.url or url_of(caller_host, load.port)
+        url = load.url or http_url(caller_host, load.port)
         if saved.shards.get(load.shard_id) != url:
             log.info("shard %s has joined at %s", load.shard_id, url)
             # Another store at the same address is another shard: the old one's rollouts are out of reach.
