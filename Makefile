@@ -33,7 +33,7 @@ test: .venv/tools-installed ## Run the tests that need no vLLM
 test-front: .venv/tools-installed ## Run the trainer-route tests through a front with three shards
 	$(PYTEST) -n 2 --front -m "not slow" $(FRONT_TESTS) $(ARGS)
 
-test-slow: .venv/tools-installed ## Run the sweeps and loads that `make test` leaves out
+test-slow: .venv/tools-installed ## Run the sweeps, loads, restarts and long waits that `make test` leaves out
 	$(PYTEST) -n 2 -m slow $(ARGS)
 
 test-engine: .venv/tools-installed engine sglang overlays .cache/trl/installed ## Run the tests against real vLLM and SGLang on the CPU, with a tiny random model

@@ -113,6 +113,7 @@ def test_an_example_that_needs_more_than_the_simulator_compiles(example):
 
 
 @each_of(each for each in examples() if not needs_more(each))
+@pytest.mark.slow
 def test_an_example_runs_and_never_trains_a_rollout_twice(user, example):
     user.run(example)
     if "train_on(" in example.code:

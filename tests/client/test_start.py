@@ -10,6 +10,8 @@ import pytest
 from gateway.client import Client, PaneError, start
 from tests.support.gateway import eventually
 
+pytestmark = pytest.mark.slow  # each test starts a gateway
+
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 
 

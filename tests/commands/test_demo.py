@@ -15,6 +15,8 @@ import pytest
 
 from tests.support.gateway import eventually
 
+pytestmark = pytest.mark.slow  # a whole demo
+
 
 @contextlib.contextmanager
 def demo(folder, *flags):
@@ -97,7 +99,6 @@ def check_the_training_run(http):
     assert [session["replay"]["replayed"] for session in found("has=replay")] == [1]
 
 
-@pytest.mark.slow
 def test_a_kept_gateway_bears_out_the_report_and_answers_its_commands(tmp_path):
     with demo(tmp_path, "--keep") as process:
         report = report_of(process)
@@ -125,7 +126,6 @@ def test_a_kept_gateway_bears_out_the_report_and_answers_its_commands(tmp_path):
 
 
 @pytest.mark.parametrize(("send", "signum"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
-@pytest.mark.slow
 def test_a_signal_while_the_gateway_starts_leaves_nothing_behind(tmp_path, send, signum):
     with demo(tmp_path) as process:
         eventually(psutil.Process(process.pid).children)

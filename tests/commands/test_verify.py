@@ -4,9 +4,13 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from gateway.commands.cli import main
 from gateway.engines.vllm import scoring
 from gateway.simulator import Options, running
+
+pytestmark = pytest.mark.slow  # each run starts a gateway
 
 
 def verify(url):

@@ -177,6 +177,7 @@ def test_a_prefix_keeps_the_routing_of_the_weights_that_first_read_it(cluster, s
     assert sample.routed_experts.tolist() == routing(context, "v0")[:held] + routing(context, "v1")[held:]
 
 
+@pytest.mark.slow
 def test_the_flag_holds_for_every_session_and_through_a_restart(tmp_path):
     flags = [f"--record={entry}" for entry in ("routed_experts", CANDIDATES)]
     with Gateway(tmp_path, [], *flags) as gateway, cluster_on(gateway) as cluster:

@@ -203,6 +203,7 @@ def test_a_worker_that_was_removed_does_not_return_with_the_latest_version(clust
 
 
 @pytest.mark.parametrize("fingerprint", ["on", "off"])
+@pytest.mark.slow
 def test_nor_does_a_flags_worker_after_a_restart_of_pane(tmp_path, fingerprint):
     with (
         running(Options(weights="v0")) as gone,

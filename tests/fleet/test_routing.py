@@ -144,6 +144,7 @@ def test_a_silent_session_stops_counting_but_keeps_its_worker_and_sampling(sims,
         assert gateway.traces("a")[-1]["sampling"]["top_p"] == 0.5
 
 
+@pytest.mark.slow
 def test_placement_load_and_added_workers_survive_a_restart(sims, tmp_path):
     for sim in sims:
         sim.reset()

@@ -12,6 +12,8 @@ from tests.support.calls import CHAT, CHAT_STREAM, each_form
 from tests.support.cluster import assert_sampled_by, cluster_on
 from tests.support.gateway import Gateway, eventually
 
+pytestmark = pytest.mark.slow  # they wait for deadlines and for workers to be taken back
+
 FLAGS = ("--health-interval-s=0.1", "--turn-stall-s=1.5", "--hold-timeout-s=8")
 
 

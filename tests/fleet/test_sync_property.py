@@ -16,6 +16,8 @@ from tests.support.cluster import cluster_on, light_post, logprobs_under
 from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
 
+pytestmark = pytest.mark.slow  # seeded sweeps through a gateway
+
 MODES = ["turn", "rollout", "rewind", "continue"]
 # So scoring again also finds a stale hit. Counting hits would not do: an attempt that was cut may still reach a
 # slow engine after the swap, under its old salt, but nobody reads its tokens.
@@ -199,7 +201,6 @@ async def test_no_turn_has_a_wrong_version_no_slot_leaks_and_no_request_hangs(
         assert sum(worker["open_sessions"] for worker in cluster.gateway.get("/admin/workers")) == 0
 
 
-@pytest.mark.slow
 async def test_a_thousand_rollouts_see_no_error_across_twenty_swaps_and_a_death(gateways, session_id):
     with cluster_on(gateways["whole"]) as cluster:
         for worker_id in "abc":

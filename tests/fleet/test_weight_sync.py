@@ -140,6 +140,7 @@ def test_continue_mode_without_dev_mode_cuts_and_warns(cluster, session_id):
     assert_sampled_by(cluster.trace_of(session_id, running), 1)
 
 
+@pytest.mark.slow
 def test_frozen_turns_are_cut_if_their_cache_cannot_be_reset(cluster, session_id):
     sim = cluster.add("a")
     running = cluster.start_running(sim, session_id)
@@ -339,6 +340,7 @@ def test_a_repeated_resume_does_not_vouch_for_a_worker_that_missed_the_first(clu
     assert cluster.worker("a")["in_service"]
 
 
+@pytest.mark.slow
 def test_a_pause_outlives_a_restart_and_its_hold_has_a_limit(tmp_path, session_id):
     with Gateway(tmp_path, [], "--hold-timeout-s", "0.2") as gateway, cluster_on(gateway) as cluster:
         cluster.add("a", dev_mode=False)

@@ -105,6 +105,7 @@ def test_shapes_are_bounded(gateway, path, body, status):
     assert isinstance(gateway.get("/sessions"), list)
 
 
+@pytest.mark.slow
 def test_a_million_token_prompt_with_images_fits(gateway, sim, session_id):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * (2 << 20)}}
     body = asking([image] * 8 + [{"type": "text", "text": "Hi"}], padding="word " * 1_000_000)

@@ -14,7 +14,7 @@ from gateway.http.connections import SPARE_CONNECTIONS
 from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
 
-pytestmark = pytest.mark.timeout(90)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(90)]
 
 CHAT = "/v1/chat/completions"
 MAX_CONNECTIONS, MAX_BUFFERED_BYTES = 8, 1_000_000

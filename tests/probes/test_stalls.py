@@ -22,7 +22,10 @@ from probes.stacks import find_py_spy
 from probes.stalls import MAX_STALLS, Stall, StallHistory, history_path
 from tests.support.gateway import Gateway, eventually
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and uses ptrace")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and uses ptrace"),
+]
 
 # Stands first on the gateway's PATH. It is the real py-spy unless a test has asked for a fault.
 PY_SPY = """#!{python} -I

@@ -15,6 +15,8 @@ from tests.support.memory import peak_mib
 from tests.support.metrics import Scrape
 from tests.support.upstream import Upstream, whole
 
+pytestmark = pytest.mark.slow  # they flood or kill the recorder
+
 HI = {"role": "user", "content": "Hi"}
 
 # On the gateway's path as sitecustomize.py. It stands in for a crash in a parser, or for the kernel's OOM killer.
@@ -122,7 +124,6 @@ def test_a_huge_unstreamed_reply_is_read_in_helpers(scripted, tokens):
     assert peak_mib(gateway) < 900
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(240)
 def test_eight_rollouts_resend_50_screenshots(scripted):
     upstream, gateway = scripted

@@ -10,6 +10,8 @@ from tests.support.cluster import logprobs_under
 from tests.support.gateway import Gateway, eventually
 from tests.support.rollouts import Rollout, assert_scores_again, context_of, screenshot
 
+pytestmark = pytest.mark.slow  # seeded sweeps through a gateway
+
 STEPS = 12
 SIGNALS = "routed_experts sampling_mask_ids sampling_mask_offsets top_token_ids top_logprobs logprobs".split()
 

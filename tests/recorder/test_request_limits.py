@@ -35,6 +35,7 @@ def tools(count, route="chat/completions"):
 
 @pytest.mark.parametrize("encoding", ["", "gzip"])
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_a_million_empty_messages_are_refused(own_gateway, session_id, route, encoding):
     body = b'{"max_tokens":5,"%s":[%s{}]}' % (ROUTES[route].encode(), b"{}," * 999_999)
     reply = own_gateway.http.post(
@@ -48,6 +49,7 @@ def test_a_million_empty_messages_are_refused(own_gateway, session_id, route, en
     assert peak_mib(own_gateway) < 400
 
 
+@pytest.mark.slow
 def test_a_request_with_a_30_mb_stop_stores_little(own_gateway, session_id):
     stop = random.Random(0).randbytes(15_000_000).hex()
     reply = own_gateway.chat(session_id, [HI], stop=stop, temperature=-1)

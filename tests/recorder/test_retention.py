@@ -18,6 +18,8 @@ from storage.upkeep import sizes
 from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
 
+pytestmark = pytest.mark.slow  # most tests start a gateway and wait for its sweeps
+
 MB = 1 << 20
 HELLO = [{"role": "user", "content": "Hello"}]
 BALLAST = base64.b64encode(random.Random(0).randbytes(150_000)).decode()  # 200 kB
@@ -48,7 +50,6 @@ def held_read(gateway):
         yield
 
 
-@pytest.mark.slow
 def test_the_wal_stays_bounded_under_readers_and_the_file_shrinks_after_deletes(gateway, session_id):
     gateway.chat(session_id, HELLO)
     kept, stop = gateway.traces(session_id), threading.Event()

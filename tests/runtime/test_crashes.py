@@ -19,6 +19,8 @@ from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
 from tests.support.upstream import Upstream, whole
 
+pytestmark = pytest.mark.slow  # each test kills a process or breaks the disk
+
 PROMISE_S = 0.1
 OVERLOAD_WAIT_S = 0.5
 BACKLOG_BYTES = 200_000

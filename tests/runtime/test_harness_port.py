@@ -7,6 +7,8 @@ from gateway.api import control, routes
 from gateway.runtime.errors import UsageError
 from tests.support.gateway import Gateway
 
+pytestmark = pytest.mark.slow  # they start gateways with a second port
+
 ADMIN = {"PANE_ADMIN_KEY": "admin"}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 

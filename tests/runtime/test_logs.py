@@ -9,6 +9,8 @@ import pytest
 from tests.sessions.test_lineage import user
 from tests.support.gateway import Gateway
 
+pytestmark = pytest.mark.slow  # each test starts a gateway
+
 PRELUDE = """
 import logging
 from gateway.runtime.settings import Settings

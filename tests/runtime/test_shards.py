@@ -20,6 +20,8 @@ from tests.client.test_client import Awaited, talk
 from tests.fleet.test_placement import KV_TOKENS, Rig
 from tests.support.gateway import Gateway, eventually
 
+pytestmark = pytest.mark.slow  # they start several gateways
+
 
 @pytest.fixture(scope="module")
 def sim():

@@ -17,6 +17,8 @@ from storage import mounts, schema
 from tests.support.gateway import Gateway, eventually
 from tests.support.upstream import Upstream
 
+pytestmark = pytest.mark.slow  # most tests start a gateway on a file of their own
+
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "store"
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -232,6 +232,7 @@ def test_a_full_store_of_snapshots_refuses_aloud_and_evicts_nothing(gateway, ses
     assert len(check(gateway, samples, np.ones_like)["snapshots"]) == 1
 
 
+@pytest.mark.slow
 def test_a_snapshot_outlives_deletion_retention_and_a_restart(sim, tmp_path):
     with Gateway(tmp_path, [sim.url]) as gateway:
         pinned = {}
