@@ -6,8 +6,8 @@ from gateway.dialects.call_ids import has_suffixes
 from gateway.dialects.inline_images import HINT
 from gateway.dialects.routes import COUNT_TOKENS, MODEL_ROUTES
 from gateway.engines.limits import LIGHT_BYTES, Heavy, Limits, is_heavy
+from gateway.engines.repeats import Seen
 from gateway.engines.skimming import skim, skim_chat
-from gateway.fleet.session import LiveSession
 from gateway.http.joining import joined
 from gateway.http.refusal import Refusal
 from gateway.ipc.bodies import limits_of, read_heavy_body
@@ -32,7 +32,7 @@ async def relay_model_call(
     await relay.backpressure.wait_for_recorder()
     body = await client.read_body(relay.settings.max_body_bytes)
     arrived = time.monotonic()
-    body, read, images = await _skimmed(relay, client, body, route, session_id or named)
+    body, read, images, seen = await _skimmed(relay, client, body, route, session_id or named)
     if route == COUNT_TOKENS:
         session = relay.sessions.live(session_id or named)
         model = relay.fleet.models.choose(
@@ -47,6 +47,7 @@ async def relay_model_call(
         session_id, parent_id = relay.sessions.root_of(named, parent_id), ""
     session = await relay.sessions.open(session_id or await session_of_unnamed(relay, call), life)
     client.session_id = session.id
+    session.seen = session.seen or seen  # its first request was skimmed before the session was live
     if session.full:  # refused before there is an exchange, whose record would take yet more room
         message = f"The session has reached its {relay.settings.max_session_bytes} bytes (max_session_bytes)."
         raise Refusal(400, "session_full", message)
@@ -57,26 +58,27 @@ async def relay_model_call(
 
 async def _skimmed(
     relay: Relay, client: Downstream, body: bytes, route: str, session_id: str
-) -> tuple[bytes, BodyRead, Images]:
+) -> tuple[bytes, BodyRead, Images, Seen | None]:
     session, encoding = relay.sessions.live(session_id), client.header(b"content-encoding")
     takes_images, images = MODEL_ROUTES[route][1] == "chat", NO_IMAGES
-    unseen = body if encoding else _unseen(body, session)
+    seen = session.seen if session else None
+    unseen = body if encoding else _unseen(body, seen)
     call, kept = ReadBody(route, encoding, body), relay.sessions.translations.of(session_id)
     short = kept.abridged(call) if kept else None
     if takes_images and not encoding and _may_hold_images(short.body if short else unseen):
         body, images = await lift(body, session)
         if images:
             client.hold(len(body))
-            unseen, call = _unseen(body, session), ReadBody(route, encoding, body)
+            unseen, call = _unseen(body, seen), ReadBody(route, encoding, body)
             short = kept.abridged(call) if kept else None
     limits = limits_of(relay.settings)
     try:
         rest = await _translate_the_rest(relay, kept, short) if kept and short else None
-        read = rest or await _read_if_light(relay, call, unseen, session, limits)
+        read, seen = (rest, seen) if rest else await _read_if_light(relay, call, unseen, seen, limits)
     except Heavy:
         read, seen = await in_helper(session_id, read_heavy_body, call, limits)
-        if session:
-            session.seen = seen
+    if session:
+        session.seen = seen
     if route != COUNT_TOKENS:
         relay.sessions.translations.keep(session_id, call, read)
     client.hold(len(read.new_body))
@@ -84,13 +86,13 @@ async def _skimmed(
     if takes_images and encoding and _may_hold_images(body):  # the helper has unpacked it
         body, images = await lift(body, session)
         client.hold(len(body) if images else 0)
-    return body, read, images
+    return body, read, images, seen
 
 
-def _unseen(body: bytes, session: LiveSession | None) -> bytes:
+def _unseen(body: bytes, seen: Seen | None) -> bytes:
     """Messages that were skimmed before hold no suffixed call id and no image to lift, so they are left out."""
-    if session and session.seen and len(body) <= LIGHT_BYTES:
-        return session.seen.abridge(body) or body
+    if seen and len(body) <= LIGHT_BYTES:
+        return seen.abridge(body) or body
     return body
 
 
@@ -111,23 +113,24 @@ async def _translate_the_rest(relay: Relay, kept: Kept, short: ReadBody) -> Body
 
 
 async def _read_if_light(
-    relay: Relay, call: ReadBody, unseen: bytes, session: LiveSession | None, limits: Limits
-) -> BodyRead:
+    relay: Relay, call: ReadBody, unseen: bytes, seen: Seen | None, limits: Limits
+) -> tuple[BodyRead, Seen | None]:
+    """Also says what the session's next request can step over."""
     dialect, upstream = MODEL_ROUTES[call.route]
     body = call.body
     if call.encoding or len(body) > LIGHT_BYTES:
         raise Heavy
     if not (dialect.to_chat or has_suffixes(unseen)):
         try:
-            if session is None or upstream != "chat":
-                return BodyRead(skim(body, upstream, limits))
-            head, session.seen = skim_chat(body, session.seen, limits)
-            return BodyRead(head)
+            if upstream != "chat":
+                return BodyRead(skim(body, upstream, limits)), seen
+            head, seen = skim_chat(body, seen, limits)
+            return BodyRead(head), seen
         except (ValueError, RecursionError):
             pass
     if is_heavy(body):
         raise Heavy
-    return await relay.recorder.ask(call)
+    return await relay.recorder.ask(call), seen
 
 
 async def _count_tokens(
