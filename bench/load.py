@@ -144,7 +144,7 @@ async def _measure(rollouts: int, period_s: float, seconds: float, ceiling: bool
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.load", description=__doc__)
-    parser.add_argument("--rollouts", type=int, default=2000, help="open at once (default: 2000)")
+    parser.add_argument("--rollouts", type=int, default=2500, help="open at once (default: 2500)")
     parser.add_argument("--period-s", type=float, default=20, help="between a rollout's turns (default: 20)")
     parser.add_argument("--seconds", type=float, default=40, help="length of the measurement (default: 40)")
     parser.add_argument("--ceiling", action="store_true", help="then find the highest rate that holds")

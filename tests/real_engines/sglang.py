@@ -4,6 +4,7 @@ By hand: `python -m tests.real_engines.sglang --port 30000 [--model tiny|full]`.
 """
 
 import argparse
+import json
 import os
 import signal
 import subprocess
@@ -12,10 +13,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tests.real_engines.vllm import MODEL, MODELS, ROOT, TESTED, Model, free_port, wait_until_healthy
+from tests.real_engines.vllm import (
+    LONG_CONTEXT,
+    LONG_CONTEXT_MODEL,
+    MODEL,
+    MODELS,
+    ROOT,
+    TESTED,
+    Model,
+    free_port,
+    wait_until_healthy,
+)
 
 ENGINE = ROOT / ".cache/sglang"
 KV_TOKENS = 65536
+# On a CPU each chunk of a prefill attends over the whole prompt again, so the prompt is taken in one piece.
+LONG_CONTEXT_FLAGS = (
+    *(
+        "--load-format",
+        "dummy",
+        "--max-total-tokens",
+        "262144",
+        "--chunked-prefill-size",
+        "-1",
+        "--mem-fraction-static",
+        "0.5",
+    ),
+    *(
+        "--json-model-override-args",
+        json.dumps(LONG_CONTEXT_MODEL),
+    ),
+)
 
 ENVIRONMENT = {
     # These keep SGLang from contacting other hosts or listening beyond loopback.
@@ -45,6 +73,7 @@ def command(port: int, model: Model) -> list[str]:
         *("--max-total-tokens", str(KV_TOKENS), "--max-running-requests", "32"),
         *("--enable-cache-report", "--tool-call-parser", "qwen", "--load-snapshot-publish-interval", "1"),
         *("--chat-template", str(ROOT / "tests/fixtures/vllm/tools.jinja")),
+        *(LONG_CONTEXT_FLAGS if model is LONG_CONTEXT else ()),
     ]
 
 
