@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from gateway.simulator import Options, Simulator
+from gateway.engines.listing import read_models
+from gateway.engines.registry import engine_at
+from gateway.simulator import Options, Simulator, running
 from storage.vocabulary import Problem
 from tests.engines.test_releases import assert_exact, streamed
 from tests.exact.test_bridge import Rollout
@@ -119,6 +121,22 @@ def test_a_model_keeps_its_name_when_an_update_renames_it(cluster, session_id):
     trace = cluster.turn(session_id, model="sim")
     assert trace["model"] == "sim"
     assert_sampled_by(trace, 1)
+
+
+async def test_an_update_in_the_middle_of_a_report_is_seen_as_a_renaming(monkeypatch):
+    with running(Options(engine="sglang")) as sim:
+        engine = engine_at(sim.url, None, name="sglang")
+        updates = [{"model_path": "v1"}]
+
+        async def read_after_update(client, into):
+            while updates:
+                await client.call("POST", "/update_weights_from_disk", updates.pop())
+            await read_models(client, into)
+
+        monkeypatch.setattr("gateway.engines.sglang.report.read_models", read_after_update)
+        report = await engine.monitor.report(None)
+        engine.client.pool.close_idle(0)
+    assert report.named_by_path  # which makes the fleet keep the name that it knew
 
 
 def test_a_server_without_parsers_loses_no_logprob(cluster, session_id):

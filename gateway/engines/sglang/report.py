@@ -47,6 +47,9 @@ class SglangMonitor:
         with contextlib.suppress(EngineError):
             info = await self._client.call("GET", "/model_info", timeout_s=STATUS_TIMEOUT_S)
             await read_models(self._client, report)
+            # An update may have renamed the model between those two calls.
+            if info.get("served_model_name") not in report.models:
+                info = await self._client.call("GET", "/model_info", timeout_s=STATUS_TIMEOUT_S)
             report.named_by_path = info.get("model_path") in report.models
             # Without a parser, a token that has no text, such as the one that ends the turn, gets no event.
             report.streams_lose_logprobs = not (info.get("tool_call_parser") or info.get("reasoning_parser"))
