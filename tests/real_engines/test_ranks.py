@@ -48,9 +48,12 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory, server):
     # An audit or a self-test would move the engine's counters too.
-    workers = [f"{server}?rank={rank}" for rank in (0, 1)]
-    with Gateway(tmp_path_factory.mktemp("gateway"), workers, "--audit-rate=0") as gateway:
-        eventually(lambda: all(worker["exact_tokens"] for worker in gateway.get("/admin/workers")), 60)
+    with Gateway(tmp_path_factory.mktemp("gateway"), [], "--audit-rate=0") as gateway:
+        # One after the other, since both ranks' self-tests send the same prompts. This connector counts an entry
+        # as found once its folder exists, so one rank could load files that the other has yet to write.
+        for rank in (0, 1):
+            gateway.post("/admin/workers", url=f"{server}?rank={rank}")
+            eventually(lambda: all(worker["exact_tokens"] for worker in gateway.get("/admin/workers")), 60)
         yield gateway
 
 
