@@ -1,6 +1,7 @@
 """The load: small requests, sessions that grow long, and many paced streams."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -37,6 +38,9 @@ _SMALL_REPLY_TOKENS = 48
 _LONG_REPLY_TOKENS = 200
 _LAST_TURNS = 5
 _STREAM_RAMP_S = 1.0
+# SGLang has one event for the ids, and one for the logprob of the last token, which has no text. A peer passes both on.
+# Without them every gateway delivers one event for each token, and the finish event counts for the last.
+_HIDDEN_BY_PANE = re.compile(rb'"sglext":|"delta":\{"reasoning_content":null\},"logprobs":\{')
 _TOOL_TURNS, _UNMEASURED_TOOL_TURNS, _MEASURED_TOOL_TURNS = 200, 2, 10
 
 
@@ -155,8 +159,9 @@ async def streams(target: Target, vocabulary: Vocabulary, scale: Scale) -> list[
     sent_at = await fetch_json(target.upstream_port, "GET", "/bench/sent_at")
     for reply in replies:
         opening = msgspec.json.decode(reply.body.partition(b"\n\n")[0].removeprefix(b"data:"))
-        # Around the tokens stand the opening event, the usage and [DONE]. SGLang adds the finish and the ids.
-        arrivals = reply.event_arrivals()[1:-2][: scale.stream_tokens]
+        events = zip(reply.body.split(b"\n\n")[:-1], reply.event_arrivals(), strict=True)
+        # Around the tokens stand the opening event, the usage and [DONE].
+        arrivals = [moment for event, moment in events if not _HIDDEN_BY_PANE.search(event)][1:-2]
         if len(arrivals) != scale.stream_tokens:
             raise BenchError(f"a stream delivered {len(arrivals)} of {scale.stream_tokens} token events")
         phase.latencies_s += [got - sent for got, sent in zip(arrivals, sent_at[opening["id"]], strict=True)]

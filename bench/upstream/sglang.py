@@ -3,8 +3,14 @@
 import msgspec
 
 from bench.upstream.completion import Completion, Json, Wanted, as_events
+from bench.upstream.launch import MODEL
 
-MODEL_INFO = {"model_path": "models/canned", "weight_version": "default", "tool_call_parser": "qwen"}
+MODEL_INFO = {
+    "model_path": "models/canned",
+    "served_model_name": MODEL,
+    "weight_version": "default",
+    "tool_call_parser": "qwen",
+}
 
 
 def whole(turn: Completion, wanted: Wanted) -> bytes:
