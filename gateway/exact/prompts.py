@@ -186,7 +186,8 @@ def _check(proofs: TemplateProofs, request: Request, match: lineage.Match) -> No
 
 def _ending_of(node: Node) -> bridge.Sampled:
     turn = node.turn
-    last_id = int(node.own_ids.ending.split(b",")[-2])
+    ending = node.own_ids.ending
+    last_id = id_text.ids_around(ending, len(ending), 1, 0)[0]
     requested_token = last_id in (turn.sampling.get("stop_token_ids") or ())
     finished = turn.status == "complete" and turn.finish_reason in ("stop", "tool_calls")
     stopped_itself = finished and not requested_token and not isinstance(turn.stop_reason, str)
