@@ -38,7 +38,7 @@ def engine_at(
 
 
 async def recognised(engine: Engine) -> Engine:
-    """Asks the server which engine it is. Returns `engine` itself if there is no answer, or Pane knows no such."""
+    """Asks the server which engine it is. Returns `engine` if it does not answer, or names an unknown one."""
     try:
         name = (await listed_models(engine.client))[0].owned_by
     except EngineError:

@@ -125,7 +125,7 @@ def _head_of(keys: Any, body: bytes, route: Route) -> RequestHead:
         keys={name: value for name in _ENGINE_KEYS if (value := getattr(keys, name)) is not msgspec.UNSET},
     )
     if route == "chat":
-        # The last reply lies near the end. The word may also be written with JSON's escapes.
+        # Search from the end, where the last reply is. The word may also be written with JSON's escapes.
         head.has_replies = body.rfind(b'"assistant"') >= 0 or b"\\u006" in body or b"\\u007" in body
     elif _has_several_prompts(keys):
         head.prompts = len(items_of(keys.prompt))

@@ -54,9 +54,8 @@ class Witness(NamedTuple):
     """What is known of one worker's model."""
 
     now: Fingerprint
-    earlier: tuple[
-        Fingerprint, ...
-    ] = ()  # the fingerprints that it served with: its first, then its latest few
+    # The fingerprints that it served with: its first, then its latest few.
+    earlier: tuple[Fingerprint, ...] = ()
     same_process: bool = False  # whether it is known not to have restarted since the last of those
     doubted: bool = False  # it needs evidence to serve; others serve unless there is evidence against them
     stated: bool = False  # a caller has named this worker and its version

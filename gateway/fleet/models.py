@@ -16,9 +16,8 @@ class Models:
         self._workers = workers
         self._policy = list(policy)
         self._session_policies = session_policies  # every name that a session has declared
-        self._first_names: dict[
-            str, str
-        ] = {}  # an alias maps to its model's first name, others to themselves
+        # An alias maps to its model's first name, and any other name to itself.
+        self._first_names: dict[str, str] = {}
         self._bases: set[str] = set()
         self._defaults: set[str] = set()  # what each worker gives a request that names no model
 

@@ -116,9 +116,8 @@ class Worker:
         self.last_cut: Cut | None = None
         self.freeze_failed = False  # so its turns may be running, whatever its state says
         self.thaw_is_labelled: bool | None = None  # None unless its frozen turns are being let go
-        self.unreported_change: str | None = (
-            None  # of a shard: a change of weights that its front has not seen
-        )
+        # On a shard: a change of weights that the shard has seen, and its front has not.
+        self.unreported_change: str | None = None
         self.seated: set[LiveSession] = set()
         self.claimed_tokens = 0
         self._key, self._run_probe = key, run_probe

@@ -160,7 +160,7 @@ class Tree:
         self.message_owners: dict[int, Node] = {}
         self.preamble_owners: dict[int, str] = {}
         self.last_read: LastRead | None = None
-        self._uncompressed: list[Node] = []
+        self._uncompressed: list[Node] = []  # the nodes added since the last `compress_ids`
         # Turns by the last bytes of their sequence, under the offsets (end, start) at which those bytes lie.
         self._by_ending: dict[tuple[int, int], dict[bytes, list[Node]]] = {}
         self._ending_offsets: list[tuple[int, int]] = []  # the keys of `_by_ending`, sorted

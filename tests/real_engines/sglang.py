@@ -29,20 +29,8 @@ ENGINE = ROOT / ".cache/sglang"
 KV_TOKENS = 65536
 # On a CPU each chunk of a prefill attends over the whole prompt again, so the prompt is taken in one piece.
 LONG_CONTEXT_FLAGS = (
-    *(
-        "--load-format",
-        "dummy",
-        "--max-total-tokens",
-        "262144",
-        "--chunked-prefill-size",
-        "-1",
-        "--mem-fraction-static",
-        "0.5",
-    ),
-    *(
-        "--json-model-override-args",
-        json.dumps(LONG_CONTEXT_MODEL),
-    ),
+    *("--load-format", "dummy", "--json-model-override-args", json.dumps(LONG_CONTEXT_MODEL)),
+    *("--max-total-tokens", "262144", "--chunked-prefill-size", "-1", "--mem-fraction-static", "0.5"),
 )
 
 ENVIRONMENT = {

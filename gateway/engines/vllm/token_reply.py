@@ -130,10 +130,8 @@ class ChatReplyWriter:
 
     async def _spelled_logprobs(self, sampled: Generated) -> Json | None:
         choice = {"token_ids": sampled.token_ids, "logprobs": {"content": sampled.logprobs}}
-        logprobs, count = (
-            (await self._derender(choice)).logprobs,
-            as_int(self._asked.get("top_logprobs")) or 0,
-        )
+        logprobs = (await self._derender(choice)).logprobs
+        count = as_int(self._asked.get("top_logprobs")) or 0
         for entry in logprobs["content"] if logprobs and count >= 0 else ():
             entry["top_logprobs"] = entry["top_logprobs"][:count]
         return logprobs

@@ -48,9 +48,8 @@ class Follower(Checks):
         host, self._port = address
         self._url = settings.shard_url or (None if host in ("0.0.0.0", "::") else http_url(host, self._port))
         self._viewing = asyncio.Lock()
-        self._seen: dict[
-            Worker, msgspec.Raw
-        ] = {}  # each view as it came, so an unchanged one is not read again
+        # Each view as it came, so that an unchanged view is not read again.
+        self._seen: dict[Worker, msgspec.Raw] = {}
         self._views: dict[Worker, WorkerView] = {}  # as last adopted
         self._suspects: dict[Worker, str] = {}  # these stay down here until the front has looked at them
         self._reporting: asyncio.Task[None] | None = None
