@@ -291,11 +291,18 @@ def test_experts_and_top_logprobs_need_no_token_route(cluster, session_id):
     assert_lines_up(sample, sim, record)
 
 
-def test_the_token_route_takes_a_body_with_a_byte_order_mark(cluster, session_id):
+@pytest.mark.parametrize(
+    "opening",
+    [b"\xef\xbb\xbf{", b'{"x":NaN,', b'{"x":"\\ud83d",'],
+    ids=["byte-order mark", "NaN", "half an emoji"],
+)
+def test_the_token_route_takes_a_body_that_is_not_strict_json(cluster, session_id, opening):
     sim, rollout = serve(cluster, record=[MASK]), opened(cluster, session_id, [MASK])
-    body = b'\xef\xbb\xbf{"messages":[{"role":"user","content":"Begin."}],"kv_transfer_params":{"a":1}}'
-    reply = cluster.gateway.http.post(f"/sessions/{session_id}/v1/chat/completions", content=body)
+    body = opening + b'"messages":[{"role":"user","content":"Begin."}],"kv_transfer_params":{"a":1}}'
+    path = f"/sessions/{session_id}/v1/chat/completions"
+    reply = cluster.gateway.http.post(path, content=body, headers={"x-request-id": session_id})
     assert reply.status_code == 200
+    assert rollout.bodies(sim)[-1]["kv_transfer_params"] == {"a": 1}
     [sample] = rollout.samples()
     assert_lines_up(sample, sim, [MASK])
 

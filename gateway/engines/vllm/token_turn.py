@@ -33,6 +33,7 @@ from gateway.engines.vllm.continuing import params_for_the_rest, stop_across_cut
 from gateway.engines.vllm.generated import Generated
 from gateway.engines.vllm.images import collapsed, image_ranges
 from gateway.engines.vllm.token_reply import ChatReplyWriter, Derendered
+from gateway.http.body import as_strict_json
 from gateway.http.pool import UpstreamError
 
 T = TypeVar("T")
@@ -145,7 +146,7 @@ class VllmTokenTurn:
         }
         asked = self._order.head.keys | self._order.keys
         if isinstance(asked.get("kv_transfer_params"), dict):  # render does not hand it on
-            keys["kv_transfer_params"] = msgspec.json.decode(self._body, type=_Transfer).kv_transfer_params
+            keys["kv_transfer_params"] = await self._transfer_params()
         if images := self._order.images:
             keys["content_parts"] = [{"type": "image_url", "url": url} for url in images.urls]
         self._generated = [Generated() for _ in range(self._params.get("n", 1))]
@@ -162,6 +163,13 @@ class VllmTokenTurn:
         finally:
             for call in calls:
                 call.cancel()
+
+    async def _transfer_params(self) -> Json | None:
+        try:
+            return msgspec.json.decode(self._body, type=_Transfer).kv_transfer_params
+        except ValueError:  # vLLM also takes NaN and half an emoji, which are slow to mend
+            body = await asyncio.to_thread(as_strict_json, self._body)
+            return msgspec.json.decode(body, type=_Transfer).kv_transfer_params
 
     async def _sample(self, generated: Generated, prompt: bytes, keys: Json) -> None:
         images = self._order.images
