@@ -103,6 +103,10 @@ class PartialTurn(NamedTuple):
     images: ImagePlan | None = None
 
 
+async def _unchanged(body: bytes) -> bytes:
+    return body
+
+
 class TokenOrder(NamedTuple):
     """A chat request that is to go by a route that takes and gives token ids."""
 
@@ -114,6 +118,8 @@ class TokenOrder(NamedTuple):
     wanted: Wanted = Wanted()
     images: ImagePlan | None = None
     with_images: Callable[[Pieces], Pieces] = list  # puts back the images that the body only names
+    # Makes a body strict JSON without holding the event loop. A body that Pane wrote is strict already.
+    mend: Callable[[bytes], Awaitable[bytes]] = _unchanged
     begun: PartialTurn | None = None  # the turn goes on from these tokens
     shown: Json | None = None  # the part of its message that the harness has had
 

@@ -9,8 +9,10 @@ from gateway.engines.protocol import Answered, Pieces, Rejected, TokenOrder, Tok
 from gateway.engines.reply import TokenLimits
 from gateway.engines.splice import NO_LIMIT, PATHS, splice
 from gateway.fleet.slot import Slot
+from gateway.http.body import as_strict_json
 from gateway.http.pool import Headers, Response
 from gateway.ipc.calls import AttemptFacts, Prepared
+from gateway.ipc.helpers import in_helper
 from gateway.relay.context import Relay
 from gateway.relay.cut_turn import CutTurn
 from gateway.relay.downstream import JSON, reply_headers
@@ -75,7 +77,7 @@ class EngineCall:
             wanted = wanted._replace(experts_from=capture.experts_from)
             put_back = partial(with_images, call.images)
             order = TokenOrder(
-                head, body, keys, self._limits, prepared.prompt, wanted, prepared.images, put_back
+                head, body, keys, self._limits, prepared.prompt, wanted, prepared.images, put_back, self._mend
             )
             await self._relay_answer(await self._by_tokens(order))
             return
@@ -112,6 +114,9 @@ class EngineCall:
         headers = self._client.forwarded_headers([name for name, _ in rank_headers])
         self._slot.sent, self.sent_at = True, self.sent_at or time.monotonic()
         return await worker.pool.request(b"POST", target, headers, body)
+
+    async def _mend(self, body: bytes) -> bytes:
+        return await in_helper(self._slot.session.id, as_strict_json, body)
 
     async def _by_tokens(self, order: TokenOrder) -> Answered:
         async def post(path: str, body: Pieces) -> AsyncGenerator[bytes, None]:

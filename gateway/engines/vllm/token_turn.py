@@ -33,7 +33,6 @@ from gateway.engines.vllm.continuing import params_for_the_rest, stop_across_cut
 from gateway.engines.vllm.generated import Generated
 from gateway.engines.vllm.images import collapsed, image_ranges
 from gateway.engines.vllm.token_reply import ChatReplyWriter, Derendered
-from gateway.http.body import as_strict_json
 from gateway.http.pool import UpstreamError
 
 T = TypeVar("T")
@@ -167,8 +166,8 @@ class VllmTokenTurn:
     async def _transfer_params(self) -> Json | None:
         try:
             return msgspec.json.decode(self._body, type=_Transfer).kv_transfer_params
-        except ValueError:  # vLLM also takes NaN and half an emoji, which are slow to mend
-            body = await asyncio.to_thread(as_strict_json, self._body)
+        except ValueError:  # the body may hold NaN or half an emoji, which vLLM takes and msgspec does not
+            body = await self._order.mend(self._body)
             return msgspec.json.decode(body, type=_Transfer).kv_transfer_params
 
     async def _sample(self, generated: Generated, prompt: bytes, keys: Json) -> None:
