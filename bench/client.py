@@ -35,14 +35,14 @@ class Reply:
     def body(self) -> bytes:
         return b"".join(self.pieces)
 
-    def event_arrivals(self) -> list[float]:
-        """When the last byte of each server-sent event arrived."""
-        arrivals: list[float] = []
+    def timed_events(self) -> list[tuple[bytes, float]]:
+        """Each server-sent event, and when its last byte arrived."""
+        timed: list[tuple[bytes, float]] = []
         unfinished = b""
         for piece, moment in zip(self.pieces, self.arrived_at, strict=True):
             *events, unfinished = (unfinished + piece).split(b"\n\n")
-            arrivals += [moment] * len(events)
-        return arrivals
+            timed += [(event, moment) for event in events]
+        return timed
 
 
 class Connection(asyncio.Protocol):

@@ -38,8 +38,8 @@ _SMALL_REPLY_TOKENS = 48
 _LONG_REPLY_TOKENS = 200
 _LAST_TURNS = 5
 _STREAM_RAMP_S = 1.0
-# SGLang has one event for the ids, and one for the logprob of the last token, which has no text. A peer passes both on.
-# Without them every gateway delivers one event for each token, and the finish event counts for the last.
+# Pane hides two of SGLang's events, which other gateways pass on: the ids, and the logprob of the last token, which
+# has no text. They are not counted for any gateway, and the finish event is counted in the last token's place.
 _HIDDEN_BY_PANE = re.compile(rb'"sglext":|"delta":\{"reasoning_content":null\},"logprobs":\{')
 _TOOL_TURNS, _UNMEASURED_TOOL_TURNS, _MEASURED_TOOL_TURNS = 200, 2, 10
 
@@ -159,9 +159,8 @@ async def streams(target: Target, vocabulary: Vocabulary, scale: Scale) -> list[
     sent_at = await fetch_json(target.upstream_port, "GET", "/bench/sent_at")
     for reply in replies:
         opening = msgspec.json.decode(reply.body.partition(b"\n\n")[0].removeprefix(b"data:"))
-        events = zip(reply.body.split(b"\n\n")[:-1], reply.event_arrivals(), strict=True)
-        # Around the tokens stand the opening event, the usage and [DONE].
-        arrivals = [moment for event, moment in events if not _HIDDEN_BY_PANE.search(event)][1:-2]
+        shown = [moment for event, moment in reply.timed_events() if not _HIDDEN_BY_PANE.search(event)]
+        arrivals = shown[1:-2]  # around the tokens stand the opening event, the usage and [DONE]
         if len(arrivals) != scale.stream_tokens:
             raise BenchError(f"a stream delivered {len(arrivals)} of {scale.stream_tokens} token events")
         phase.latencies_s += [got - sent for got, sent in zip(arrivals, sent_at[opening["id"]], strict=True)]
