@@ -157,7 +157,11 @@ def test_keys_that_tokenize_lacks_are_mapped_or_declined(pane, serve, session_id
 
 
 def test_a_failed_audit_taints_the_turn_and_its_descendants_and_stops_bridging(pane, serve, session_id):
-    sim = serve(chat_template=TURNS + "{{ 'Hurry.' if messages | length > 10 }}" + OPEN)
+    # The template must show tool calls, or the worker would fail its self-test for tool turns.
+    calls = "{% for call in m.tool_calls or [] %}{{ call.function.arguments }}{% endfor %}"
+    turns = TURNS.replace("{{ m.content }}", "{{ m.content }}" + calls)
+    sim = serve(chat_template=turns + "{{ 'Hurry.' if messages | length > 10 }}" + OPEN)
+    assert worker(pane)["exact_tokens"]
     rollout = Rollout(pane, sim, session_id).talk(5)
     assert rollout.facts("trainable") == [True] * 5
     # Paused audits cannot be arranged, so the child below is either bridged before the verdict or rendered after.
