@@ -38,7 +38,7 @@ def engine_at(
 
 
 async def recognised(engine: Engine) -> Engine:
-    """Asks the server which engine it is. Returns `engine` if it does not answer, or names an unknown one."""
+    """The engine that the server says it is, or `engine` if the server gives no answer or an unknown name."""
     try:
         name = (await listed_models(engine.client))[0].owned_by
     except EngineError:

@@ -47,7 +47,7 @@ async def relay_model_call(
         session_id, parent_id = relay.sessions.root_of(named, parent_id), ""
     session = await relay.sessions.open(session_id or await session_of_unnamed(relay, call), life)
     client.session_id = session.id
-    # A session's first request is skimmed before the session exists, so `_skimmed` could not store this.
+    # `_skimmed` stores `seen` only in a live session, and this one may have become live just now.
     session.seen = session.seen or seen
     if session.full:  # refused before there is an exchange, whose record would take yet more room
         message = f"The session has reached its {relay.settings.max_session_bytes} bytes (max_session_bytes)."
