@@ -15,6 +15,7 @@ from gateway.engines.client import EngineError
 from gateway.engines.protocol import WorkerReport
 from gateway.engines.registry import ENGINES
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.freezing import thaw_engine
 from gateway.fleet.outliers import Outliers
 from gateway.fleet.own_calls import PROBE_GRACE_S, seal, takes_probes
 from gateway.fleet.proofs import Proofs
@@ -147,7 +148,7 @@ class Checks:
         worker.mark_up()
         if worker.state.frozen and not worker.state.pause:  # it was out of reach at the resume
             with contextlib.suppress(EngineError):
-                await worker.engine.weights.thaw()
+                await thaw_engine(worker)
                 worker.state.apply(Event.THAW)
         self.self_test_if_due(worker)
         if worker.in_service and not was_in_service:

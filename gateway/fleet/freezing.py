@@ -32,6 +32,8 @@ async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
                 if error.refused:  # without an answer, it may have frozen
                     worker.state.apply(Event.THAW)
             return
+        for worker in ranks:
+            worker.has_obeyed_freeze = True
         label = await weights.version_label()
         await asyncio.sleep(_SETTLE_S)
         note_frozen_turns(ranks, label)
@@ -87,6 +89,16 @@ async def reopen(
     return was_reset, warnings
 
 
+async def thaw_engine(worker: Worker) -> None:
+    """Raises EngineError if the engine may still be frozen."""
+    try:
+        await worker.engine.weights.thaw()
+    except EngineError as error:
+        # An engine that was out of reach counts as frozen. If it has no route to resume, it had none to freeze.
+        if worker.has_obeyed_freeze or not error.refused:
+            raise
+
+
 async def _thaw(fleet: Fleet, ranks: list[Worker], weights_judged: asyncio.Event) -> str | None:
     weights, version = ranks[0].engine.weights, ranks[0].state.weight_version
     # With a new label, the version spans of a reply tell its old tokens from its new ones.
@@ -99,7 +111,7 @@ async def _thaw(fleet: Fleet, ranks: list[Worker], weights_judged: asyncio.Event
             for worker in ranks:
                 worker.thaw_is_labelled = labelled
             await fleet.share()
-        await weights.thaw()
+        await thaw_engine(ranks[0])
     except EngineError as error:
         for worker in ranks:
             worker.cut_all(f"worker {worker.id} did not resume")

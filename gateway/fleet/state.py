@@ -294,6 +294,7 @@ class WorkerState:
             or self.doubt
             or self.sickness
             or ("its engine is paused or asleep" if self.asleep else None)
+            or ("its engine has not resumed after a pause" if self.frozen and not self.pause else None)
         )
 
     @property

@@ -44,6 +44,7 @@ class Options:
     api_key: str | None = None  # guards /v1 alone, as in vLLM
     healthy: bool = True
     failing: bool = False  # True answers every model call with 500, while /health passes
+    unreachable_path: str | None = None  # a request for this path has its connection reset
     dev_mode: bool = True
     metrics: bool = True
     start_time_metric: bool = True  # False leaves it out of /metrics, as a server with several ranks does

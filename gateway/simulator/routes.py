@@ -60,6 +60,9 @@ class Routes:
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == self.engine.options.unreachable_path:
+            await self._reset_connection(scope)
+            return
         try:
             response = await self._route(Request(scope, receive))
         except ApiError as error:

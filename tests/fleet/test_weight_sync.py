@@ -151,9 +151,39 @@ def test_frozen_turns_are_cut_if_their_cache_cannot_be_reset(cluster, session_id
     assert resumed["cache_reset"] == {"a": False, "b": True}
     assert "frozen turns are cut" in resumed["warnings"][0]
     assert not cluster.worker("a")["in_service"]
+    assert cluster.worker("a")["fault"] == "its engine has not resumed after a pause"
     sim.configure(dev_mode=True)
     eventually(lambda: cluster.worker("a")["in_service"])
     assert not sim.state()["paused"]
+    assert_sampled_by(cluster.trace_of(session_id, running), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_back", ["before the resume", "after the resume"])
+def test_a_frozen_worker_that_restarts_without_dev_mode_serves_again(cluster, session_id, is_back):
+    sim = cluster.add("a")
+    running = cluster.start_running(sim, session_id)
+    cluster.add("b")
+    assert counts(cluster.pause("continue")) == (0, 0, 1)
+    sim.kill()
+    eventually(lambda: not cluster.worker("a")["healthy"])
+    if is_back == "after the resume":
+        cluster.load_and_resume(1)
+    cluster.replace("a", dev_mode=False, weights="v1")
+    eventually(lambda: cluster.worker("a")["healthy"])
+    cluster.load_and_resume(1)
+    assert_sampled_by(cluster.trace_of(session_id, running), 1)
+    eventually(lambda: cluster.worker("a")["in_service"])
+    cluster.drain("b")
+    assert_sampled_by(cluster.turn(), 1)
+
+
+@pytest.mark.parametrize("dev_mode", [False, True])
+def test_a_worker_that_never_got_the_order_to_freeze_resumes_with_the_others(cluster, session_id, dev_mode):
+    sim = cluster.add("a", dev_mode=dev_mode, unreachable_path="/pause")
+    running = cluster.start_running(sim, session_id)
+    assert counts(cluster.pause("continue")) == (0, 1, 0)
+    cluster.load_and_resume(1)
     assert_sampled_by(cluster.trace_of(session_id, running), 1)
 
 

@@ -27,12 +27,12 @@ class Cluster:
         eventually(lambda: self.worker(worker_id)["exact_tokens"])  # its self-test is then out of the way
         return sim
 
-    def replace(self, worker_id):
+    def replace(self, worker_id, **options):
         """A new process at the address of a killed one, with the weights that it began with."""
         old = self.sims[worker_id]
         old.close()
         self.ended.append(old)
-        sim = self.sims[worker_id] = Simulator(Options(**vars(old.options) | {"port": old.port}))
+        sim = self.sims[worker_id] = Simulator(Options(**vars(old.options) | {"port": old.port} | options))
         return sim
 
     def worker(self, worker_id):
