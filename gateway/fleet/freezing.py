@@ -13,6 +13,8 @@ _SETTLE_S = 0.1  # for replies that left the engine just before it froze
 
 async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
     """Stops the turns that run on these workers where they are. Returns warnings."""
+    # Pane forgets a removed worker once its turns end, so no resume might reach it. Its turns are cut instead.
+    workers = [worker for worker in workers if fleet.workers.get(worker.id) is worker]
     busy = [ranks for ranks in _by_server(workers) if any(each.has_turns for each in ranks)]
     warnings: list[str] = []
     for ranks in busy:

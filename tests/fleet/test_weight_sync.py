@@ -460,6 +460,19 @@ def test_a_restore_can_bring_the_latest_version(cluster):
     assert cluster.gateway.http.post("/admin/workers/b/restore").status_code == 409
 
 
+def test_a_pause_cuts_the_turns_of_a_removed_worker_and_leaves_its_engine_running(cluster, session_id):
+    sim = cluster.add("a")
+    running = cluster.start_running(sim, session_id)
+    cluster.add("b")
+    cluster.gateway.http.delete("/admin/workers/a").raise_for_status()
+    assert counts(cluster.pause("continue")) == (0, 1, 0)
+    assert not sim.state()["paused"]
+    cluster.load_and_resume(1)
+    trace = cluster.trace_of(session_id, running)
+    assert trace["worker_id"] == "b"
+    assert_sampled_by(trace, 1)
+
+
 def test_a_worker_that_was_removed_frozen_is_thawed_when_it_returns(cluster, session_id):
     sim = cluster.add("a")
     running = cluster.start_running(sim, session_id)
