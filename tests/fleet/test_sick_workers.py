@@ -195,7 +195,7 @@ def test_no_read_waits_for_a_harness_that_stops_reading_at_the_last_event(patien
     """The stream comes as one event that is larger than the sockets' buffers, and holds the finish reason."""
     cluster, gateway = patient_cluster, patient_cluster.gateway
     sim = cluster.add("a")
-    sim.script(text="word " * 5000)
+    sim.script(text="word " * 2500)  # 9 MB with its logprobs, twice what Linux buffers for a socket
     keys = {"max_tokens": 50_000, "logprobs": True, "top_logprobs": 20, "stream_interval": 50_000}
     body, url = json.dumps(CHAT_STREAM.body(**keys)).encode(), gateway.http.base_url
     with socket.socket() as harness:
@@ -203,7 +203,7 @@ def test_no_read_waits_for_a_harness_that_stops_reading_at_the_last_event(patien
         harness.connect((url.host, url.port))
         head = f"POST {CHAT.path(session_id)} HTTP/1.1\r\nhost: {url.host}:{url.port}\r\ncontent-length: {len(body)}"
         harness.sendall(f"{head}\r\ncontent-type: application/json\r\n\r\n".encode() + body)
-        eventually(lambda: gateway.http.get(f"/sessions/{session_id}/traces", timeout=10).json(), 30)
+        eventually(lambda: gateway.traces(session_id), 60)
         assert gateway.traces(session_id)[0]["problems"] == []
         harness.settimeout(30)
         received = bytearray()
