@@ -36,13 +36,20 @@ class Wire:
 
     calls: list = field(default_factory=list)
     cuts: list = field(default_factory=list)
+    leaks_mark: bool = False
     may_break: threading.Event = field(default_factory=threading.Event)
 
 
-def unfinished(events):
+def unfinished(events, leaks_mark):
+    """A busy vLLM may join <think> and the next token into one event, and then shows both as reasoning."""
     for event in events:
         for choice in event["choices"]:
             choice["finish_reason"] = None
+            if leaks_mark and (reasoning := choice["delta"].get("reasoning")):
+                choice["delta"]["reasoning"], leaks_mark = (
+                    "<think>" + reasoning.removeprefix("<think>"),
+                    False,
+                )
     return b"".join(b"data: %s\n\n" % json.dumps(event).encode() for event in events if event["choices"])
 
 
@@ -62,7 +69,7 @@ def worker(engine, wire):
             if is_turn and reply.is_success:
                 [tokens] = Exchange(self.path, None, body, bytearray(content)).tokens()
                 wire.calls.append(Call(self.server.server_port, *astuple(tokens)))
-                content = unfinished(reply_objects(content)) if is_cut else content
+                content = unfinished(reply_objects(content), wire.leaks_mark) if is_cut else content
             self.send_response_only(reply.status_code)
             self.send_header("content-type", reply.headers.get("content-type", "text/plain"))
             self.send_header("content-length", str(len(content) + is_cut))
@@ -157,8 +164,10 @@ def cut_turn(gateway, wire, agent, at):
     return said.result()
 
 
-def without_ids(message):
-    return message | {"tool_calls": [call["function"] for call in message["tool_calls"]]}
+def essence(message):
+    """Without what differs from run to run: the ids of calls, and a mark that leaked."""
+    calls = [call["function"] for call in message["tool_calls"]]
+    return message | {"tool_calls": calls, "reasoning": message["reasoning"].removeprefix("<think>")}
 
 
 @pytest.fixture(scope="module")
@@ -191,10 +200,24 @@ def test_a_cut_turn_ends_on_the_other_worker_as_if_uncut(
     [trace] = gateway.traces(session_id)
     assert (trace["prompt_token_ids"], trace["completion_token_ids"], trace["problems"]) == (prompt, ids, [])
     assert trace["logprobs"] == before.logprobs + after.logprobs
-    assert trace["response_message"]["reasoning"] == REASONING
-    assert without_ids(trace["response_message"]) == without_ids(whole["response_message"])
+    assert essence(trace["response_message"])["reasoning"] == REASONING
+    assert essence(trace["response_message"]) == essence(whole["response_message"])
 
     assert agent.turn() == WHOLE
     [sample] = gateway.samples(session_id)
     assert sample["token_ids"] == wire.calls[-1].prompt + ids
     assert sample["token_ids"][: len(prompt + ids)] == prompt + ids
+
+
+@pytest.mark.parametrize("way", [way for way in WAYS if way.stream], ids=str)
+def test_a_cut_stream_goes_on_though_its_reasoning_showed_the_opening_mark(
+    gateway, wire, uncut, session_id, way, monkeypatch
+):
+    monkeypatch.setattr(wire, "leaks_mark", True)
+    agent = greedy(gateway, session_id, way)
+    assert cut_turn(gateway, wire, agent, 3) == WHOLE
+    [trace] = gateway.traces(session_id)
+    assert (trace["completion_token_ids"], trace["problems"]) == (uncut[way]["completion_token_ids"], [])
+    assert trace["response_message"]["reasoning"] == "<think>" + REASONING
+    assert agent.turn() == WHOLE
+    assert len(gateway.samples(session_id)) == 1

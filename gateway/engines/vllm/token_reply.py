@@ -1,5 +1,6 @@
 """Writing what the token route has sampled as a reply of the chat route: once for the harness, once for the record."""
 
+import re
 import time
 from collections.abc import Awaitable, Callable
 
@@ -12,6 +13,7 @@ from gateway.engines.values import as_int
 from gateway.engines.vllm.generated import Generated
 
 _TEXT_KEYS = ("content", "reasoning")
+_OPENING_MARK = re.compile(r"<[^<>\s]+>|\[[A-Z]+\]")  # such as <think> or [THINK]
 
 
 class Derendered(msgspec.Struct):
@@ -84,7 +86,7 @@ class ChatReplyWriter:
     def _after_shown(self, message: Json, sampled: Generated) -> Json:
         if (shown := self._shown) is None or sampled.finish_reason == "abort":
             return message
-        if extended := extending(shown, message):
+        if extended := extending(shown, message) or extending(shown, _with_leaked_mark(shown, message)):
             return extended
         if sampled.finish_reason == "length":  # a call that is cut short parses only in a stream
             return shown
@@ -144,3 +146,10 @@ def _usage(choices: list[Generated]) -> Json | None:
     sampled = sum(usage.get("completion_tokens") or 0 for usage in usages)
     total = usages[0].get("prompt_tokens", 0) + sampled
     return usages[0] | {"completion_tokens": sampled, "total_tokens": total}
+
+
+def _with_leaked_mark(shown: Json, message: Json) -> Json:
+    """A busy vLLM joins tokens into one event, and its stream parser then leaves the opening mark in the reasoning."""
+    if mark := _OPENING_MARK.match(shown.get("reasoning") or ""):
+        return message | {"reasoning": mark[0] + (message.get("reasoning") or "")}
+    return message
