@@ -45,6 +45,7 @@ class Options:
     healthy: bool = True
     failing: bool = False  # True answers every model call with 500, while /health passes
     unreachable_path: str | None = None  # a request for this path has its connection reset
+    forbidden_path: str | None = None  # a request for this path gets 403, as from a proxy
     dev_mode: bool = True
     metrics: bool = True
     start_time_metric: bool = True  # False leaves it out of /metrics, as a server with several ranks does
@@ -56,6 +57,7 @@ class Options:
     limit_must_fit: bool = False  # True refuses a max_tokens that the prompt leaves no room for (to 0.31)
     streams_hide_cuts: bool = False  # True ends a stream with "tool_calls" after a cut or an abort (to 0.30)
     parser_scans_prompt: bool = False  # True streams reasoning as content if the prompt holds a </think>
+    leaks_opening_mark: bool = False  # True streams <think> as part of the reasoning, as a busy vLLM may
     tokenize_always_prompts: bool = False  # True ignores add_generation_prompt there (gpt-oss from 0.33)
     events_name_transfer: bool = False  # True puts "kv_transfer_params":null in each token event (from 0.33)
     parsers: bool = True  # False is an SGLang with neither a tool parser nor a reasoning parser

@@ -59,11 +59,16 @@ def _arguments_so_far(body: str) -> str:
 
 class StreamParser:
     def __init__(
-        self, call_id: Callable[[int], str] | None, in_thought: bool, reads_thoughts: bool = True
+        self,
+        call_id: Callable[[int], str] | None,
+        in_thought: bool,
+        reads_thoughts: bool = True,
+        leaks_mark: bool = False,
     ) -> None:
         """With no `call_id`, tool calls are left in the text."""
         self.calls = 0
         self._call_id = call_id
+        self._leaks_mark = leaks_mark
         self._state = ("thought" if in_thought else "start") if reads_thoughts else "text"
         self._unread = ""
         self._call_body = ""
@@ -76,7 +81,9 @@ class StreamParser:
         delta: Json = {}
         if self._state == "start":
             if self._unread.startswith("<think>"):
-                self._state, self._unread = "thought", self._unread.removeprefix("<think>")
+                self._state = "thought"
+                if not self._leaks_mark:
+                    self._unread = self._unread.removeprefix("<think>")
             elif final or not "<think>".startswith(self._unread):
                 self._state = "text"
         if self._state == "thought":

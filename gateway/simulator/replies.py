@@ -198,7 +198,10 @@ class ChatReply(SimulatedReply):
     def _open(self, choice: SimulatedChoice) -> Json:
         in_thought = starts_in_thought("".join(step.text for step in choice.plan))
         self._parsers[choice.index] = StreamParser(
-            self._call_id if self.call.uses_tools else None, in_thought, not self._is_misled(choice.prompt)
+            self._call_id if self.call.uses_tools else None,
+            in_thought,
+            reads_thoughts=not self._is_misled(choice.prompt),
+            leaks_mark=self.options.leaks_opening_mark,
         )
         delta = {"role": "assistant", "content": ""}
         entry = {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}

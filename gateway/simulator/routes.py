@@ -76,6 +76,8 @@ class Routes:
         guarded = options.api_key and path.startswith("/v1")
         if guarded and request.headers.get("authorization") != f"Bearer {options.api_key}":
             return json_response({"error": "Unauthorized"}, 401)
+        if path == options.forbidden_path:
+            return json_response({"error": "Forbidden"}, 403)
         route = self._routes.get(path) or (self._dev_routes.get(path) if options.dev_mode else None)
         served = {"/metrics": options.metrics, "/tokenize": options.tokenize, "/detokenize": options.tokenize}
         if path.endswith("render") or path == token_route.GENERATE_PATH:

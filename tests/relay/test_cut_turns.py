@@ -93,6 +93,18 @@ def test_a_stop_string_that_spans_the_cut_holds(cluster, session_id, way):
     assert (trace["problems"], trace["stop_reason"]) == ([], "will read")
 
 
+@pytest.mark.parametrize("way", [way for way in WAYS if way.stream], ids=str)
+def test_a_stream_goes_on_though_its_reasoning_showed_the_opening_mark(cluster, session_id, way):
+    first = cluster.add("a", scale_out=True, leaks_opening_mark=True)
+    said = start(cluster, first, session_id, way, cut_after(first, "look at"))
+    cluster.add("b", scale_out=True).script(text=TEXT)
+    cluster.drain("a", timeout_s=0)
+    assert said.result(30) == WHOLE
+    [trace] = cluster.gateway.traces(session_id)
+    assert (trace["problems"], first.tokenizer.decode(trace["completion_token_ids"][:-1])) == ([], TEXT)
+    assert trace["response_message"]["reasoning"] == "<think>look at the file first"
+
+
 def test_the_token_limit_holds(cluster, session_id):
     drained_turn(cluster, session_id, WAYS[0], "look at", max_tokens=6).result(30)
     [trace] = cluster.gateway.traces(session_id)
