@@ -237,7 +237,7 @@ class Checks:
         self._spawn(self.freshen(worker))
 
     async def _watch_for_waking(self, worker: Worker) -> None:
-        while worker.state.asleep and self._fleet.workers.get(worker.id) is worker:
+        while worker.state.asleep and not self._fleet.is_removed(worker):
             await asyncio.sleep(_WAKING_POLL_S)
             if self._fleet.gate.held and worker.healthy and not worker.state.pause:
                 await self.poll(worker)

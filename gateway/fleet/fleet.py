@@ -80,6 +80,9 @@ class Fleet:
         self._leaving = [worker for worker in self._leaving if worker.slots or worker.probes]
         return [*self.workers.values(), *self._leaving]
 
+    def is_removed(self, worker: Worker) -> bool:
+        return self.workers.get(worker.id) is not worker
+
     def find(self, worker_id: str) -> Worker:
         if worker_id not in self.workers:
             raise Refusal(404, "worker_not_found", f"No worker has the id {worker_id!r}.")
@@ -171,8 +174,8 @@ class Fleet:
         await self.save()
         return worker
 
-    async def remove(self, worker_id: str) -> None:
-        """Running requests finish there; the worker's sessions move with their next request."""
+    async def remove(self, worker_id: str) -> Worker:
+        """Running requests finish there, unless they are frozen; the worker's sessions move with their next request."""
         worker = self.workers.pop(self.find(worker_id).id)
         self._leaving.append(worker)
         self._removed.appendleft(worker)
@@ -185,9 +188,11 @@ class Fleet:
         if len(self.saved.removed) > MAX_REMOVED:
             del self.saved.removed[next(iter(self.saved.removed))]
         self.models.refresh()
-        if worker.state.frozen:
+        if worker.state.frozen:  # nobody will say which weights its turns would go on with
+            worker.cut_all(f"worker {worker.id} was removed")
             self.saved.left_frozen.add(worker.url)
         await self.save()
+        return worker
 
     def unseat_all(self, worker: Worker) -> None:
         for session in list(worker.seated):

@@ -1,6 +1,7 @@
 """The engines' own part in a change of weights: freezing running turns, resetting the cache, and thawing."""
 
 import asyncio
+import logging
 
 from gateway.engines.client import EngineError
 from gateway.fleet.fleet import Fleet
@@ -8,13 +9,16 @@ from gateway.fleet.slot import Slot, until
 from gateway.fleet.state import Event
 from gateway.fleet.worker import Worker
 
+log = logging.getLogger(__name__)
+
 _SETTLE_S = 0.1  # for replies that left the engine just before it froze
+_THAW_REMOVED_S = 3.0  # short, since a worker is often removed because it hangs
 
 
 async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
     """Stops the turns that run on these workers where they are. Returns warnings."""
     # Pane forgets a removed worker once its turns end, so no resume might reach it. Its turns are cut instead.
-    workers = [worker for worker in workers if fleet.workers.get(worker.id) is worker]
+    workers = [worker for worker in workers if not fleet.is_removed(worker)]
     busy = [ranks for ranks in _by_server(workers) if any(each.has_turns for each in ranks)]
     warnings: list[str] = []
     for ranks in busy:
@@ -35,7 +39,7 @@ async def freeze(fleet: Fleet, workers: list[Worker]) -> list[str]:
                     worker.state.apply(Event.THAW)
             return
         for worker in ranks:
-            worker.has_obeyed_freeze = True
+            worker.state.apply(Event.FREEZE_OBEYED)
         label = await weights.version_label()
         await asyncio.sleep(_SETTLE_S)
         note_frozen_turns(ranks, label)
@@ -96,9 +100,21 @@ async def thaw_engine(worker: Worker) -> None:
     try:
         await worker.engine.weights.thaw()
     except EngineError as error:
-        # An engine that was out of reach counts as frozen. If it has no route to resume, it had none to freeze.
-        if worker.has_obeyed_freeze or not error.refused:
+        # An engine that never confirmed the freeze, and has no route to resume, had none to freeze either.
+        if worker.state.surely_frozen or error.status not in (404, 405):
             raise
+
+
+async def thaw_removed(fleet: Fleet, worker: Worker) -> None:
+    """No resume will reach a removed worker, unless another rank of its server is frozen with it."""
+    stays_frozen = any(each.url == worker.url and each.state.frozen for each in fleet.workers.values())
+    if worker.state.frozen and not stays_frozen:
+        try:
+            await asyncio.wait_for(thaw_engine(worker), _THAW_REMOVED_S)
+        except (EngineError, TimeoutError):
+            log.warning(
+                "worker %s at %s was removed, and its engine may still be frozen", worker.id, worker.url
+            )
 
 
 async def _thaw(fleet: Fleet, ranks: list[Worker], weights_judged: asyncio.Event) -> str | None:

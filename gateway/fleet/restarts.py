@@ -26,6 +26,7 @@ def note_process(worker: Worker, report: WorkerReport) -> None:
         state.label_is_known and worker.same_process is not False
     )
     for served in worker.served_models() if worker.same_process is False else ():
+        served.state.apply(Event.RESTARTED)
         served.state.last_refused = None
         # At version 0 it should hold what it starts with, unless the trainer is loading others just now.
         if served.state.weight_version or served.state.pause:

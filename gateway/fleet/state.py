@@ -44,6 +44,7 @@ class Admission(enum.Enum):
 class Scheduler(enum.Enum):
     RUNNING = enum.auto()
     FROZEN = enum.auto()  # Pane has told the engine itself to pause, and has not seen it resume
+    SURELY_FROZEN = enum.auto()  # as FROZEN, and this very process has answered that it paused
     ASLEEP = enum.auto()  # somebody else has paused the engine, or put it to sleep
 
 
@@ -78,6 +79,8 @@ class Event(enum.Enum):
     SEAL = enum.auto()
     RESUME = enum.auto()
     FREEZE = enum.auto()
+    FREEZE_OBEYED = enum.auto()
+    RESTARTED = enum.auto()
     THAW = enum.auto()
     DOUBT = enum.auto()
     VERSION_STATED = enum.auto()
@@ -109,7 +112,9 @@ TRANSITIONS: dict[Event, dict[State, State]] = {
         (Admission.WINDING_DOWN, Admission.CLOSING, Admission.CLOSED), Admission.OPEN
     ),
     Event.FREEZE: {Scheduler.RUNNING: Scheduler.FROZEN, Scheduler.ASLEEP: Scheduler.FROZEN},
-    Event.THAW: {Scheduler.FROZEN: Scheduler.RUNNING},
+    Event.FREEZE_OBEYED: {Scheduler.FROZEN: Scheduler.SURELY_FROZEN},
+    Event.RESTARTED: {Scheduler.SURELY_FROZEN: Scheduler.FROZEN},
+    Event.THAW: {Scheduler.FROZEN: Scheduler.RUNNING, Scheduler.SURELY_FROZEN: Scheduler.RUNNING},
     Event.DOUBT: {Weights.TRUSTED: Weights.DOUBTED, Proof.STATED: Proof.DUE},
     Event.VERSION_STATED: {
         Weights.DOUBTED: Weights.TRUSTED,
@@ -169,6 +174,7 @@ class SavedState(msgspec.Struct, kw_only=True):
     salt: str | None = None
     pause: Pause | None = None
     frozen: bool = False
+    surely_frozen: bool = False
     drained: bool = False
     doubt: str | None = None
     started_at: float | None = None
@@ -260,7 +266,11 @@ class WorkerState:
 
     @property
     def frozen(self) -> bool:
-        return self.scheduler is Scheduler.FROZEN
+        return self.scheduler in (Scheduler.FROZEN, Scheduler.SURELY_FROZEN)
+
+    @property
+    def surely_frozen(self) -> bool:
+        return self.scheduler is Scheduler.SURELY_FROZEN
 
     @property
     def paused_by_name(self) -> bool:
@@ -315,6 +325,7 @@ class WorkerState:
             salt=self.salt,
             pause=self.pause and msgspec.structs.replace(self.pause, winding_down=self.winding_down),
             frozen=self.frozen,
+            surely_frozen=self.surely_frozen,
             drained=self.drained,
             doubt=self.doubt,
             started_at=self.started_at,
@@ -338,6 +349,8 @@ class WorkerState:
             state.pause = msgspec.structs.replace(saved.pause, winding_down=False)
         if saved.frozen:
             state.apply(Event.FREEZE)
+        if saved.surely_frozen:
+            state.apply(Event.FREEZE_OBEYED)
         if saved.drained:
             state.apply(Event.DRAIN)
         state.apply(Event.SEAL)

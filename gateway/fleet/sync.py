@@ -307,8 +307,11 @@ class WeightSync:
 
     def _chosen(self, worker_ids: list[str] | None) -> list[Worker]:
         """The ranks of one server share their weights and their pause, so naming one names them all."""
-        urls = {self._fleet.find(worker_id).url for worker_id in worker_ids or ()}
-        return [worker for worker in self._fleet.workers_in_use() if worker_ids is None or worker.url in urls]
+        fleet = self._fleet
+        urls = {fleet.find(worker_id).url for worker_id in worker_ids or ()}
+        named = [worker for worker in fleet.workers_in_use() if worker_ids is None or worker.url in urls]
+        # One that was removed frozen has had its turns cut, and its weights must be no measure for its peers.
+        return [worker for worker in named if not (worker.state.frozen and fleet.is_removed(worker))]
 
 
 def _slots_of(chosen: Iterable[ServedModel]) -> set[Slot]:

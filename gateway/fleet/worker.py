@@ -144,7 +144,6 @@ class Worker:
     def begin_epoch(self) -> None:
         """Makes Pane forget what it has learnt about this worker."""
         self.probed_logprobs_mode: str | None = None
-        self.has_obeyed_freeze = False
         self.ref = WorkerRef(self.id, self.full_url, self.api_path, self.engine.name, time.monotonic_ns())
 
     @property

@@ -206,6 +206,20 @@ def test_continue_mode_carries_the_turns_of_every_shard_over(site, cluster, fron
         assert_continued(trace)
 
 
+def test_a_worker_that_is_removed_frozen_gives_up_its_turns_on_every_shard(cluster):
+    sim = add(cluster, "a", return_weight_versions=True)
+    turns = run_on_each(cluster, sim)
+    add(cluster, "b")
+    assert counts(cluster.pause("continue")) == (0, 0, 2)
+    cluster.gateway.http.delete("/admin/workers/a").raise_for_status()
+    assert not sim.state()["paused"]
+    cluster.load(1, ["b"])
+    cluster.resume(1)
+    for trace in traces_of(turns):
+        assert trace["worker_id"] == "b"
+        assert_sampled_by(trace, 1)
+
+
 def test_a_drain_empties_the_worker_on_every_shard(cluster):
     turns = run_on_each(cluster, add(cluster, "a"))
     add(cluster, "b")

@@ -85,7 +85,9 @@ def test_every_event_is_in_the_table_and_every_state_can_be_reached_and_left():
 
 
 def test_a_restart_keeps_what_the_trainer_ordered():
-    for events in itertools.permutations(["turn", "rollout", "FREEZE", "DRAIN", "DOUBT", "RESUME"], 3):
+    for events in itertools.permutations(
+        ["turn", "rollout", "FREEZE", "FREEZE_OBEYED", "DRAIN", "DOUBT", "RESUME"], 3
+    ):
         state = after(*events, "SEAL")
         again = WorkerState.restored(msgspec.json.decode(msgspec.json.encode(state.saved()), type=SavedState))
         for name in ("admission", "pause", "scheduler", "duty", "weights", "doubt"):

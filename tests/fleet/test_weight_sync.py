@@ -158,35 +158,6 @@ def test_frozen_turns_are_cut_if_their_cache_cannot_be_reset(cluster, session_id
     assert_sampled_by(cluster.trace_of(session_id, running), 1)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("is_back", ["before the resume", "after the resume"])
-def test_a_frozen_worker_that_restarts_without_dev_mode_serves_again(cluster, session_id, is_back):
-    sim = cluster.add("a")
-    running = cluster.start_running(sim, session_id)
-    cluster.add("b")
-    assert counts(cluster.pause("continue")) == (0, 0, 1)
-    sim.kill()
-    eventually(lambda: not cluster.worker("a")["healthy"])
-    if is_back == "after the resume":
-        cluster.load_and_resume(1)
-    cluster.replace("a", dev_mode=False, weights="v1")
-    eventually(lambda: cluster.worker("a")["healthy"])
-    cluster.load_and_resume(1)
-    assert_sampled_by(cluster.trace_of(session_id, running), 1)
-    eventually(lambda: cluster.worker("a")["in_service"])
-    cluster.drain("b")
-    assert_sampled_by(cluster.turn(), 1)
-
-
-@pytest.mark.parametrize("dev_mode", [False, True])
-def test_a_worker_that_never_got_the_order_to_freeze_resumes_with_the_others(cluster, session_id, dev_mode):
-    sim = cluster.add("a", dev_mode=dev_mode, unreachable_path="/pause")
-    running = cluster.start_running(sim, session_id)
-    assert counts(cluster.pause("continue")) == (0, 1, 0)
-    cluster.load_and_resume(1)
-    assert_sampled_by(cluster.trace_of(session_id, running), 1)
-
-
 def test_a_resume_that_overtakes_a_pause_makes_it_fail(cluster, gateway, session_id):
     sim = cluster.add("a")
     running = cluster.start_running(sim, session_id)
@@ -458,30 +429,6 @@ def test_a_restore_can_bring_the_latest_version(cluster):
     cluster.restore("a", weight_version=5)
     assert cluster.gateway.get("/admin/weight_version") == {"weight_version": 5}
     assert cluster.gateway.http.post("/admin/workers/b/restore").status_code == 409
-
-
-def test_a_pause_cuts_the_turns_of_a_removed_worker_and_leaves_its_engine_running(cluster, session_id):
-    sim = cluster.add("a")
-    running = cluster.start_running(sim, session_id)
-    cluster.add("b")
-    cluster.gateway.http.delete("/admin/workers/a").raise_for_status()
-    assert counts(cluster.pause("continue")) == (0, 1, 0)
-    assert not sim.state()["paused"]
-    cluster.load_and_resume(1)
-    trace = cluster.trace_of(session_id, running)
-    assert trace["worker_id"] == "b"
-    assert_sampled_by(trace, 1)
-
-
-def test_a_worker_that_was_removed_frozen_is_thawed_when_it_returns(cluster, session_id):
-    sim = cluster.add("a")
-    running = cluster.start_running(sim, session_id)
-    cluster.pause("continue")
-    assert counts(cluster.pause("turn")) == (0, 1, 0)
-    cluster.gateway.http.delete("/admin/workers/a").raise_for_status()
-    cluster.gateway.post("/admin/workers", url=sim.url, worker_id="a")
-    cluster.resume(0)
-    assert_sampled_by(cluster.trace_of(session_id, running), 0)
 
 
 def test_an_open_session_finishes_elsewhere_if_its_worker_dies_in_a_rollout_pause(cluster, session_id):

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from gateway.api.shapes import Removed, field_types, shape
 from gateway.engines.address import split_worker_url
+from gateway.fleet.freezing import thaw_removed
 from gateway.fleet.state import PauseMode
 from gateway.fleet.sync import Kv, Resumed, Stopped
 from gateway.fleet.worker import ListedWorker
@@ -93,11 +94,12 @@ async def add_worker(request: Request, body: ListedWorker) -> Worker:
 
 @ROUTES.delete("/admin/workers/{worker_id:path}", "Remove a worker", changes_fleet=True)
 async def remove_worker(request: Request, worker_id: str) -> Removed:
-    """Running requests finish, and each session moves with its next request.
+    """Running requests finish, unless a pause has frozen them, and each session moves with its next request.
 
     A worker that is named in the settings returns at the next start.
     """
-    await relay_of(request).fleet.remove(worker_id)
+    fleet = relay_of(request).fleet
+    await thaw_removed(fleet, await fleet.remove(worker_id))
     return Removed(worker_id)
 
 

@@ -207,7 +207,7 @@ class Follower(Checks):
             self._joined_at = view.joined_at
         if (view.weight_version, view.model_versions) != (saved.weight_version, saved.model_versions):
             for worker in fleet.workers_in_use():
-                if fleet.workers.get(worker.id) is not worker:  # no view says what a removed worker holds now
+                if fleet.is_removed(worker):  # no view says what a removed worker holds now
                     worker.cut_all("the weights are being changed")
         for name in fleet.workers.keys() - view.workers.keys() if whole else ():
             await self._drop(name)
