@@ -3,6 +3,7 @@
 By hand, examples/grpo.py with a vLLM of its own: `python -m tests.real_engines.example [OPTIONS OF TRL]`.
 """
 
+import dataclasses
 import os
 import signal
 import subprocess
@@ -37,11 +38,19 @@ def run(module, vllm_url, folder, *options, model=vllm.TESTED, pane_url="", **ho
     return subprocess.run(command, cwd=vllm.ROOT, env=environment, **how)
 
 
+def untied(model, folder):
+    command = [vllm.ENGINE / "bin/python", "-m", "tests.real_engines.untie", model.weights, folder]
+    subprocess.run(command, cwd=vllm.ROOT, check=True)
+    return dataclasses.replace(model, weights=folder)
+
+
 def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that vLLM is stopped too
     print("Starting vLLM on the CPU, which takes about a minute", file=sys.stderr)
-    with TemporaryDirectory() as folder, vllm.running(Path(folder) / "vllm.log", vllm.FULL) as vllm_url:
-        return run("examples.grpo", vllm_url, folder, *sys.argv[1:], model=vllm.FULL).returncode
+    with TemporaryDirectory() as folder:
+        model = untied(vllm.FULL, Path(folder) / "model")
+        with vllm.running(Path(folder) / "vllm.log", model) as vllm_url:
+            return run("examples.grpo", vllm_url, folder, *sys.argv[1:], model=model).returncode
 
 
 if __name__ == "__main__":
