@@ -3,7 +3,7 @@
 import pytest
 
 from gateway.simulator import Options, Simulator
-from tests.support.cluster import assert_sampled_by
+from tests.support.cluster import assert_sampled_by, counts
 from tests.support.gateway import Gateway, eventually
 
 
@@ -11,10 +11,6 @@ from tests.support.gateway import Gateway, eventually
 def gateway(tmp_path_factory):
     with Gateway(tmp_path_factory.mktemp("gateway"), [], "--health-interval-s=0.1") as started:
         yield started
-
-
-def counts(report):
-    return report["finished"], report["cut"], report["frozen"]
 
 
 @pytest.mark.slow
@@ -64,7 +60,10 @@ def test_a_worker_that_was_removed_frozen_is_thawed_when_it_returns(cluster, ses
     running = cluster.start_running(sim, session_id)
     cluster.pause("continue")
     assert counts(cluster.pause("turn")) == (0, 1, 0)
+    sim.configure(forbidden_path="/resume")  # so that the removal itself cannot thaw it
     cluster.gateway.http.delete("/admin/workers/a").raise_for_status()
+    assert sim.state()["paused"]
+    sim.configure(forbidden_path=None)
     cluster.gateway.post("/admin/workers", url=sim.url, worker_id="a")
     cluster.resume(0)
     assert_sampled_by(cluster.trace_of(session_id, running), 0)

@@ -15,7 +15,7 @@ import pytest
 from gateway.client import Client
 from tests.fleet.test_models import ADAPTERS, LONG, assert_adapter_sampled
 from tests.fleet.test_unannounced import assert_unknown
-from tests.support.cluster import Cluster, assert_sampled_by, cluster_on, logprobs_under
+from tests.support.cluster import Cluster, assert_sampled_by, cluster_on, counts, logprobs_under
 from tests.support.gateway import Gateway, eventually
 
 pytestmark = pytest.mark.slow  # each test has three gateways or more, and many start them anew
@@ -141,10 +141,6 @@ def start_pause(cluster, mode):
     pausing = cluster.pool.submit(cluster.pause, mode)
     eventually(lambda: all(shard.gateway.get("/health")["paused"] for shard in cluster.shards))
     return pausing
-
-
-def counts(report):
-    return report["finished"], report["cut"], report["frozen"]
 
 
 def test_turn_mode_waits_for_the_turns_of_every_shard(cluster):

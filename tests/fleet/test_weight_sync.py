@@ -6,7 +6,7 @@ import resource
 import pytest
 
 from tests.support.calls import CHAT, CHAT_STREAM, each_form
-from tests.support.cluster import assert_sampled_by, cluster_on, light_post, logprobs_under
+from tests.support.cluster import assert_sampled_by, cluster_on, counts, light_post, logprobs_under
 from tests.support.gateway import Gateway, eventually
 from tests.support.metrics import Scrape
 
@@ -18,10 +18,6 @@ def gateway(tmp_path_factory):
     flags = ("--health-interval-s", "0.1", "--pause-alarm-s", "0.3")
     with Gateway(tmp_path_factory.mktemp("gateway"), [], *flags) as started:
         yield started
-
-
-def counts(report):
-    return report["finished"], report["cut"], report["frozen"]
 
 
 def start_pause(cluster, mode, **keys):

@@ -46,10 +46,8 @@ def unfinished(events, leaks_mark):
         for choice in event["choices"]:
             choice["finish_reason"] = None
             if leaks_mark and (reasoning := choice["delta"].get("reasoning")):
-                choice["delta"]["reasoning"], leaks_mark = (
-                    "<think>" + reasoning.removeprefix("<think>"),
-                    False,
-                )
+                choice["delta"]["reasoning"] = "<think>" + reasoning.removeprefix("<think>")
+                leaks_mark = False
     return b"".join(b"data: %s\n\n" % json.dumps(event).encode() for event in events if event["choices"])
 
 

@@ -112,6 +112,11 @@ def cluster_on(gateway):
         cluster.pool.shutdown()
 
 
+def counts(report):
+    """How many turns a pause or a drain let finish, cut and froze."""
+    return report["finished"], report["cut"], report["frozen"]
+
+
 def logprobs_under(versions, prompt_ids, completion_ids):
     scorer = Scorer(prompt_ids)
     return [scorer.score(id_, f"v{version}") for id_, version in zip(completion_ids, versions, strict=True)]
