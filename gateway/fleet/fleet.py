@@ -188,7 +188,7 @@ class Fleet:
         if len(self.saved.removed) > MAX_REMOVED:
             del self.saved.removed[next(iter(self.saved.removed))]
         self.models.refresh()
-        if worker.state.frozen:  # nobody will say which weights its turns would go on with
+        if worker.state.frozen:  # its turns cannot go on, since Pane will not learn which weights it loads
             worker.cut_all(f"worker {worker.id} was removed")
             self.saved.left_frozen.add(worker.url)
         await self.save()

@@ -100,13 +100,13 @@ async def thaw_engine(worker: Worker) -> None:
     try:
         await worker.engine.weights.thaw()
     except EngineError as error:
-        # An engine that never confirmed the freeze, and has no route to resume, had none to freeze either.
+        # An engine with no resume route has no pause route either, so it is running, unless we saw it pause.
         if worker.state.surely_frozen or error.status not in (404, 405):
             raise
 
 
 async def thaw_removed(fleet: Fleet, worker: Worker) -> None:
-    """No resume will reach a removed worker, unless another rank of its server is frozen with it."""
+    """Thaws a removed worker's engine, since no resume will. It stays frozen while another rank needs that."""
     stays_frozen = any(each.url == worker.url and each.state.frozen for each in fleet.workers.values())
     if worker.state.frozen and not stays_frozen:
         try:

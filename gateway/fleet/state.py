@@ -44,7 +44,7 @@ class Admission(enum.Enum):
 class Scheduler(enum.Enum):
     RUNNING = enum.auto()
     FROZEN = enum.auto()  # Pane has told the engine itself to pause, and has not seen it resume
-    SURELY_FROZEN = enum.auto()  # as FROZEN, and this very process has answered that it paused
+    SURELY_FROZEN = enum.auto()  # the engine has confirmed that pause, and no restart has been seen since
     ASLEEP = enum.auto()  # somebody else has paused the engine, or put it to sleep
 
 

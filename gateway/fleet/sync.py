@@ -310,7 +310,7 @@ class WeightSync:
         fleet = self._fleet
         urls = {fleet.find(worker_id).url for worker_id in worker_ids or ()}
         named = [worker for worker in fleet.workers_in_use() if worker_ids is None or worker.url in urls]
-        # One that was removed frozen has had its turns cut, and its weights must be no measure for its peers.
+        # A worker that was removed while frozen may lack the new weights, so it must not get the new version.
         return [worker for worker in named if not (worker.state.frozen and fleet.is_removed(worker))]
 
 

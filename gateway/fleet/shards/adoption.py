@@ -25,6 +25,7 @@ def adopt(worker: Worker, view: WorkerView) -> None:
         worker.mark_down(view.fault or "the front has not checked it yet")
     saved = view.base.saved
     state.apply(Event.FREEZE if saved.frozen else Event.THAW)
+    # Only a restart makes the front less sure of a freeze that the engine has confirmed.
     state.apply(Event.FREEZE_OBEYED if saved.surely_frozen else Event.RESTARTED)
     state.apply(Event.FELL_ASLEEP if view.asleep else Event.WOKE)
     state.apply(Event.DRAIN if saved.drained else Event.RESTORE)
